@@ -1,0 +1,27 @@
+"""The judge: a torch kernel against a JAX fp64 reference, with a budget that nobody types.
+
+Names load on first use, so that importing this package imports neither torch nor JAX.
+"""
+
+import importlib
+from typing import Any
+
+_HOMES = {
+    "Case": "op",
+    "Draw": "op",
+    "Groups": "op",
+    "Op": "op",
+    "Stages": "op",
+    "Report": "result",
+    "Row": "result",
+    "assert_matches": "api",
+    "verify": "api",
+    "check_shards": "ops.moe_shards",
+}
+__all__ = list(_HOMES)
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _HOMES:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    return getattr(importlib.import_module(f".{_HOMES[name]}", __name__), name)

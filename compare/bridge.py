@@ -1,0 +1,34 @@
+"""Tensors between torch and JAX, through DLPack. They stay on their device."""
+
+import jax
+import torch
+from torch import Tensor
+
+
+def _wait_for(x: Tensor) -> None:
+    if x.is_cuda:
+        torch.cuda.current_stream(x.device).synchronize()
+
+
+def to_jax(x: Tensor, widen: bool = True) -> jax.Array:
+    """A private copy of x for JAX; floats become fp64 if `widen`. Use it with x64 on.
+
+    The copy is made in torch. JAX reads asynchronously, so it must not share memory that a kernel may write; its own
+    widening flushes subnormals; and DLPack refuses gaps, overlaps and `requires_grad`, and drops a lazy negation.
+    """
+    dtype = torch.float64 if widen and x.is_floating_point() else x.dtype
+    private = torch.empty(x.shape, dtype=dtype, device=x.device).copy_(x.detach())
+    _wait_for(private)
+    with jax.enable_x64(True):  # Without it, JAX narrows float64 and int64 in silence.
+        array = jax.dlpack.from_dlpack(private)
+    if array.dtype.itemsize != private.element_size():
+        raise TypeError(f"JAX turned {dtype} into {array.dtype}")
+    return array
+
+
+def to_torch(x: jax.Array) -> Tensor:
+    """A private copy of x for torch. JAX could reuse shared memory while torch's stream still has reads queued."""
+    shared = torch.from_dlpack(x.block_until_ready())
+    private = shared.clone()
+    _wait_for(private)
+    return private

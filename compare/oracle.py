@@ -1,0 +1,107 @@
+"""Running a reference: once for the truth, and several times with noise for the spread."""
+
+import inspect
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import jax
+from torch import Tensor
+
+from .bridge import to_jax, to_torch
+from .budget import Budget
+from .metrics import Tiling
+from .noise import Noise
+from .op import Inputs, Op
+
+Arrays = dict[str, Any]
+
+
+def draws_for(elements: int) -> int:
+    """A small tensor needs many draws to show its spread, and can afford them."""
+    return 16 if elements < 2**22 else 4
+
+
+def call(function: Callable[..., Any], like: Callable[..., Any], inputs: Inputs) -> Any:
+    """Call with the arguments that `like` requires by position, and the others by name."""
+    rest = dict(inputs)
+    parameters = inspect.signature(like).parameters.values()
+    required = [p.name for p in parameters if p.kind is p.POSITIONAL_OR_KEYWORD and p.default is p.empty]
+    return function(*[rest.pop(name) for name in required if name in rest], **rest)
+
+
+def by_name(op: Op, result: Any) -> dict[str, Any]:
+    """A kernel's or a reference's results by name, without those that are None."""
+    results = tuple(result) if isinstance(result, tuple | list) else (result,)
+    if len(results) != len(op.outputs):
+        raise TypeError(f"expected {len(op.outputs)} result(s) ({', '.join(op.outputs)}), got {len(results)}")
+    return {name: x for name, x in zip(op.outputs, results, strict=True) if x is not None}
+
+
+def has_marks(function: Callable[..., Any]) -> bool:
+    return "marks" in inspect.signature(function).parameters
+
+
+class Oracle:
+    """An op's reference on its own copy of one case's inputs."""
+
+    def __init__(
+        self, op: Op, inputs: Inputs, noise: Sequence[Noise], tiling: Callable[[str, Sequence[int]], Tiling]
+    ) -> None:
+        self._op, self._noise, self._tiling = op, noise, tiling
+        self._constants = {name: x for name, x in inputs.items() if not isinstance(x, Tensor)}
+        self._constants |= {name: tuple(inputs[name].tolist()) for name in op.static if inputs.get(name) is not None}
+        self._arrays = {
+            name: to_jax(x, name not in op.narrow) for name, x in inputs.items() if name not in self._constants
+        }
+
+    def _forward(self, arrays: Arrays, noise: Noise | None) -> Arrays:
+        op = self._op
+        function = op.reference if noise is None else op.rounding_model or op.reference
+        if noise is None:
+            return by_name(op, call(function, op.reference, self._constants | arrays))
+        if has_marks(function):
+            return by_name(op, call(function, op.reference, self._constants | arrays | {"marks": noise}))
+        # With nothing marked, a kernel may round its inputs once more, and sum along any axis in fp32.
+        terms = max((n for x in arrays.values() for n in x.shape), default=1)
+        rounded = {name: noise.stored(x, terms) if x.dtype == "float64" else x for name, x in arrays.items()}
+        outputs = by_name(op, call(function, op.reference, self._constants | rounded))
+        return {name: noise.stored(x) for name, x in outputs.items()}
+
+    def shapes(self) -> dict[str, tuple[int, ...]]:
+        with jax.enable_x64(True):
+            found = jax.eval_shape(lambda arrays: self._forward(arrays, None), self._arrays)
+        return {name: found[name].shape for name in self._op.outputs if name in found}
+
+    def _budgets(self, function: Callable[..., Arrays], extra: Arrays) -> dict[str, Budget]:
+        jitted, budgets = jax.jit(function), {}
+        with jax.enable_x64(True):
+            for name, x in jitted(self._arrays, extra, None).items():
+                if x.dtype != "float64":
+                    raise TypeError(f"expected the reference to give {name} in float64, got {x.dtype}")
+                budgets[name] = Budget(to_torch(x), self._tiling(name, x.shape))
+            for noise in self._noise:
+                for name, x in jitted(self._arrays, extra, noise).items():
+                    budgets[name].add(to_torch(x)[None])
+        return budgets
+
+    def results(self, cotangents: Mapping[str, Tensor], differentiable: Sequence[str]) -> dict[str, Budget]:
+        """A budget for each output, and for the gradient of each differentiable input x under the name "dx"."""
+
+        def evaluate(arrays: Arrays, cotangents: Arrays, noise: Noise | None) -> Arrays:
+            if not differentiable:
+                return self._forward(arrays, noise)
+            outputs, pull_back = jax.vjp(
+                lambda x: self._forward(arrays | x, noise), {n: arrays[n] for n in differentiable}
+            )
+            return outputs | {f"d{name}": x for name, x in pull_back(cotangents)[0].items()}
+
+        return self._budgets(evaluate, {name: to_jax(x) for name, x in cotangents.items()})
+
+    def stages(self, reference: Callable[..., Any], trace: Mapping[str, Tensor]) -> dict[str, Budget]:
+        """A budget for each traced tensor, computed from the kernel's own inputs to that stage."""
+
+        def evaluate(arrays: Arrays, given: Arrays, noise: Noise | None) -> Arrays:
+            stages = reference(**self._constants, **arrays, given=given, **({} if noise is None else {"marks": noise}))
+            return {name: stages[name] for name in given}
+
+        return self._budgets(evaluate, {name: to_jax(x) for name, x in trace.items()})

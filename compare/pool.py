@@ -1,0 +1,113 @@
+"""Spreading cases over worker processes, within the GPU's memory and a time limit."""
+
+import multiprocessing
+import os
+import signal
+import time
+from collections.abc import Iterator, Sequence
+from multiprocessing.connection import wait
+
+import torch
+
+from .errors import CannotJudge
+from .machine import worker_environment
+from .result import Row
+from .worker import Task, serve
+
+_GIB_PER_WORKER = 1.5  # two CUDA contexts and a small case
+_START_SECONDS = 300
+
+
+def _free_gib(device: str) -> float:
+    return torch.cuda.mem_get_info()[0] / 2**30 if device == "cuda" else 0
+
+
+def default_jobs(device: str) -> int:
+    """Most of a cold run is compiling, which needs cores, not the GPU."""
+    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    return max(1, min(cores, 14, int(_free_gib(device) / 5)) if device == "cuda" else min(cores, 8))
+
+
+class _Worker:
+    def __init__(self, device: str) -> None:
+        context = multiprocessing.get_context("spawn")
+        self.connection, theirs = context.Pipe()
+        self.process = context.Process(target=serve, args=(theirs, device, worker_environment(device)))
+        self.process.start()
+        theirs.close()
+        self.task: Task | None = None
+        self.rows: list[Row] = []
+        self.deadline = 0.0
+
+    def give(self, task: Task) -> None:
+        self.task, self.rows, self.deadline = task, [], time.monotonic() + _START_SECONDS
+        self.connection.send(task)
+
+    def stop(self) -> None:
+        self.process.kill()
+        self.process.join()
+        self.connection.close()
+
+    def _lost(self, reason: str) -> str:
+        assert self.task is not None
+        self.rows.append(Row(self.task.op, self.task.case, "process", "", "fail", reason))
+        return "spoiled"
+
+    def poll(self, timeout: float) -> str | None:
+        """Take in what has arrived. Returns "done" or "spoiled" when the task is over."""
+        try:
+            while self.connection.poll():
+                message = self.connection.recv()
+                if isinstance(message, CannotJudge):
+                    raise message
+                if isinstance(message, Row):
+                    self.rows.append(message)
+                elif message == "started":
+                    self.deadline = time.monotonic() + timeout
+                else:
+                    return str(message)
+        except (EOFError, ConnectionError):
+            self.process.join(5)
+            code = self.process.exitcode or 0
+            how = f"was killed by {signal.Signals(-code).name}" if code < 0 else f"exited with status {code}"
+            return self._lost(f"the process {how} during this case")
+        if time.monotonic() > self.deadline:
+            return self._lost(f"no result within {timeout:g} s: the kernel hangs, or needs a longer --timeout")
+        return None
+
+
+def run_tasks(tasks: Sequence[Task], device: str, jobs: int, timeout: float) -> Iterator[tuple[Task, list[Row]]]:
+    """Each task with its rows, as it ends."""
+    jobs = min(jobs, len(tasks))
+    room = _free_gib(device) - jobs * _GIB_PER_WORKER
+    waiting = []
+    for task in sorted(tasks, key=lambda task: -task.gpu_gib):
+        if device == "cuda" and task.gpu_gib > max(room, 0):
+            reason = (
+                f"it needs {task.gpu_gib:g} GiB of GPU memory, and {max(room, 0):.0f} are free beside {jobs} worker(s)"
+            )
+            yield task, [Row(task.op, task.case, "accuracy", "", "unsupported", reason)]
+        else:
+            waiting.append(task)
+    workers: list[_Worker] = []
+    try:
+        while waiting or any(worker.task for worker in workers):
+            for task in list(waiting):
+                busy = [worker.task for worker in workers if worker.task]
+                fits = device == "cpu" or not task.gpu_gib or task.gpu_gib + sum(t.gpu_gib for t in busy) <= room
+                if len(busy) < jobs and fits:
+                    if len(busy) == len(workers):
+                        workers.append(_Worker(device))
+                    next(worker for worker in workers if not worker.task).give(task)
+                    waiting.remove(task)
+            wait([worker.connection for worker in workers if worker.task], timeout=0.5)
+            for worker in list(workers):
+                if worker.task and (ending := worker.poll(timeout)):
+                    task, worker.task = worker.task, None
+                    if ending == "spoiled":
+                        worker.stop()
+                        workers.remove(worker)
+                    yield task, worker.rows
+    finally:
+        for worker in workers:
+            worker.stop()

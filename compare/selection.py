@@ -1,0 +1,64 @@
+"""From names on a command line to ops, kernels and cases."""
+
+import fnmatch
+import importlib
+import os
+import sys
+from collections.abc import Sequence
+from typing import Any
+
+from .errors import BadInput, describe
+from .op import Case, Op
+
+
+def load(spec: str) -> Any:
+    """The object that MODULE:NAME names. The working directory is searched too."""
+    module, _, name = spec.rpartition(":")
+    if not module or not name:
+        raise BadInput(f"expected MODULE:NAME, got {spec!r}")
+    if os.getcwd() not in sys.path:
+        sys.path.insert(0, os.getcwd())
+    try:
+        found = importlib.import_module(module)
+    except (Exception, SystemExit) as error:
+        raise BadInput(f"cannot import {module!r}: {describe(error)}") from error
+    for part in name.split("."):
+        if not hasattr(found, part):
+            raise BadInput(f"{module!r} has no {name!r}")
+        found = getattr(found, part)
+    return found
+
+
+def find_op(spec: str, kernel: str | None = None) -> Op:
+    """A built-in op by its name, or anyone's as MODULE:NAME."""
+    if ":" in spec:
+        op = load(spec)
+        if not isinstance(op, Op):
+            raise BadInput(f"{spec}: expected a compare.Op, got {type(op).__name__}. For a kernel, use --kernel.")
+    else:
+        from .ops import OPS
+
+        if spec not in OPS:
+            raise BadInput(f"unknown op {spec!r}: expected one of {', '.join(OPS)}, or MODULE:NAME")
+        op = OPS[spec]
+    if kernel is None:
+        return op
+    function = load(kernel)
+    if not callable(function):
+        raise BadInput(f"--kernel {kernel}: expected a callable, got {type(function).__name__}")
+    return op.with_kernel(function)
+
+
+def select(ops: Sequence[Op], suite: str, pattern: str | None) -> list[tuple[Op, Case]]:
+    """The suite's cases. A pattern picks the case of exactly that name, or else all that hold it or match it as a glob."""
+    if suite not in ("quick", "full"):
+        raise BadInput(f"suite: expected quick or full, got {suite!r}")
+    cases = [(op, case) for op in ops for case in op.cases if case.quick or suite == "full"]
+    if pattern is None:
+        return cases
+    exact = [(op, case) for op, case in cases if case.name == pattern]
+    return exact or [
+        (op, case)
+        for op, case in cases
+        if pattern in f"{op.name}/{case.name}" or fnmatch.fnmatchcase(case.name, pattern)
+    ]

@@ -1,0 +1,66 @@
+"""One `kerntwin run`: select the cases, run them in workers, and gather the report."""
+
+import contextlib
+import dataclasses
+import shlex
+import time
+from collections.abc import Sequence
+
+from .errors import BadInput
+from .machine import choose_device, describe_machine
+from .pool import default_jobs, run_tasks
+from .report.terminal import progress
+from .result import Report, Row
+from .selection import find_op, select
+from .worker import Task
+
+
+def _repeat(task: Task, suite: str, device: str) -> str:
+    kernel = ["--kernel", task.kernel] if task.kernel else []
+    words = ["run", task.spec, *kernel, "--suite", suite, "--device", device, "--seed", str(task.seed), "-k", task.case]
+    return shlex.join(["kerntwin", *words])
+
+
+def run_suite(
+    specs: Sequence[str],
+    *,
+    suite: str,
+    device: str,
+    kernel: str | None,
+    pattern: str | None,
+    seed: int,
+    jobs: int | None,
+    timeout: float,
+    shard: tuple[int, int] | None = None,
+) -> Report:
+    start = time.monotonic()
+    if kernel and len(specs) != 1:
+        raise BadInput("--kernel stands in for one op's kernel: name exactly one op")
+    device = choose_device(device)
+    from .ops import OPS  # This imports triton, which must wait until the device is chosen.
+
+    ops = {spec: find_op(spec, kernel) for spec in specs or OPS}
+    spec_of = {op.name: spec for spec, op in ops.items()}
+    if len(spec_of) < len(ops):
+        raise BadInput(f"expected ops with distinct names, got {', '.join(op.name for op in ops.values())}")
+    selected = select(list(ops.values()), suite, pattern)
+    tasks = [Task(spec_of[op.name], kernel, op.name, case.name, seed, case.gpu_gib) for op, case in selected]
+    if shard:
+        tasks = tasks[shard[0] - 1 :: shard[1]]
+    # A pattern or a shard may leave an op out. One that was named, and has no case to run, was not judged.
+    names = list(spec_of) if specs and not shard else list(dict.fromkeys(task.op for task in tasks))
+    run = {"suite": suite, "seed": seed, "pattern": pattern, "kernel": kernel, "asked": list(spec_of)}
+    report = Report(names, run=run | {"shard": shard and list(shard)} | describe_machine(device))
+
+    done: dict[Task, list[Row]] = {}
+    try:
+        results = run_tasks(tasks, device, jobs or default_jobs(device), timeout)
+        with progress(len(tasks)) as advance, contextlib.closing(results):  # type: ignore[type-var]
+            for task, rows in results:
+                done[task] = [dataclasses.replace(row, repeat=_repeat(task, suite, device)) for row in rows]
+                advance(f"{task.op} {task.case}{': FAIL' if any(row.status == 'fail' for row in rows) else ''}")
+    except KeyboardInterrupt:
+        report.interrupted = True
+    report.rows = [row for task in tasks for row in done.get(task, [])]
+    report.seconds = round(time.monotonic() - start, 1)
+    return report

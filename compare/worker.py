@@ -1,0 +1,59 @@
+"""The process in which kernels run, so that a crash or a hang costs one case and not the run."""
+
+import gc
+import os
+import signal
+import threading
+from multiprocessing import parent_process
+from multiprocessing.connection import Connection
+from typing import NamedTuple
+
+
+class Task(NamedTuple):
+    spec: str  # the op, as the command line named it
+    kernel: str | None
+    op: str
+    case: str
+    seed: int
+    gpu_gib: float = 0
+
+
+def _end_with_parent() -> None:
+    parent = parent_process()
+    if parent is not None:
+        parent.join()
+        os._exit(1)
+
+
+def serve(connection: Connection, device: str, environment: dict[str, str]) -> None:
+    """For each task, send "started", its rows, and then "done", or "spoiled" if this process can do no more."""
+    signal.signal(signal.SIGINT, signal.SIG_IGN)  # Ctrl-C is the parent's to handle.
+    threading.Thread(target=_end_with_parent, daemon=True).start()
+    os.environ.update(environment)
+    import torch
+
+    from .errors import CannotJudge
+    from .machine import require_backends
+    from .runner import check_case
+    from .selection import find_op
+
+    try:
+        require_backends(device)
+    except CannotJudge as error:
+        connection.send(error)
+        return
+    while True:
+        task: Task = connection.recv()
+        op = find_op(task.spec, task.kernel)
+        connection.send("started")
+        for row in check_case(op, next(case for case in op.cases if case.name == task.case), device, task.seed):
+            connection.send(row)
+        if device == "cuda":
+            try:
+                gc.collect()
+                torch.cuda.synchronize()  # After an illegal access, every later CUDA call fails.
+                torch.cuda.empty_cache()
+            except RuntimeError:
+                connection.send("spoiled")
+                return
+        connection.send("done")

@@ -1,0 +1,101 @@
+"""Kimi Delta Attention: its inputs' activations, and the recurrence that defines it."""
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+
+from .fp64 import jit64, wide
+from .marks import EXACT, Marks
+from .packing import Packing
+
+
+class Tokens(NamedTuple):
+    """What the recurrence reads, [B, T, HV, ...]: q is scaled, g is the log decay, beta has a last axis of 1."""
+
+    q: Array
+    k: Array
+    v: Array
+    g: Array
+    beta: Array
+
+
+def activate(
+    q: Array,
+    k: Array,
+    v: Array,
+    g: Array,
+    beta: Array,
+    marks: Marks,
+    *,
+    scale: float | None = None,
+    use_qk_l2norm_in_kernel: bool = False,
+    use_gate_in_kernel: bool = False,
+    A_log: Array | None = None,
+    dt_bias: Array | None = None,
+    lower_bound: float | None = None,
+    safe_gate: bool = False,  # a promise to the kernel; the maths is the same
+    use_beta_sigmoid_in_kernel: bool = False,
+    allow_neg_eigval: bool = False,
+) -> Tokens:
+    q, k, v, g, beta = map(wide, (q, k, v, g, beta))
+    (H, K), HV = q.shape[2:], v.shape[2]
+    if use_qk_l2norm_in_kernel:
+        q, k = (x / marks.single(jnp.sqrt((x * x).sum(-1, keepdims=True) + 1e-6)) for x in (q, k))
+    if use_gate_in_kernel:
+        rate = 1.0 if A_log is None else marks.single(jnp.exp(wide(A_log).reshape(HV, 1)))
+        x = marks.single(g if dt_bias is None else g + wide(dt_bias).reshape(HV, K))
+        g = marks.single(-rate * jax.nn.softplus(x) if lower_bound is None else lower_bound * sigmoid(rate * x))
+    if use_beta_sigmoid_in_kernel:
+        beta = marks.single(sigmoid(beta) * (2 if allow_neg_eigval else 1))
+    q, k = (jnp.repeat(x, HV // H, axis=2) for x in (q, k))
+    return Tokens(q * (K**-0.5 if scale is None else scale), k, v, g, beta[..., None])
+
+
+def sigmoid(x: Array) -> Array:
+    # The usual derivative s (1 - s) cancels, even in fp64, once x is past 30.
+    return jnp.exp(-jax.nn.softplus(-x))
+
+
+def first_state(x: Tokens, sequences: int, initial_state: Array | None, state_v_first: bool) -> Array:
+    if initial_state is None:
+        return jnp.zeros((sequences, *x.k.shape[2:], x.v.shape[3]))
+    return wide(initial_state).mT if state_v_first else wide(initial_state)
+
+
+@jit64
+def kda_recurrent(
+    q: Array,
+    k: Array,
+    v: Array,
+    g: Array,
+    beta: Array,
+    *,
+    initial_state: Array | None = None,
+    output_final_state: bool = False,
+    cu_seqlens: Sequence[int] | None = None,
+    state_v_first: bool = False,
+    marks: Marks = EXACT,
+    **options: Any,
+) -> tuple[Array, Array | None]:
+    """o [B, T, HV, V] and the final state [N, HV, K, V] or None. `options` are the keywords of `activate`."""
+
+    def token(S: Array, x: Tokens) -> tuple[Array, Array]:  # S is [N, HV, K, V]
+        K = S.shape[2]
+        S = marks.single(jnp.exp(x.g))[..., None] * S
+        recalled = (S * marks.single(x.k, K)[..., None]).sum(-2)
+        S = marks.single(S + x.k[..., None] * marks.single(x.beta * (x.v - recalled))[..., None, :])
+        return S, (S * marks.single(x.q, K)[..., None]).sum(-2)
+
+    @jax.checkpoint  # A vjp keeps one state in 64, and computes the others again.
+    def block(S: Array, x: Tokens) -> tuple[Array, Array]:
+        S, o = jax.lax.scan(token, S, jax.tree.map(lambda y: y.swapaxes(0, 1), x))
+        return S, o.swapaxes(0, 1)
+
+    x = activate(q, k, v, g, beta, marks, **options)
+    packing = Packing(*x.q.shape[:2], None, cu_seqlens)
+    S = first_state(x, packing.sequences, initial_state, state_v_first)
+    S, o = jax.lax.scan(block, S, jax.tree.map(packing.chunked, x))
+    return packing.unchunked(o), (S.mT if state_v_first else S) if output_final_state else None

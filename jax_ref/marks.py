@@ -1,0 +1,31 @@
+"""Marks at the points where any honest kernel must round. Here they do nothing; a judge passes ones that add noise."""
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+
+
+@jax.tree_util.register_static
+class Marks:
+    def stored(self, x: Array, terms: int = 1) -> Array:
+        """A value that a kernel holds in its working dtype, or feeds to a sum of `terms` products."""
+        return x
+
+    def single(self, x: Array, terms: int = 1) -> Array:
+        """A value that a kernel holds in fp32, or feeds to a sum of `terms` products."""
+        return x
+
+    def dot(self, spec: str, a: Array, b: Array) -> Array:
+        """An einsum on tensor cores: operands in the working dtype, the sum in fp32."""
+        return jnp.einsum(spec, a, b)
+
+    def argmax(self, x: Array) -> Array:
+        """A choice that rounding can change when there is a near tie."""
+        return jnp.argmax(x)
+
+    def sign(self, x: Array, scale: Array) -> Array:
+        """A sign that rounding can change when x is small beside `scale`."""
+        return jnp.sign(x)
+
+
+EXACT = Marks()

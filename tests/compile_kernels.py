@@ -1,0 +1,101 @@
+"""Compile every kernel for a card that is not there: `python tests/compile_kernels.py 90 [GROUP...]`.
+
+The real launchers run on CPU tensors, and each launch is replaced by a compilation with the same specialisation.
+Prints one JSON line per kernel. It must be its own process, since the tests turn the interpreter on.
+"""
+
+import json
+import sys
+import time
+
+import torch
+import triton
+from triton.backends.compiler import GPUTarget
+
+import torch_impl
+from torch_impl import interpreter, launch
+
+SHARED_BYTES = {80: 166_912, 90: 232_448, 100: 232_448}
+
+
+def stand_in(capability):
+    class Driver:
+        def get_current_device(self):
+            return 0
+
+        def get_current_stream(self, device=None):
+            return 0
+
+        def get_current_target(self):
+            return GPUTarget("cuda", capability, 32)
+
+    run, seen = triton.JITFunction.run, set()
+
+    def compile_only(self, *args, grid, warmup, **kwargs):
+        start = time.time()
+        kernel = run(self, *args, grid=grid, warmup=True, **kwargs)
+        if kernel.hash not in seen:
+            seen.add(kernel.hash)
+            tensor_cores = any(name in kernel.asm["ptx"] for name in ("mma.sync", "wgmma.mma", "tcgen05.mma"))
+            line = {"kernel": self.__name__, "shared": kernel.metadata.shared, "tensor_cores": tensor_cores}
+            print(json.dumps(line | {"seconds": round(time.time() - start, 1), "hash": kernel.hash}), flush=True)
+
+    triton.runtime.driver.set_active(Driver())
+    triton.JITFunction.run = compile_only
+    interpreter.require = lambda dtype: None
+    launch.Card = lambda *_, card=launch.Card: card(132, SHARED_BYTES[capability])
+
+
+def kda(dtype, size):
+    q, k, v, g = (torch.zeros(1, 64, 16, size, dtype=dtype, requires_grad=True) for _ in range(4))
+    options = {
+        "A_log": torch.zeros(16),
+        "dt_bias": torch.zeros(16 * size),
+        "initial_state": torch.zeros(1, 16, size, size),
+        "cu_seqlens": torch.tensor([0, 64]) if size == 256 else None,
+        "output_final_state": True,
+        "use_qk_l2norm_in_kernel": True,
+        "use_gate_in_kernel": True,
+        "use_beta_sigmoid_in_kernel": True,
+    }
+    beta = torch.zeros(1, 64, 16, dtype=dtype)
+    torch_impl.fused_recurrent_kda(q, k, v, g, beta, **options)
+    for row in range(2):
+        with launch.forcing(row):
+            o, _ = torch_impl.chunk_kda(q, k, v, g, beta, **options)
+            o.backward(torch.zeros_like(o))
+    torch_impl.solve_tril(torch.zeros(1, 64, 2, 64, dtype=dtype))
+
+
+def moe(dtype, r):
+    E, I, H = 2, 512, 512
+    shapes = [(E, I, H), (E, I, H), (E, H, I), (E, r, H), (E, I, r), (E, r, H), (E, I, r), (E, r, I), (E, H, r)]
+    tokens = torch.zeros(4, H, dtype=dtype), torch.zeros(4, 2, dtype=torch.int64), torch.zeros(4, 2)
+    for row in range(3):
+        with launch.forcing(row):
+            torch_impl.moe_lora(*tokens, *(torch.zeros(s, dtype=dtype) for s in shapes), lora_alpha=16)
+
+
+def psgd(dtype):
+    p = torch.zeros(768, 1024, dtype=dtype)
+    p.grad = torch.zeros_like(p)
+    torch_impl.PSGDQuad([p]).step()
+    key = torch_impl.psgd_quad.draws.Key(0, 0, torch.zeros(1, dtype=torch.int32))
+    torch_impl.psgd_quad.draws.noise(key, (16,))
+
+
+GROUPS = {
+    "model": lambda: (kda(torch.bfloat16, 128), moe(torch.bfloat16, 8), psgd(torch.bfloat16)),
+    "largest": lambda: (
+        kda(torch.bfloat16, 256),
+        moe(torch.bfloat16, 128),
+        kda(torch.float32, 256),
+        moe(torch.float32, 128),
+    ),
+    "others": lambda: (kda(torch.float16, 128), kda(torch.float32, 128), moe(torch.float16, 32), psgd(torch.float32)),
+}
+
+if __name__ == "__main__":
+    stand_in(int(sys.argv[1]))
+    for group in sys.argv[2:] or GROUPS:
+        GROUPS[group]()

@@ -1,0 +1,16 @@
+"""Production Triton kernels. They need torch and triton only."""
+
+from .kda import chunk_kda, chunk_kda_stages, fused_recurrent_kda, solve_tril
+from .moe_lora import moe_lora, moe_lora_stages, shard_moe_lora
+from .psgd_quad import PSGDQuad
+
+__all__ = [
+    "PSGDQuad",
+    "chunk_kda",
+    "chunk_kda_stages",
+    "fused_recurrent_kda",
+    "moe_lora",
+    "moe_lora_stages",
+    "shard_moe_lora",
+    "solve_tril",
+]

@@ -1,0 +1,6 @@
+"""Kimi Delta Attention: the chunkwise form for training, the recurrence for decoding, and the triangular solve."""
+
+from .api import chunk_kda, chunk_kda_stages, fused_recurrent_kda
+from .solve import solve_tril
+
+__all__ = ["chunk_kda", "chunk_kda_stages", "fused_recurrent_kda", "solve_tril"]

@@ -1,0 +1,58 @@
+"""The backward of `chunk_kda`. The forward saves its inputs only; everything else is computed again here."""
+
+import torch
+from torch import Tensor
+
+from ..launch import ceil_div, dot_precision, strided, tile_for
+from .grad_inputs import grad_inputs_kernel
+from .grad_keys import grad_keys_kernel
+from .grad_values import grad_values_kernel
+from .prepare import FOR_BACKWARD, prepare
+from .problem import Problem
+from .scan import scan_back, scan_states
+from .sequences import plan_chunks
+
+
+def backward(p: Problem, do: Tensor, d_final: Tensor) -> list[Tensor]:
+    """Gradients of q, k, v, g, beta, A_log, dt_bias and the initial state; no elements for an absent input."""
+    B, T, H, HV, K, V = p.sizes
+    chunks = plan_chunks(B, T, p.chunk_size, p.cu_seqlens)
+    C, BK, BV, single = chunks.size, tile_for(K, 32), tile_for(V, 64), torch.float32
+    slices = ceil_div(K, BK)
+    where = (chunks.table, chunks.sequences, T, B * T, HV)
+    shared = {"V": V, "C": C, "BV": BV, "PARTS": slices + 1, "PRECISION": dot_precision(p.q.dtype)}
+
+    x = prepare(p, chunks, FOR_BACKWARD)
+    states, D = scan_states(p, chunks, x)
+    d_states, dD, d_initial = scan_back(p, chunks, x, do, d_final)
+    scalars, Akk, inverse = x.scalars, x.Akk, x.inverse
+    del x  # Each buffer is dropped after its last reader, which sets the peak memory.
+
+    dR, dv, dAqk, dAkk = p.scratch(V), p.new_like(p.v), p.scratch(C), p.scratch(C)
+    dbeta_parts = p.scratch(slices + 1, single)
+    grad_values_kernel[(chunks.slots * HV,)](
+        strided(p.v), strided(do), scalars, Akk, inverse, D, dD, dR, dv, dAqk, dAkk, dbeta_parts, *where,
+        **shared, num_warps=4, num_stages=1,
+    )  # fmt: skip
+    del Akk, inverse, dD
+
+    dq_heads, dk_heads, dg = p.scratch(K, single), p.scratch(K, single), p.new_like(p.g)
+    gate_sums = p.q.new_empty((0 if p.gate == "given" else chunks.slots, HV, 2, K), dtype=single)
+    grad_keys_kernel[(chunks.slots * HV * slices,)](
+        strided(p.q), strided(p.k), strided(do), *p.gate_arguments, scalars, states, d_states, D, dR, dAqk, dAkk,
+        dq_heads, dk_heads, dg, dbeta_parts, gate_sums, *where,
+        GROUP=HV // H, K=K, LEVELS=C.bit_length() - 1, BK=BK, GATE=p.gate, **shared, num_warps=4, num_stages=1,
+    )  # fmt: skip
+    del states, d_states, D, dR, dAqk, dAkk
+
+    dq, dk, dbeta = p.new_like(p.q), p.new_like(p.k), p.new_like(p.beta)
+    grad_inputs_kernel[(chunks.slots * H,)](
+        strided(p.q), strided(p.k), strided(p.beta), dq_heads, dk_heads, dbeta_parts, dq, dk, dbeta, chunks.table,
+        p.scale, chunks.sequences, T, B * T, H,
+        GROUP=HV // H, K=K, C=C, ALL_K=tile_for(K), PARTS=slices + 1, L2NORM=p.l2norm, BETA_MAX=p.beta_max, num_warps=8,
+    )  # fmt: skip
+
+    totals = gate_sums.sum(0)
+    dA_log = p.q.new_empty(0) if p.A_log is None else totals[:, 0].sum(1).to(p.A_log.dtype)
+    ddt_bias = p.q.new_empty(0) if p.dt_bias is None else p.dt_bias.new_empty(HV * K).copy_(totals[:, 1].flatten())
+    return [dq, dk, dv, dg, dbeta, dA_log, ddt_bias, d_initial]

@@ -1,0 +1,90 @@
+"""The inverse of a unit lower triangular block, by block substitution."""
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from ..arguments import FLOATS, expect
+from ..launch import dot_precision, on_device_of, strided
+from ..no_backward import refuse_backward
+from ..tile_math import dot
+from .sequences import check_bounds, check_packing, locate_chunk, plan_chunks, token_output
+from .spans import parts_at
+from .tiles import load_tokens, store_rows
+
+
+@triton.jit
+def invert(A: tl.tensor, C: tl.constexpr, LEVELS: tl.constexpr, PRECISION: tl.constexpr):
+    """(I + A)^-1 for a strictly lower fp32 tile [C, C].
+
+    With the diagonal blocks X and Y inverted, the block below them is -Y^-1 A X^-1. Each level does that for all pairs
+    of blocks at once. No power of A is formed: on correlated keys those grow huge and then have to cancel.
+    """
+    i, j = tl.arange(0, C)[:, None], tl.arange(0, C)[None, :]
+    inverse = tl.where(i == j, 1.0, tl.where(parts_at(i, j, 0), -A, 0.0))
+    for level in range(1, LEVELS):
+        below = dot(tl.where(parts_at(i, j, level), A, 0.0), inverse, None, PRECISION)
+        inverse -= dot(inverse, below, None, PRECISION)
+    return inverse
+
+
+@triton.jit(do_not_specialize=["N", "T"])
+def solve_kernel(
+    A: tl.tuple,
+    out: tl.tensor,
+    table: tl.tensor,
+    N: tl.tensor,
+    T: tl.tensor,
+    H: tl.tensor,
+    C: tl.constexpr,
+    LEVELS: tl.constexpr,
+    PRECISION: tl.constexpr,
+):
+    pid = tl.program_id(0).to(tl.int64)
+    i_head = pid % H
+    i_batch, t, m_t = locate_chunk(pid // H, table, N, T, C)
+    i = tl.arange(0, C)
+    b_A = tl.where(i[None, :] < i[:, None], load_tokens(A, i_batch, t, m_t, i_head, i, C).to(tl.float32), 0.0)
+    store_rows(out, (i_batch * T + t) * H + i_head, m_t, i, C, invert(b_A, C, LEVELS, PRECISION))
+
+
+@torch.library.custom_op("kerntwin::solve_tril", mutates_args=())
+def _solve_tril(A: Tensor, cu_seqlens: Tensor | None, output_dtype: torch.dtype) -> Tensor:
+    B, T, H, C = A.shape
+    if cu_seqlens is not None:
+        check_bounds(cu_seqlens, T)
+    # A caller who asks for more than bf16 gets more, whatever the input's dtype.
+    precision = dot_precision(torch.float32 if A.dtype == torch.float32 else output_dtype)
+    with on_device_of(A):
+        chunks = plan_chunks(B, T, C, cu_seqlens)
+        out = token_output((B, T, H, C), output_dtype, A.device, cu_seqlens is not None)
+        solve_kernel[(chunks.slots * H,)](
+            strided(A), out, chunks.table, chunks.sequences, T, H, C, C.bit_length() - 1, precision, num_warps=C // 16
+        )
+    return out
+
+
+@_solve_tril.register_fake
+def _(A: Tensor, cu_seqlens: Tensor | None, output_dtype: torch.dtype) -> Tensor:
+    return A.new_empty(A.shape, dtype=output_dtype)
+
+
+refuse_backward(_solve_tril, "solve_tril has no backward. Detach A, or train with chunk_kda.")
+
+
+def solve_tril(A: Tensor, cu_seqlens: Tensor | None = None, output_dtype: torch.dtype | None = torch.float32) -> Tensor:
+    """(I + A)^-1 for every chunk and head.
+
+    A is [B, T, H, C] with C in 16, 32 or 64: each run of C tokens holds the rows of one strictly lower block, and what
+    lies on or above the diagonal is ignored. With `cu_seqlens` [N+1], each sequence starts a new block. The result has
+    A's layout, and A's dtype if `output_dtype` is None. There is no backward.
+    """
+    expect("A", A, ["B", "T", "H", "C"], {}, FLOATS, None)
+    if A.shape[-1] not in (16, 32, 64):
+        raise ValueError(f"A: expected a last axis C of 16, 32 or 64, got shape {list(A.shape)}")
+    if output_dtype is not None and output_dtype not in FLOATS:
+        raise TypeError(f"output_dtype: expected one of {FLOATS} or None, got {output_dtype}")
+    if cu_seqlens is not None:
+        check_packing(cu_seqlens, A.shape[0], A.device)
+    return _solve_tril(A, cu_seqlens, output_dtype or A.dtype)

@@ -1,0 +1,78 @@
+"""What every launcher needs to know about the device, the precision and the launch config."""
+
+import contextlib
+import functools
+from collections.abc import Iterator, Sequence
+from typing import Any, NamedTuple, TypeVar
+
+import torch
+
+from . import interpreter
+
+Config = TypeVar("Config")
+_forced: list[int] = []  # Not thread-local: autograd runs a CUDA backward on a thread of its own.
+
+
+class Card(NamedTuple):
+    multiprocessors: int
+    shared_bytes: int
+
+
+@functools.cache
+def card(device: torch.device) -> Card:
+    """The device's size. The interpreter stands in for an H100, so that it picks the same configs."""
+    if device.type != "cuda":
+        return Card(132, 232_448)
+    properties = torch.cuda.get_device_properties(device)
+    return Card(properties.multi_processor_count, properties.shared_memory_per_block_optin)
+
+
+def stages_that_fit(device: torch.device, wanted: int, bytes_per_stage: int, other_bytes: int = 0) -> int:
+    """The pipeline depth, up to `wanted`, that the card's shared memory can hold."""
+    return max(1, min(wanted, (card(device).shared_bytes - other_bytes) // bytes_per_stage))
+
+
+def on_device_of(x: torch.Tensor) -> contextlib.AbstractContextManager[Any]:
+    """The context in which to launch kernels on `x`. Triton launches on the current device, not the tensor's."""
+    if x.is_cuda and not interpreter.is_active():
+        return torch.cuda.device(x.device)
+    interpreter.require(x.dtype)
+    return contextlib.nullcontext()
+
+
+def dot_precision(dtype: torch.dtype) -> str:
+    """How to multiply fp32 tiles in a kernel whose working dtype is `dtype`.
+
+    One tf32 product is finer than bf16. Three give fp32 accuracy and still run on tensor cores.
+    """
+    allowed = dtype == torch.float32 and torch.backends.cuda.matmul.fp32_precision == "tf32"
+    return "tf32" if allowed or dtype == torch.bfloat16 else "tf32x3"
+
+
+def tile_for(size: int, largest: int = 1 << 30) -> int:
+    """The power of two that covers `size`, from 16 (the shortest sum that `tl.dot` takes) to `largest`."""
+    return min(largest, max(16, 1 << (size - 1).bit_length()))
+
+
+def ceil_div(a: int, b: int) -> int:
+    return -(-a // b)
+
+
+def strided(x: torch.Tensor) -> tuple[Any, ...]:
+    """A tensor as one kernel argument: its pointer, then its strides. Kernels read it in place."""
+    return (x, *x.stride())
+
+
+def pick(table: Sequence[Config], best: int) -> Config:
+    """Row `best` of a table of launch configs, unless `forcing` names another."""
+    return table[_forced[-1] % len(table) if _forced else best]
+
+
+@contextlib.contextmanager
+def forcing(row: int) -> Iterator[None]:
+    """Make every launcher take this row of its table, so that each config can be verified at any size."""
+    _forced.append(row)
+    try:
+        yield
+    finally:
+        _forced.pop()

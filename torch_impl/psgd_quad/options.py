@@ -1,0 +1,31 @@
+"""The ranges of the optimizer's options."""
+
+from collections.abc import Callable, Mapping
+from typing import Any
+
+_AT_LEAST_0: tuple[str, Callable[[Any], Any]] = ("a number of at least 0", lambda x: x >= 0)
+_FROM_0_TO_1: tuple[str, Callable[[Any], Any]] = ("a number from 0 to 1", lambda x: 0 <= x <= 1)
+_RULES: dict[str, tuple[str, Callable[[Any], Any]]] = {
+    "lr": _AT_LEAST_0,
+    "momentum": ("a number from 0 to below 1", lambda x: 0 <= x < 1),
+    "lr_preconditioner": ("a number from 0 to below 2, which keeps Q positive definite", lambda x: 0 <= x < 2),
+    "preconditioner_init_scale": ("a positive number or None", lambda x: x is None or 0 < x < float("inf")),
+    "preconditioner_max_size": _AT_LEAST_0,
+    "preconditioner_max_skew": _AT_LEAST_0,
+    "betaL": _FROM_0_TO_1,
+    "damping": _AT_LEAST_0,
+    "grad_clip_max_amps": ("two positive numbers", lambda x: len(x) == 2 and x[0] > 0 and x[1] > 0),
+    "preconditioner_update_probability": _FROM_0_TO_1,
+    "weight_decay": _AT_LEAST_0,
+    "seed": ("an integer from 0 to below 2^64", lambda x: type(x) is int and 0 <= x < 2**64),
+}
+
+
+def check_options(options: Mapping[str, Any]) -> None:
+    for name, (wanted, allowed) in _RULES.items():
+        try:
+            fine = allowed(options[name])
+        except TypeError:
+            fine = False
+        if not fine:
+            raise ValueError(f"{name}: expected {wanted}, got {options[name]!r}")
