@@ -20,7 +20,7 @@ def verify(
     pattern: str | None = None,
     seed: int = 0,
 ) -> Report:
-    """Check `kernel`, or else the op's own, and return the report. `op` is an `Op` or a name that `kerntwin run` takes."""
+    """Check `kernel`, or else the op's own. `op` is an `Op`, or a name that `kerntwin run` takes."""
     start, device = time.monotonic(), choose_device(device)
     from .runner import check_case  # This imports triton, which must wait until the device is chosen.
 

@@ -68,7 +68,7 @@ def worker_environment(device: str) -> dict[str, str]:
     if device == "cpu":  # Compiling takes far longer than running, at these sizes.
         settings |= {
             "JAX_PLATFORMS": "cpu",
-            "XLA_FLAGS": "--xla_backend_optimization_level=0 --xla_cpu_use_fusion_emitters=false",
+            "XLA_FLAGS": "--xla_backend_optimization_level=0",
         }
     else:  # JAX's own pool never gives memory back, and other workers need it.
         settings |= {"XLA_PYTHON_CLIENT_ALLOCATOR": "platform", "XLA_FLAGS": "--xla_gpu_autotune_level=0"}

@@ -22,7 +22,7 @@ _TIE = 8  # Choices that are within this many roundings of a tie can fall either
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)
 class Noise:
-    """One draw of noise, with the methods of `jax_ref.Marks`. All fields are traced: one compilation serves them all."""
+    """One draw of noise, with the methods of `jax_ref.Marks`. Fields are traced, so it is compiled once."""
 
     seed: Any
     index: Any  # which draw this is

@@ -57,7 +57,7 @@ def poisoned_allocations() -> Iterator[None]:
             x = allocate(*args, **kwargs)
             if not torch.compiler.is_compiling() and type(x) is Tensor and not x.is_meta and x.dtype != torch.bool:
                 if x.layout == torch.strided and kwargs.get("out") is None:
-                    x.untyped_storage().fill_(_POISON)
+                    x.untyped_storage().fill_(_POISON)  # type: ignore[attr-defined]
             return x
 
         return poisoned

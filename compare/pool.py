@@ -81,7 +81,9 @@ def run_tasks(tasks: Sequence[Task], device: str, jobs: int, timeout: float) -> 
     jobs = min(jobs, len(tasks))
     room = _free_gib(device) - jobs * _GIB_PER_WORKER
     waiting = []
-    for task in sorted(tasks, key=lambda task: -task.gpu_gib):
+    # Large cases first. Then the ops take turns, so that no op's slow cases are all left for the end.
+    turn = {task: sum(other.op == task.op for other in tasks[:i]) for i, task in enumerate(tasks)}
+    for task in sorted(tasks, key=lambda task: (-task.gpu_gib, turn[task])):
         if device == "cuda" and task.gpu_gib > max(room, 0):
             reason = (
                 f"it needs {task.gpu_gib:g} GiB of GPU memory, and {max(room, 0):.0f} are free beside {jobs} worker(s)"

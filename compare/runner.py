@@ -40,8 +40,9 @@ def _plan(trial: Trial) -> Iterator[tuple[str, Check]]:
     yield "memory", memory.memory
     if "stages" in asked or forward_failed:
         yield "stages", stages.stages
-    if not trial.failed:  # On a wrong kernel the others would only repeat the news, under misleading names.
-        yield from ((name, check) for name, check in _EXTRA.items() if name in asked)
+    for name, check in _EXTRA.items():
+        if name in asked and not trial.failed:  # After a failure they would only repeat it, under misleading names.
+            yield name, check
 
 
 def check_case(op: Op, case: Case, device: str, seed: int) -> Iterator[Row]:

@@ -50,7 +50,7 @@ def find_op(spec: str, kernel: str | None = None) -> Op:
 
 
 def select(ops: Sequence[Op], suite: str, pattern: str | None) -> list[tuple[Op, Case]]:
-    """The suite's cases. A pattern picks the case of exactly that name, or else all that hold it or match it as a glob."""
+    """The suite's cases. A pattern picks the case of that very name, or else all that hold it or match it."""
     if suite not in ("quick", "full"):
         raise BadInput(f"suite: expected quick or full, got {suite!r}")
     cases = [(op, case) for op in ops for case in op.cases if case.quick or suite == "full"]

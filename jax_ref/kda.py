@@ -82,20 +82,21 @@ def kda_recurrent(
 ) -> tuple[Array, Array | None]:
     """o [B, T, HV, V] and the final state [N, HV, K, V] or None. `options` are the keywords of `activate`."""
 
-    def token(S: Array, x: Tokens) -> tuple[Array, Array]:  # S is [N, HV, K, V]
-        K = S.shape[2]
-        S = marks.single(jnp.exp(x.g))[..., None] * S
+    def token(before: Array, inputs: tuple[Tokens, Array]) -> tuple[Array, Array]:  # The state is [N, HV, K, V].
+        (x, real), K = inputs, before.shape[2]
+        S = marks.single(jnp.exp(x.g))[..., None] * before
         recalled = (S * marks.single(x.k, K)[..., None]).sum(-2)
         S = marks.single(S + x.k[..., None] * marks.single(x.beta * (x.v - recalled))[..., None, :])
-        return S, (S * marks.single(x.q, K)[..., None]).sum(-2)
+        o = (S * marks.single(x.q, K)[..., None]).sum(-2)
+        return jnp.where(real[:, None, None, None], S, before), o  # Padding is entitled to no rounding.
 
     @jax.checkpoint  # A vjp keeps one state in 64, and computes the others again.
-    def block(S: Array, x: Tokens) -> tuple[Array, Array]:
+    def block(S: Array, x: tuple[Tokens, Array]) -> tuple[Array, Array]:
         S, o = jax.lax.scan(token, S, jax.tree.map(lambda y: y.swapaxes(0, 1), x))
         return S, o.swapaxes(0, 1)
 
     x = activate(q, k, v, g, beta, marks, **options)
-    packing = Packing(*x.q.shape[:2], None, cu_seqlens)
+    packing = Packing(q.shape[0], q.shape[1], None, cu_seqlens)
     S = first_state(x, packing.sequences, initial_state, state_v_first)
-    S, o = jax.lax.scan(block, S, jax.tree.map(packing.chunked, x))
+    S, o = jax.lax.scan(block, S, (jax.tree.map(packing.chunked, x), packing.real))
     return packing.unchunked(o), (S.mT if state_v_first else S) if output_final_state else None

@@ -1,4 +1,4 @@
-"""KDA in its chunkwise form. It equals the recurrence, and has the stages and the rounding points of a chunked kernel."""
+"""KDA in its chunkwise form. It equals the recurrence, with the stages and rounding points of a chunked kernel."""
 
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -65,7 +65,8 @@ def _run(
     q, k, v, g, beta = tensors
     x = activate(q, k, v, g, beta, marks, **options)
     longest = q.shape[1] if cu_seqlens is None else max(map(int.__sub__, cu_seqlens[1:], cu_seqlens))
-    packing = Packing(*q.shape[:2], chunk_size if wanted is None else max(1, min(chunk_size, longest)), cu_seqlens)
+    C = chunk_size if wanted is None else max(1, min(chunk_size, longest))
+    packing = Packing(q.shape[0], q.shape[1], C, cu_seqlens)
 
     def chunked(y: Array) -> Array:  # [chunk, sequence, head, C, ...]
         return packing.chunked(y).swapaxes(2, 3)

@@ -1,6 +1,7 @@
 """The forward of a mixture of experts with LoRA: every expert on every token, kept where the token chose it."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
+from typing import TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -10,11 +11,21 @@ from .fp64 import jit64, wide
 from .marks import EXACT, Marks
 
 Stages = dict[str, Array]
+Total = TypeVar("Total")
+
+
+def _over_experts(add: Callable[[Total, Array, list[Array]], Total], start: Total, stacks: Sequence[Array]) -> Total:
+    """Fold add(total, e, expert e's weights in fp64) over the experts. One expert's weights are wide at a time."""
+    # They cross the loop as integers: on a CPU, XLA would first widen whole bf16 stacks to fp32.
+    bits = [x.view(f"uint{8 * x.dtype.itemsize}") for x in stacks]
+
+    def step(e: Array, total: Total) -> Total:
+        return add(total, e, [wide(b[e].view(x.dtype)) for b, x in zip(bits, stacks, strict=True)])
+
+    return jax.lax.fori_loop(0, len(stacks[0]), step, start)
 
 
 def _project(x: Array, W: Array, A: Array, B: Array, lora_alpha: float, marks: Marks) -> Array:
-    # Widening here, inside the loop over experts, keeps one expert's weights in fp64 at a time.
-    W, A, B = wide(W), wide(A), wide(B)
     low_rank = marks.dot("tsd,rd->tsr", x, A)
     return marks.stored(marks.dot("tsd,nd->tsn", x, W) + lora_alpha / len(A) * marks.dot("tsr,nr->tsn", low_rank, B))
 
@@ -51,12 +62,12 @@ def moe_lora(
     experts = (gate_proj, up_proj, down_proj, gate_lora_a, gate_lora_b, up_lora_a, up_lora_b, down_lora_a, down_lora_b)
     x = wide(input_data)
 
-    def add_expert(y: Array, inputs: tuple[Array, Sequence[Array]]) -> tuple[Array, None]:
-        chosen = (expert_ids == inputs[0])[..., None]
-        down = _expert(x[:, None], inputs[1], {}, lora_alpha, marks)["down"]
-        return y + jnp.where(chosen, wide(weights)[..., None] * down, 0).sum(1), None
+    def add_expert(y: Array, e: Array, w: list[Array]) -> Array:
+        chosen = (expert_ids == e)[..., None]
+        down = _expert(x[:, None], w, {}, lora_alpha, marks)["down"]
+        return y + jnp.where(chosen, wide(weights)[..., None] * down, 0).sum(1)
 
-    return jax.lax.scan(add_expert, jnp.zeros_like(x), (jnp.arange(len(gate_proj)), experts))[0]
+    return _over_experts(add_expert, jnp.zeros_like(x), experts)
 
 
 @jit64
@@ -79,12 +90,12 @@ def moe_lora_stages(
     known = {name: wide(x) for name, x in (given or {}).items()}
     E, I, H = experts[0].shape
 
-    def fill(stages: Stages, inputs: tuple[Array, Sequence[Array]]) -> tuple[Stages, None]:
-        own = _expert(wide(input_data)[:, None], inputs[1], known, lora_alpha, marks)
-        return {name: jnp.where((expert_ids == inputs[0])[..., None], own[name], x) for name, x in stages.items()}, None
+    def fill(stages: Stages, e: Array, w: list[Array]) -> Stages:
+        own = _expert(wide(input_data)[:, None], w, known, lora_alpha, marks)
+        return {name: jnp.where((expert_ids == e)[..., None], own[name], x) for name, x in stages.items()}
 
     empty = {name: jnp.zeros((*expert_ids.shape, H if name == "down" else I)) for name in (*projections, "hidden")}
-    stages = jax.lax.scan(fill, empty, (jnp.arange(E), experts))[0]
+    stages = _over_experts(fill, empty, experts)
     routed = ((expert_ids >= 0) & (expert_ids < E))[..., None]
     terms = marks.single(wide(weights)[..., None] * known.get("down", stages["down"]))
     return stages | {"y": jnp.where(routed, terms, 0).sum(1)}

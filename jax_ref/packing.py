@@ -19,7 +19,7 @@ class Packing:
         chunks = max(1, -(-int(lengths.max()) // C))
         self.tokens, self.sequences = (B, T), len(lengths)
         offset = np.arange(chunks * C).reshape(chunks, 1, C)
-        real = offset < lengths[:, None]
+        self.real = real = offset < lengths[:, None]
         self._source = np.where(real, bounds[:-1, None] + offset, B * T)  # Out of range reads as zero.
         self._target = np.full(B * T, real.size)
         self._target[self._source[real]] = np.flatnonzero(real)

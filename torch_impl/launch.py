@@ -12,6 +12,11 @@ from . import interpreter
 Config = TypeVar("Config")
 _forced: list[int] = []  # Not thread-local: autograd runs a CUDA backward on a thread of its own.
 
+# A launch option for kernels with many small dots in several loops: use mma.sync, which every card from sm_80 on runs.
+# With Hopper's wgmma, the ptxas 12.8 in triton 3.6 and 3.7 can leave a shared-memory descriptor unset when two such
+# loops share it. On an H200 that gave wrong W, dq, dk and dg, or an illegal access, depending on the head sizes.
+MMA_SYNC: dict[str, str] = {} if torch.version.hip else {"arch": "sm80"}
+
 
 class Card(NamedTuple):
     multiprocessors: int
@@ -23,7 +28,7 @@ def card(device: torch.device) -> Card:
     """The device's size. The interpreter stands in for an H100, so that it picks the same configs."""
     if device.type != "cuda":
         return Card(132, 232_448)
-    properties = torch.cuda.get_device_properties(device)
+    properties: Any = torch.cuda.get_device_properties(device)
     return Card(properties.multi_processor_count, properties.shared_memory_per_block_optin)
 
 

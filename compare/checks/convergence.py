@@ -24,7 +24,7 @@ def convergence(trial: Trial) -> Iterator[Row]:
         "convergence",
         "updates",
         "pass" if end <= within else "fail",
-        reason=f"the relative distance from the target went from {distances[0]:.2f} to {end:.2f}; it must end below {within}",
+        reason=f"the distance from the target went from {distances[0]:.2f} to {end:.2f}; it must end below {within}",
         value=finite(end),
         curves={"distance": [finite(x) for x in distances]},
     )

@@ -125,13 +125,24 @@ MOE_LORA = Op(
         *(
             _case(f"{model}-T{T}", BF16, _but(shape, T=T), *checks, gpu_gib=gib)
             for model, shape in _REAL.items()
-            for T, gib, checks in ((1, 6, ()), (48, 7, ("stages", "configs")), (4096, 8, ("determinism",)), (16384, 12, ()))
+            for T, gib, checks in (
+                (1, 6, ()),
+                (48, 7, ("stages", "configs")),
+                (4096, 8, ("determinism",)),
+                (16384, 12, ()),
+            )
         ),
-        *(_case("deepseek-v2-lite-T48", dtype, _but(_REAL["deepseek-v2-lite"], T=48), gpu_gib=11) for dtype in (FP16, FP32)),
+        *(
+            _case("deepseek-v2-lite-T48", dtype, _but(_REAL["deepseek-v2-lite"], T=48), gpu_gib=11)
+            for dtype in (FP16, FP32)
+        ),
         _case("stack-past-2^31", BF16, MoeInputs(T=20, E=257, H=4096, I=2048, k=2, r=8, routing="last"), gpu_gib=54),
         _case(
-            "tokens-past-2^31", BF16, MoeInputs(T=2**22 + 99, E=4, H=512, I=512, k=1, r=8),
-            gpu_gib=20, window={"token": slice(-256, None)},
+            "tokens-past-2^31",
+            BF16,
+            MoeInputs(T=2**22 + 99, E=4, H=512, I=512, k=1, r=8),
+            gpu_gib=20,
+            window={"token": slice(-256, None)},
         ),
     ),
-)  # fmt: skip
+)

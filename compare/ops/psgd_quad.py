@@ -23,7 +23,7 @@ def _eventful_seed(start: int, steps: int, probability: float) -> int:
     def eventful(seed: int) -> bool:
         updates = [update_coin(seed, t, probability) for t in range(min(steps, 6))]
         balances = any(updates[t] and balance_coin(seed, t, 0) for t in range(1, len(updates)))
-        return balances and (probability == 1 or not all(updates))
+        return steps < 2 or probability == 0 or (balances and (probability == 1 or not all(updates)))
 
     return next(filter(eventful, itertools.count(start)))
 
@@ -52,6 +52,7 @@ def psgd_inputs(
             "params": params,
             "gradients": gradients,
             "steps": steps,
+            "param_scale": min(1.0, size(steps)) / 4,
             "options": {"lr": 0.01, "seed": seed} | options,
         }
 
@@ -84,11 +85,20 @@ def _case(
 
 
 _SMALL = [(8, 8), (8, 8), (40, 5)]
-_MIXED = [(3, 4, 5), (), (1, 5, 1, 6), (2500,), (16, 8, 3, 3)]
+_SHAPES: dict[str, Shapes] = {
+    "scalar-and-vector": [(1, 5, 1, 6), (), (2500,)],
+    "three-axes": [(3, 4, 5)],
+    "convolution": [(16, 8, 3, 3)],
+}
 _GPT2_BLOCK = [(768, 2304), (768, 768), (768, 3072), (3072, 768)]
-_SKIPPING = {"preconditioner_update_probability": 0.7}
-_CLIPPED = {"preconditioner_init_scale": 3.0, "grad_clip_max_amps": (1.5, 2.5), "betaL": 0.5, "damping": 0.05}
-_LATE = {"whiten_grad": False, "update_preconditioner_first": False, "preconditioner_init_scale": None, "damping": 0.01}
+_SKIPPING: Inputs = {"preconditioner_update_probability": 0.7}
+_CLIPPED: Inputs = {"preconditioner_init_scale": 3.0, "grad_clip_max_amps": (1.5, 2.5), "betaL": 0.5, "damping": 0.05}
+_LATE: Inputs = {
+    "whiten_grad": False,
+    "update_preconditioner_first": False,
+    "preconditioner_init_scale": None,
+    "damping": 0.01,
+}
 
 PSGD_QUAD = Op(
     name="psgd_quad",
@@ -108,7 +118,11 @@ PSGD_QUAD = Op(
             psgd_inputs(_SMALL[:1], 3, lambda t: 1e-4 * t, preconditioner_init_scale=None),
             quick=True,
         ),
-        *(_case("mixed-shapes", dtype, psgd_inputs(_MIXED, 6), "determinism") for dtype in (FP32, BF16)),
+        *(
+            _case(name, dtype, psgd_inputs(shapes, 6), "determinism")
+            for name, shapes in _SHAPES.items()
+            for dtype in (FP32, BF16)
+        ),
         *(_case("whiten-momentum-last", dtype, psgd_inputs(_SMALL, 6, **_LATE)) for dtype in (FP32, BF16)),
         _case("all-diagonal", FP32, psgd_inputs([(70, 130), (5, 6, 7)], 6, preconditioner_max_size=4)),
         _case("all-dense", FP32, psgd_inputs([(70, 130), (33,)], 6, preconditioner_max_skew=100.0)),

@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from ..launch import ceil_div, dot_precision, strided, tile_for
+from ..launch import MMA_SYNC, ceil_div, dot_precision, strided, tile_for
 from .grad_inputs import grad_inputs_kernel
 from .grad_keys import grad_keys_kernel
 from .grad_values import grad_values_kernel
@@ -21,6 +21,7 @@ def backward(p: Problem, do: Tensor, d_final: Tensor) -> list[Tensor]:
     slices = ceil_div(K, BK)
     where = (chunks.table, chunks.sequences, T, B * T, HV)
     shared = {"V": V, "C": C, "BV": BV, "PARTS": slices + 1, "PRECISION": dot_precision(p.q.dtype)}
+    shared |= {"num_warps": 4, "num_stages": 1, **MMA_SYNC}
 
     x = prepare(p, chunks, FOR_BACKWARD)
     states, D = scan_states(p, chunks, x)
@@ -32,7 +33,7 @@ def backward(p: Problem, do: Tensor, d_final: Tensor) -> list[Tensor]:
     dbeta_parts = p.scratch(slices + 1, single)
     grad_values_kernel[(chunks.slots * HV,)](
         strided(p.v), strided(do), scalars, Akk, inverse, D, dD, dR, dv, dAqk, dAkk, dbeta_parts, *where,
-        **shared, num_warps=4, num_stages=1,
+        **shared,
     )  # fmt: skip
     del Akk, inverse, dD
 
@@ -41,7 +42,7 @@ def backward(p: Problem, do: Tensor, d_final: Tensor) -> list[Tensor]:
     grad_keys_kernel[(chunks.slots * HV * slices,)](
         strided(p.q), strided(p.k), strided(do), *p.gate_arguments, scalars, states, d_states, D, dR, dAqk, dAkk,
         dq_heads, dk_heads, dg, dbeta_parts, gate_sums, *where,
-        GROUP=HV // H, K=K, LEVELS=C.bit_length() - 1, BK=BK, GATE=p.gate, **shared, num_warps=4, num_stages=1,
+        GROUP=HV // H, K=K, LEVELS=C.bit_length() - 1, BK=BK, GATE=p.gate, **shared,
     )  # fmt: skip
     del states, d_states, D, dR, dAqk, dAkk
 

@@ -1,6 +1,6 @@
 """Backward through the solve, per chunk: dv, and the gradients of the two score matrices.
 
-D = M^-1 R with R = beta * (v - (k * exp(G)) S). So dR = M^-T dD and dM = -dR D^T: W and U need no gradient of their own.
+D = M^-1 R with R = beta * (v - (k * exp(G)) S). So dR = M^-T dD and dM = -dR D^T: W and U need no gradient.
 """
 
 import triton

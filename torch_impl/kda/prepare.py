@@ -7,7 +7,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from ..launch import dot_precision, strided, tile_for
+from ..launch import MMA_SYNC, dot_precision, strided, tile_for
 from ..tile_math import dot
 from .gate import inverse_norm, log_decay, write_strength
 from .problem import Problem
@@ -154,6 +154,6 @@ def prepare(p: Problem, chunks: Chunks, keep: int) -> Prepared:
         p.scale, keep, chunks.sequences, T, B * T, HV,
         GROUP=HV // H, K=K, V=V, C=C, LEVELS=C.bit_length() - 1, ALL_K=tile_for(K), BK=tile_for(K, 32),
         BV=tile_for(V, 64), L2NORM=p.l2norm, GATE=p.gate, BETA_MAX=p.beta_max, PRECISION=dot_precision(p.q.dtype),
-        num_warps=4, num_stages=1,
+        num_warps=4, num_stages=1, **MMA_SYNC,
     )  # fmt: skip
     return out

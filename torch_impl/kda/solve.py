@@ -6,7 +6,7 @@ import triton.language as tl
 from torch import Tensor
 
 from ..arguments import FLOATS, expect
-from ..launch import dot_precision, on_device_of, strided
+from ..launch import MMA_SYNC, dot_precision, on_device_of, strided
 from ..no_backward import refuse_backward
 from ..tile_math import dot
 from .sequences import check_bounds, check_packing, locate_chunk, plan_chunks, token_output
@@ -60,8 +60,9 @@ def _solve_tril(A: Tensor, cu_seqlens: Tensor | None, output_dtype: torch.dtype)
         chunks = plan_chunks(B, T, C, cu_seqlens)
         out = token_output((B, T, H, C), output_dtype, A.device, cu_seqlens is not None)
         solve_kernel[(chunks.slots * H,)](
-            strided(A), out, chunks.table, chunks.sequences, T, H, C, C.bit_length() - 1, precision, num_warps=C // 16
-        )
+            strided(A), out, chunks.table, chunks.sequences, T, H, C, C.bit_length() - 1, precision,
+            num_warps=C // 16, **MMA_SYNC,
+        )  # fmt: skip
     return out
 
 

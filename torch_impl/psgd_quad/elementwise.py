@@ -54,7 +54,7 @@ def blend_kernel(
 def blend(
     grad: Tensor, momentum: Tensor, b: float, damped: Tensor | None, damping: float, whiten_grad: bool, key: Key
 ) -> None:
-    """Advance the momentum in place. If `damped` is given, fill it with the sample that the preconditioner is fit to."""
+    """Advance the momentum in place. If `damped` is given, fill it with the sample to fit the factors to."""
     eps = torch.finfo(momentum.dtype).eps
     launch_blocks(blend_kernel, grad, momentum, damped, b, 1 - b, damping, eps, *key, WHITEN_GRAD=whiten_grad)
 
@@ -125,7 +125,7 @@ def shrink_kernel(
 
 
 def shrink(x: Tensor) -> Tensor:
-    """Scale down, in place, any parameter whose squares could overflow. Returns the unit of its squares: fp64 [batch]."""
+    """Scale down, in place, any parameter whose squares could overflow. Returns their unit: fp64 [batch]."""
     unit = x.new_empty(len(x), dtype=torch.float64)
     _launch_with_energy(shrink_kernel, x, unit)
     return unit

@@ -121,7 +121,7 @@ class PSGDQuad(torch.optim.Optimizer):
         self.defaults["seed"] = self.param_groups[0]["seed"]  # for groups that are added later
 
     @torch.no_grad()
-    def step(self, closure: Callable[[], Any] | None = None) -> Any:  # type: ignore[override]
+    def step(self, closure: Callable[[], Any] | None = None) -> Any:
         """Step every parameter that has a gradient, and return the closure's result."""
         loss = None
         if closure is not None:
@@ -146,7 +146,8 @@ class PSGDQuad(torch.optim.Optimizer):
     def _active(self) -> list[_Active]:
         """The parameters to step. Everything that can be refused is refused here, before any state changes."""
         active = []
-        for position, (group, p) in enumerate((group, p) for group in self.param_groups for p in group["params"]):
+        params = [(group, p) for group in self.param_groups for p in group["params"]]
+        for position, (group, p) in enumerate(params):
             if p.grad is None or p.numel() == 0:
                 continue
             if p.grad.layout != torch.strided:

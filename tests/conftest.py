@@ -1,0 +1,52 @@
+"""With a GPU, every test runs its kernels there. Without one, they run in Triton's interpreter."""
+
+import contextlib
+import os
+
+import pytest
+
+from compare.machine import choose_device, worker_environment
+
+DEVICE = choose_device("auto")
+os.environ.update(worker_environment(DEVICE))
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("gpu") and DEVICE != "cuda":
+        pytest.skip("needs a CUDA GPU")
+    if item.get_closest_marker("interpreter") and DEVICE != "cpu":
+        pytest.skip("tests Triton's interpreter, which is off when there is a GPU")
+
+
+@pytest.fixture(scope="session")
+def device():
+    return DEVICE
+
+
+@pytest.fixture
+def draw():
+    """draw(dtype, seed): seeded tensors on the device under test."""
+    import torch
+
+    from compare import Draw
+
+    return lambda dtype=torch.float32, seed=0: Draw(seed, "test", dtype, DEVICE)
+
+
+@pytest.fixture
+def no_sync():
+    """A context in which any wait for the GPU raises."""
+    import torch
+
+    if DEVICE != "cuda":
+        pytest.skip("needs a CUDA GPU")
+
+    @contextlib.contextmanager
+    def forbidden():
+        torch.cuda.set_sync_debug_mode("error")
+        try:
+            yield
+        finally:
+            torch.cuda.set_sync_debug_mode("default")
+
+    return forbidden

@@ -1,0 +1,54 @@
+"""What several test files need."""
+
+import dataclasses
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import numpy as np
+import torch
+
+import compare
+from compare.ops import OPS
+
+ROOT = Path(__file__).parent.parent
+
+
+def to_numpy(inputs):
+    """Arguments for a reference, by a route that does not use the bridge."""
+
+    def one(x):
+        if not isinstance(x, torch.Tensor):
+            return x
+        return (x.detach().double() if x.is_floating_point() else x).cpu().numpy()
+
+    return {name: one(x) for name, x in inputs.items()} if isinstance(inputs, dict) else one(inputs)
+
+
+def relative_error(got, truth):
+    got, truth = np.asarray(to_numpy(got)), np.asarray(to_numpy(truth))
+    assert got.shape == truth.shape
+    return np.linalg.norm(got - truth) / max(np.linalg.norm(truth), 1e-300)
+
+
+def on(device, inputs):
+    return {name: x.to(device) if isinstance(x, torch.Tensor) else x for name, x in inputs.items()}
+
+
+def one_case(op, draw, dtype=torch.float32, checks=(), **options):
+    """A built-in op with one case of our own."""
+    return dataclasses.replace(OPS[op], cases=[compare.Case("case", draw, dtype, checks=checks, **options)])
+
+
+def failed(report, check=None):
+    return {row.tensor for row in report.failures if check in (None, row.check)}
+
+
+def python(*args, cwd=ROOT, **env):
+    """Run Python in a process of its own. A variable set to None is removed."""
+    merged = os.environ | {"PYTHONPATH": os.pathsep.join([str(ROOT), os.environ.get("PYTHONPATH", "")])} | env
+    merged = {name: value for name, value in merged.items() if value is not None}
+    return subprocess.run(
+        [sys.executable, *map(str, args)], cwd=cwd, env=merged, capture_output=True, text=True, timeout=600
+    )

@@ -1,0 +1,214 @@
+import inspect
+
+import pytest
+import torch
+from helpers import on, one_case, relative_error
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+import compare
+from compare.ops.kda_inputs import KdaInputs
+from torch_impl import chunk_kda, fused_recurrent_kda, solve_tril
+from torch_impl.kda import ops
+from torch_impl.kda.validate import validate
+
+BOTH = pytest.mark.parametrize("kda", [chunk_kda, fused_recurrent_kda])
+TOKENS = ("q", "k", "v", "g", "beta")
+
+
+@pytest.fixture
+def make(draw, device):
+    def inputs(dtype=torch.float32, T=9, seed=0, **options):
+        return on(device, KdaInputs("model", T, 1, 16, 20, group=2, **options)(draw(dtype, seed)))
+
+    return inputs
+
+
+def leaves(inputs):
+    return [x.requires_grad_() for x in inputs.values() if isinstance(x, torch.Tensor) and x.is_floating_point()]
+
+
+def results(kda, inputs):
+    outputs = kda(**inputs)
+    if kda is fused_recurrent_kda:
+        return outputs
+    return *outputs, *torch.autograd.grad(sum(y.float().square().sum() for y in outputs), leaves(inputs))
+
+
+def equal(a, b):
+    return all(torch.equal(x, y) for x, y in zip(a, b, strict=True))
+
+
+@settings(max_examples=3, deadline=None, derandomize=True)
+@given(
+    regime=st.sampled_from(["model", "bounded", "repeated", "unnormed"]),
+    lengths=st.lists(st.integers(0, 70), min_size=1, max_size=3).filter(sum),
+    K=st.integers(16, 48),
+    V=st.integers(16, 80),
+    dtype=st.sampled_from([torch.bfloat16, torch.float16, torch.float32]),
+)
+def test_any_small_problem_passes_the_gate(regime, lengths, K, V, dtype):
+    inputs = KdaInputs(regime, sum(lengths) + 1, 1, K, V, group=2, lengths=lengths)
+    assert not compare.verify(one_case("kda_chunk", inputs, dtype)).failures
+
+
+def test_prefill_then_decode_equals_one_pass(make):
+    inputs = make(T=67)
+    o, final = chunk_kda(**inputs)
+    head, state = chunk_kda(**inputs | {name: inputs[name][:, :63] for name in TOKENS})
+    tail, state = fused_recurrent_kda(
+        **inputs | {name: inputs[name][:, 63:] for name in TOKENS} | {"initial_state": state}
+    )
+    assert max(relative_error(torch.cat([head, tail], 1), o), relative_error(state, final)) < 2e-6
+
+
+@BOTH
+def test_no_tokens_leave_the_state_as_it_is(kda, make):
+    inputs = make(T=0)
+    o, state = kda(**inputs)
+    assert o.shape == (1, 0, 2, 20)
+    assert torch.equal(state, inputs["initial_state"])
+
+
+@BOTH
+def test_a_gate_of_minus_infinity_resets_the_state_and_nan_is_not_swallowed(kda, draw):
+    inputs = KdaInputs("plain", 9, 1, 16, 16)(draw())
+    inputs["g"][:, 4] = -torch.inf
+    fresh, _ = kda(*(inputs[name][:, 4:] for name in TOKENS))
+    assert relative_error(kda(**inputs)[0][:, 4:], fresh) < 2e-6
+    inputs["g"][0, 4, 0, 3] = torch.nan
+    assert kda(**inputs)[0][:, 4:].isnan().all()
+
+
+@pytest.mark.filterwarnings("ignore:Triton is not supported")
+@BOTH
+def test_positional_arguments_are_flas(kda):
+    def positional(function):
+        parameters = inspect.signature(function).parameters.values()
+        return [(p.name, p.default) for p in parameters if p.kind is p.POSITIONAL_OR_KEYWORD]
+
+    assert positional(kda) == positional(getattr(pytest.importorskip("fla.ops.kda"), kda.__name__))
+
+
+@BOTH
+def test_hints_and_other_spellings_change_nothing(kda, make):
+    inputs = make(lengths=(4, 5), v_first=True)
+    hints = {"cu_seqlens_cpu": inputs["cu_seqlens"].cpu(), "disable_recompute": True, "chunk_size": 32}
+    hints |= {"state_v_first": False, "transpose_state_layout": True, "A_log": inputs["A_log"].view(1, 1, -1, 1)}
+    assert equal(kda(**inputs | hints), kda(**inputs))
+    assert kda(**inputs | {"output_final_state": False})[1] is None
+
+
+@BOTH
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        (lambda x: {"q": x["q"][0]}, r"q: expected shape \[B, T, H, K\], got \[9, 1, 16\]"),
+        (lambda x: {"q": x["q"].double()}, "q: expected dtype .* got torch.float64"),
+        (lambda x: {"k": x["k"][:, 1:]}, r"k: expected shape \[B=1, T=9, H=1, K=16\], got \[1, 8, 1, 16\]"),
+        (lambda x: {"v": x["v"].half()}, "v: expected dtype torch.float32, got torch.float16"),
+        (lambda x: {"v": x["v"].repeat(1, 1, 1, 13)}, "v: expected a head size V from 1 to 256, got 260"),
+        (lambda x: {n: x[n].repeat(1, 1, 3, 1) for n in "qk"}, "v: .* multiple of H=3, got 2"),
+        (lambda x: {"g": x["g"].to("meta")}, "g: expected device .* got meta"),
+        (lambda x: {"beta": None}, "beta: expected a tensor .* got NoneType"),
+        (lambda x: {"initial_state": x["initial_state"].mT}, r"initial_state: expected shape .*K=16, V=20\], got"),
+        (lambda x: {"initial_state": x["initial_state"].half()}, "initial_state: expected dtype torch.float32"),
+        (lambda x: {"A_log": None}, "A_log: expected a tensor"),
+        (lambda x: {"dt_bias": x["dt_bias"][1:]}, r"dt_bias: expected shape \[HV\*K=32\], got \[31\]"),
+        (lambda x: {"safe_gate": True, "lower_bound": -6}, r"lower_bound: .*\[-5, 0\).* got -6"),
+        (lambda x: {"allow_neg_eigval": True, "use_beta_sigmoid_in_kernel": False}, "allow_neg_eigval"),
+        (lambda x: {"cu_seqlens": x["cu_seqlens"].float()}, "cu_seqlens: expected dtype .* got torch.float32"),
+        (lambda x: {"cu_seqlens": x["cu_seqlens"] + 1}, "cu_seqlens: expected 0 as the first entry, got 1"),
+        (lambda x: {"cu_seqlens": x["cu_seqlens"] * 2}, "cu_seqlens: .* at most T=9, got 18"),
+        (lambda x: {"cu_seqlens": x["cu_seqlens"][[0, 2, 1]]}, "cu_seqlens: .* never decrease, got 4 after 9"),
+        (lambda x: {n: torch.cat([x[n]] * 2) for n in TOKENS}, "cu_seqlens: .* batch size 1, got batch size 2"),
+        (lambda x: {"cp_context": object()}, "cp_context: kerntwin does not implement"),
+        (lambda x: {"return_intermediate_states": True}, "return_intermediate_states: kerntwin does not implement"),
+        (lambda x: {"head_first": True}, "head_first: unexpected keyword"),
+    ],
+)
+def test_a_wrong_argument_is_named(kda, make, change, message):
+    inputs = make(lengths=(4, 5))
+    with pytest.raises((ValueError, TypeError, NotImplementedError), match=message):
+        kda(**inputs | change(inputs))
+
+
+def test_cu_seqlens_is_checked_again_after_it_changes(make):
+    inputs = make(lengths=(4, 5))
+    chunk_kda(**inputs)
+    inputs["cu_seqlens"][2] = 99
+    with pytest.raises(ValueError, match="got 99"):
+        chunk_kda(**inputs)
+
+
+def test_forward_only_functions_refuse_a_backward(make, draw):
+    inputs = make()
+    leaves(inputs)
+    with pytest.raises(NotImplementedError, match=r"decoding.*chunk_kda"):
+        fused_recurrent_kda(**inputs)[0].sum().backward()
+    with pytest.raises(NotImplementedError, match="solve_tril has no backward"):
+        solve_tril(draw().normal(1, 4, 1, 16).requires_grad_()).sum().backward()
+
+
+def test_the_solve_names_a_wrong_block_size(draw):
+    with pytest.raises(ValueError, match=r"A: expected a last axis C of 16, 32 or 64, got shape \[1, 4, 1, 24\]"):
+        solve_tril(draw().normal(1, 4, 1, 24))
+
+
+@pytest.mark.parametrize("options", [{"lengths": (4, 0, 3)}, {"state": False}], ids=["packed", "stateless"])
+def test_opcheck(make, draw, options):
+    inputs = make(**options)
+    tested = [torch.library.opcheck(ops.recurrent_op, (*validate(**inputs)[0], None))]
+    leaves(inputs)
+    tested.append(torch.library.opcheck(ops.chunk_op, (*validate(**inputs)[0], None)))
+    tested.append(
+        torch.library.opcheck(torch.ops.kerntwin.solve_tril, (draw().normal(1, 9, 1, 16), None, torch.float32))
+    )
+    assert {status for result in tested for status in result.values()} == {"SUCCESS"}
+
+
+@BOTH
+@pytest.mark.parametrize("packed", [False, True])
+def test_it_compiles_to_one_graph_for_any_length(kda, packed, make, device):
+    torch.compiler.reset()
+    compiled = torch.compile(kda, fullgraph=True, backend="inductor" if device == "cuda" else "aot_eager")
+    for T in (9, 12):
+        inputs = make(T=T, lengths=(T - 4, 4) if packed else None)
+        leaves(inputs)
+        got = results(compiled, inputs) if kda is chunk_kda else compiled(**inputs)
+        assert equal(got, results(kda, inputs))
+
+
+def test_autocast_narrows_q_k_and_v_only(make, device):
+    inputs = make()
+    leaves(inputs)
+    with torch.autocast(device, torch.bfloat16):
+        got = results(chunk_kda, inputs | {"v": inputs["v"].detach().bfloat16().requires_grad_()})
+    assert equal(got[:2], chunk_kda(**inputs | {name: inputs[name].bfloat16() for name in "qkv"}))
+    assert [x.dtype for x in got[:3]] == [torch.bfloat16, torch.float32, torch.float32]
+
+
+@pytest.mark.gpu
+@BOTH
+@pytest.mark.parametrize("packed", [False, True])
+def test_a_cuda_graph_replays_on_new_values(kda, packed, make):
+    inputs = make(torch.bfloat16, T=150, lengths=(70, 80) if packed else None)
+    other = make(torch.bfloat16, T=150, seed=1, lengths=(1, 140) if packed else None)
+    leaves(inputs), leaves(other)
+    expected = results(kda, other)
+    with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
+        captured = results(kda, inputs)
+    for name, x in inputs.items():
+        if isinstance(x, torch.Tensor):
+            x.detach().copy_(other[name].detach())
+    graph.replay()
+    assert equal(captured, expected)
+
+
+@BOTH
+def test_the_fixed_length_path_never_waits_for_the_gpu(kda, make, no_sync):
+    inputs = make(torch.bfloat16, T=150)
+    leaves(inputs)
+    with no_sync():
+        got = results(kda, inputs)
+    assert all(x.isfinite().all() for x in got)
