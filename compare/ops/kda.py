@@ -104,6 +104,7 @@ KDA_CHUNK = Op(
         _quick("bounded-128-0-128", BF16, X("bounded", 260, 1, 16, 24, group=2, lengths=(128, 0, 128), v_first=True)),
         _quick("repeated-T75", FP32, X("repeated", 75, 2, 16, 16, group=2)),
         _quick("decay5-T75", BF16, X("decay5", 75, 2, 16, 16, group=2)),
+        _quick("one-token-K16", BF16, X("model", 1, 4, 16, 64, B=3)),
         *_BOTH,
         _case("model-ragged", FP32, X("model", 470, 4, 128, 128, lengths=_RAGGED), tf32=True),
         _case("kimi-linear-T32768", BF16, X("model", 32768, 32, 128, 128), gpu_gib=54),

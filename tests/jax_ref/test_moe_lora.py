@@ -42,5 +42,6 @@ def test_it_never_holds_every_experts_weights_in_fp64():
     with jax.enable_x64(True):
         tokens = jnp.zeros((48, 2048)), jnp.zeros((48, 6), int), jnp.zeros((48, 6))
         compiled = jax.jit(lambda *args: jax_ref.moe_lora(*args, lora_alpha=16)).lower(*tokens, *weights).compile()
+    # On a CPU, XLA makes one copy of the bf16 stacks. In fp64, any one of the three would be larger than that.
     one_projection_in_fp64 = 64 * 2048 * 1408 * 8
-    assert compiled.memory_analysis().temp_size_in_bytes < one_projection_in_fp64 / 4
+    assert compiled.memory_analysis().temp_size_in_bytes < one_projection_in_fp64

@@ -5,9 +5,29 @@ import triton.language as tl
 
 from ..tile_math import dot
 from .gate import log_decay
-from .sequences import locate_chunk
+from .sequences import locate_chunk, locate_sequence, sequence_of
 from .spans import add_to_gates, decay_over, parts_at, split_gate, to_middle
-from .tiles import load_columns, load_rows, load_tokens, store_rows
+from .tiles import load_columns, load_rows, load_tokens, state_pointers, store_rows
+
+
+@triton.jit
+def in_fp32(
+    stored: tl.tensor,
+    exact: tl.tuple,
+    use_exact: tl.tensor,
+    i_seq: tl.tensor,
+    i_head: tl.tensor,
+    d_k: tl.tensor,
+    d_v: tl.tensor,
+    mask: tl.tensor,
+):
+    """A stored tile [V, K] of a state in fp32. At a sequence's ends, the caller's own fp32 state takes its place."""
+    wide = stored.to(tl.float32)
+    if exact is not None:
+        if use_exact:
+            swapped = (exact[0], exact[1], exact[2], exact[4], exact[3])
+            wide = tl.load(state_pointers(swapped, i_seq, i_head, d_v, d_k), mask=mask, other=0.0)
+    return wide
 
 
 @triton.jit(do_not_specialize=["N", "T", "BT"])
@@ -19,6 +39,8 @@ def grad_keys_kernel(
     A_log: tl.tensor,
     dt_bias: tl.tensor,
     lower_bound: tl.tensor,
+    initial: tl.tuple,
+    d_final: tl.tuple,
     scalars: tl.tensor,
     states: tl.tensor,
     d_states: tl.tensor,
@@ -61,7 +83,10 @@ def grad_keys_kernel(
     minus_dk_in = tl.zeros([C, BK], tl.float32)
     dk_out = tl.zeros([C, BK], tl.float32)
     d_decay = tl.zeros([BK], tl.float32)
-    m_state = (d < K) & (tl.max(m_t.to(tl.int32), 0) > 0)  # An unused slot holds no state.
+    i_seq = sequence_of(i_state // HV, table, N, T, C)
+    _batch, _start, length, first_chunk = locate_sequence(i_seq, table, N, T, C)
+    before = (i_state // HV - first_chunk) * C  # tokens of this sequence
+    m_state = (d < K) & (before < length)  # An unused slot holds no state.
     for first in range(0, V, BV):
         d_v = first + tl.arange(0, BV)
         S_t = load_columns(states, i_state * K + d, m_state, d_v, V)
@@ -69,7 +94,10 @@ def grad_keys_kernel(
         dq_in = dot(load_tokens(do, i_batch, t, m_t, i_head, d_v, V), S_t, dq_in, PRECISION)
         minus_dk_in = dot(load_rows(dR, rows, m_t, d_v, V), S_t, minus_dk_in, PRECISION)
         dk_out = dot(load_rows(D, rows, m_t, d_v, V), dS_t, dk_out, PRECISION)
-        d_decay += tl.sum(S_t.to(tl.float32) * dS_t.to(tl.float32), 0)
+        # In a short sequence this term is most of ddt_bias, and rounded states would be most of its error.
+        mask = (d_v[:, None] < V) & m_state[None, :]
+        wide_S = in_fp32(S_t, initial, before == 0, i_seq, i_head, d, d_v, mask)
+        d_decay += tl.sum(wide_S * in_fp32(dS_t, d_final, before + C >= length, i_seq, i_head, d, d_v, mask), 0)
 
     beta = tl.load(scalars + rows * 3, mask=m_t, other=0.0)[:, None]
     q_factor = tl.load(scalars + rows * 3 + 1, mask=m_t, other=0.0)[:, None]

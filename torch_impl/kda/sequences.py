@@ -88,12 +88,18 @@ def locate_sequence(i_seq: tl.tensor, table: tl.tensor, N: tl.tensor, T: tl.tens
 
 
 @triton.jit
-def locate_chunk(i_chunk: tl.tensor, table: tl.tensor, N: tl.tensor, T: tl.tensor, C: tl.constexpr):
-    """A chunk's batch row, its tokens [C] and their mask, which is all false in an unused slot. i_chunk is int64."""
+def sequence_of(i_chunk: tl.tensor, table: tl.tensor, N: tl.tensor, T: tl.tensor, C: tl.constexpr):
+    """The sequence that a chunk belongs to. Unused slots count as lying past the end of the last one."""
     if table is None:
         i_seq = i_chunk // tl.cdiv(T, C)
     else:
         i_seq = tl.minimum(tl.load(table + 2 * (N + 1) + i_chunk), N - 1)
-    i_batch, start, length, first = locate_sequence(i_seq, table, N, T, C)
+    return i_seq
+
+
+@triton.jit
+def locate_chunk(i_chunk: tl.tensor, table: tl.tensor, N: tl.tensor, T: tl.tensor, C: tl.constexpr):
+    """A chunk's batch row, its tokens [C] and their mask, which is all false in an unused slot. i_chunk is int64."""
+    i_batch, start, length, first = locate_sequence(sequence_of(i_chunk, table, N, T, C), table, N, T, C)
     offset = (i_chunk - first) * C + tl.arange(0, C)
     return i_batch, start + offset, offset < length
