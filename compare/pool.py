@@ -4,7 +4,7 @@ import multiprocessing
 import os
 import signal
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Generator, Sequence
 from multiprocessing.connection import wait
 
 import torch
@@ -76,7 +76,9 @@ class _Worker:
         return None
 
 
-def run_tasks(tasks: Sequence[Task], device: str, jobs: int, timeout: float) -> Iterator[tuple[Task, list[Row]]]:
+def run_tasks(
+    tasks: Sequence[Task], device: str, jobs: int, timeout: float
+) -> Generator[tuple[Task, list[Row]], None, None]:
     """Each task with its rows, as it ends."""
     jobs = min(jobs, len(tasks))
     room = _free_gib(device) - jobs * _GIB_PER_WORKER

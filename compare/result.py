@@ -114,4 +114,4 @@ class Report:
         return cls(ops, rows, run, seconds, interrupted)
 
 
-_DECISIVE = ("accuracy", "gradients", "trajectory", "convergence", "shards")
+_DECISIVE = ("accuracy", "gradients", "trajectory", "convergence", "shards", "mutant")

@@ -47,7 +47,11 @@ def _plan(trial: Trial) -> Iterator[tuple[str, Check]]:
 
 def check_case(op: Op, case: Case, device: str, seed: int) -> Iterator[Row]:
     """Every row of one case. Nothing that the kernel or the reference raises gets out."""
-    trial = Trial(op, case, device, seed)
+    return check_trial(Trial(op, case, device, seed))
+
+
+def check_trial(trial: Trial) -> Iterator[Row]:
+    case, device = trial.case, trial.device
     if refusal := require_dtype(device, case.dtype) or ("it needs a GPU" if case.gpu_gib and device == "cpu" else None):
         yield trial.row("accuracy", "", "unsupported", reason=refusal)
         return

@@ -18,7 +18,7 @@ from .worker import Task
 def _repeat(task: Task, suite: str, device: str) -> str:
     kernel = ["--kernel", task.kernel] if task.kernel else []
     words = ["run", task.spec, *kernel, "--suite", suite, "--device", device, "--seed", str(task.seed), "-k", task.case]
-    return shlex.join(["kerntwin", *words])
+    return shlex.join(["kerntwin", *words, *["--sanitize"] * task.sanitize])
 
 
 def run_suite(
@@ -31,7 +31,8 @@ def run_suite(
     seed: int,
     jobs: int | None,
     timeout: float,
-    shard: tuple[int, int] | None = None,
+    shard: tuple[int, int] | None,
+    sanitize: bool,
 ) -> Report:
     start = time.monotonic()
     if kernel and len(specs) != 1:
@@ -44,7 +45,7 @@ def run_suite(
     if len(spec_of) < len(ops):
         raise BadInput(f"expected ops with distinct names, got {', '.join(op.name for op in ops.values())}")
     selected = select(list(ops.values()), suite, pattern)
-    tasks = [Task(spec_of[op.name], kernel, op.name, case.name, seed, case.gpu_gib) for op, case in selected]
+    tasks = [Task(spec_of[op.name], kernel, op.name, case.name, seed, case.gpu_gib, sanitize) for op, case in selected]
     if shard:
         tasks = tasks[shard[0] - 1 :: shard[1]]
     # A pattern or a shard may leave an op out. One that was named, and has no case to run, was not judged.
@@ -55,7 +56,7 @@ def run_suite(
     done: dict[Task, list[Row]] = {}
     try:
         results = run_tasks(tasks, device, jobs or default_jobs(device), timeout)
-        with progress(len(tasks)) as advance, contextlib.closing(results):  # type: ignore[type-var]
+        with progress(len(tasks)) as advance, contextlib.closing(results):
             for task, rows in results:
                 done[task] = [dataclasses.replace(row, repeat=_repeat(task, suite, device)) for row in rows]
                 advance(f"{task.op} {task.case}{': FAIL' if any(row.status == 'fail' for row in rows) else ''}")

@@ -189,6 +189,11 @@ class Trial:
             torch.cuda.empty_cache()  # JAX needs the room.
         return run
 
+    def forget_kernel(self) -> None:
+        """Drop what the kernel did and keep the budgets, so that a changed kernel can be judged on the same case."""
+        self.failed = False
+        vars(self).pop("first", None)
+
     def failure_row(self, check: str, failure: KernelFailure, tensor: str = "") -> Row:
         return self.row(
             check, failure.tensor or tensor, "unsupported" if failure.refused else "fail", reason=str(failure)

@@ -4,9 +4,13 @@ import gc
 import os
 import signal
 import threading
+from collections.abc import Iterator
 from multiprocessing import parent_process
 from multiprocessing.connection import Connection
-from typing import NamedTuple
+from typing import Any, NamedTuple
+
+from .errors import CannotJudge
+from .result import Row
 
 
 class Task(NamedTuple):
@@ -16,6 +20,8 @@ class Task(NamedTuple):
     case: str
     seed: int
     gpu_gib: float = 0
+    sanitize: bool = False
+    mutant: Any = None  # If set, it names its own cases, and the one row is the first that fails.
 
 
 def _end_with_parent() -> None:
@@ -25,6 +31,20 @@ def _end_with_parent() -> None:
         os._exit(1)
 
 
+def _rows(task: Task, op: Any, device: str) -> Iterator[Row]:
+    from .mutate.plant import try_mutant
+    from .runner import check_case
+    from .sanitize import sanitize
+
+    if task.mutant is not None:
+        yield from filter(None, [try_mutant(task.mutant, task.seed)])
+        return
+    case = next(case for case in op.cases if case.name == task.case)
+    yield from check_case(op, case, device, task.seed)
+    if task.sanitize and not case.gpu_gib:  # It slows a kernel down too much for real sizes.
+        yield sanitize(task.spec, task.kernel, task.op, task.case, task.seed, device)
+
+
 def serve(connection: Connection, device: str, environment: dict[str, str]) -> None:
     """For each task, send "started", its rows, and then "done", or "spoiled" if this process can do no more."""
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # Ctrl-C is the parent's to handle.
@@ -32,9 +52,7 @@ def serve(connection: Connection, device: str, environment: dict[str, str]) -> N
     os.environ.update(environment)
     import torch
 
-    from .errors import CannotJudge
     from .machine import require_backends
-    from .runner import check_case
     from .selection import find_op
 
     try:
@@ -46,7 +64,7 @@ def serve(connection: Connection, device: str, environment: dict[str, str]) -> N
         task: Task = connection.recv()
         op = find_op(task.spec, task.kernel)
         connection.send("started")
-        for row in check_case(op, next(case for case in op.cases if case.name == task.case), device, task.seed):
+        for row in _rows(task, op, device):
             connection.send(row)
         if device == "cuda":
             try:

@@ -13,7 +13,7 @@ LAYERS = [
     {"bridge", "noise", "metrics", "budget", "poison", "bounds", "report", "machine", "ops"},
     {"oracle", "trial", "groups"},
     {"checks"},
-    {"runner", "selection"},
+    {"runner", "selection", "sanitize", "merge"},
     {"worker", "pool", "api", "suite", "mutate", "pytest_plugin"},
     {"cli", "__main__", "__init__"},
 ]
@@ -65,6 +65,7 @@ def test_no_check_names_an_op_and_only_the_bridge_uses_dlpack():
         ("torch_impl", ["jax", "ml_dtypes", "rich", "click", "compare", "jax_ref"]),
         ("jax_ref", ["torch", "triton", "compare"]),
         ("compare.cli", ["torch", "jax"]),
+        ("compare.pytest_plugin", ["torch", "jax"]),
     ],
 )
 def test_importing_loads_nothing_else(module, absent):

@@ -60,6 +60,20 @@ def show(report: Report, console: Console) -> None:
     line(digest.conclusion(report), "bold green" if report.ok else "bold red")
 
 
+def show_mutants(report: Report, console: Console) -> None:
+    for row in report.rows:
+        if row.status == "fail" or row.reason.startswith("equivalent"):
+            console.print(digest.plain(f"{row.case}: {row.tensor}: {row.reason}"), soft_wrap=True)
+    n = report.counts()
+    invalid = sum(row.reason.startswith("invalid") for row in report.rows)
+    console.print(
+        f"{'INTERRUPTED: ' * report.interrupted}{len(report.rows)} of {report.run['mutants']} mutants tried in "
+        f"{report.seconds:.0f} s: {n['pass']} caught, {n['fail']} survived, {n['info'] - invalid} known to be "
+        f"equivalent, {invalid} did not run. Detection: {n['pass'] / max(1, n['pass'] + n['fail']):.1%}.",
+        soft_wrap=True,
+    )
+
+
 def as_text(report: Report) -> str:
     file = io.StringIO()
     show(report, new_console(file=file, color_system=None))

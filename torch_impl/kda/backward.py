@@ -40,7 +40,8 @@ def backward(p: Problem, do: Tensor, d_final: Tensor) -> list[Tensor]:
     dq_heads, dk_heads, dg = p.scratch(K, single), p.scratch(K, single), p.new_like(p.g)
     gate_sums = p.q.new_empty((0 if p.gate == "given" else chunks.slots, HV, 2, K), dtype=single)
     grad_keys_kernel[(chunks.slots * HV * slices,)](
-        strided(p.q), strided(p.k), strided(do), *p.gate_arguments, p.state_view(p.initial_state), p.state_view(d_final),
+        strided(p.q), strided(p.k), strided(do), *p.gate_arguments,
+        p.state_view(p.initial_state), p.state_view(d_final),
         scalars, states, d_states, D, dR, dAqk, dAkk, dq_heads, dk_heads, dg, dbeta_parts, gate_sums, *where,
         GROUP=HV // H, K=K, LEVELS=C.bit_length() - 1, BK=BK, GATE=p.gate, **shared,
     )  # fmt: skip
