@@ -7,13 +7,13 @@ import torch
 from torch import nn
 
 WIDTH = 256
+TEXT = torch.frombuffer(bytearray(inspect.getsource(argparse).encode()), dtype=torch.uint8).long()
 
 
 def batch(step, size=8, length=256):
     """Inputs and targets from the source of a standard module: the same for a given step, always."""
-    text = torch.frombuffer(bytearray(inspect.getsource(argparse).encode()), dtype=torch.uint8).long()
-    starts = torch.randint(len(text) - length - 1, (size, 1), generator=torch.Generator().manual_seed(step))
-    window = text[starts + torch.arange(length + 1)].cuda()
+    starts = torch.randint(len(TEXT) - length - 1, (size, 1), generator=torch.Generator().manual_seed(step))
+    window = TEXT[starts + torch.arange(length + 1)].cuda()
     return window[:, :-1], window[:, 1:]
 
 

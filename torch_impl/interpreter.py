@@ -7,6 +7,7 @@ methods, so `install` proves them on a small kernel and bf16 is refused if they 
 
 import dataclasses
 import functools
+import warnings
 from collections.abc import Callable
 from typing import Any
 
@@ -99,7 +100,9 @@ def _correct_launches() -> None:
     @replaces(stock.GridExecutor, "__call__")
     def launch(original: Any, *args: Any, **kwargs: Any) -> None:
         patched.clear()
-        with np.errstate(all="ignore"):  # A GPU overflows in silence, also in lanes that a mask then discards.
+        # A GPU overflows in silence, also in lanes that a mask then discards.
+        with np.errstate(all="ignore"), warnings.catch_warnings():
+            warnings.filterwarnings("ignore", "All-NaN slice")
             original(*args, **kwargs)
 
     @replaces(stock, "_patch_lang")

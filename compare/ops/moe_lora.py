@@ -112,7 +112,7 @@ MOE_LORA = Op(
     cases=(
         _case("hostile-ids", BF16, _but(_SMALL, routing="hostile"), *EXTRA_CHECKS, quick=True),
         _case("outlier-shard", FP32, _but(_SMALL, outlier=True, shard=True), quick=True),
-        _case("one-expert", FP16, _but(_SMALL, routing="last", T=47), quick=True),
+        _case("one-expert", FP16, _but(_SMALL, routing="last", T=47, H=256, I=128), quick=True),
         _case("zero-b", BF16, _but(_SMALL, zero_b=True), quick=True),
         _case("no-tokens", BF16, _but(_SMALL, T=0)),
         *(_case("hostile-T301", dtype, _but(_MEDIUM, routing="hostile"), *EXTRA_CHECKS) for dtype in DTYPES),

@@ -84,7 +84,7 @@ def _case(
     return Case(named(name, dtype, options.get("tf32", False)), draw, dtype, quick, checks, **options)
 
 
-_SMALL = [(8, 8), (8, 8), (40, 5)]
+_SMALL = [(8, 8), (8, 8), (40, 5), (40, 5)]  # a batch of two dense factors, and one of a diagonal and a dense
 _SHAPES: dict[str, Shapes] = {
     "scalar-and-vector": [(1, 5, 1, 6), (), (2500,)],
     "three-axes": [(3, 4, 5)],
@@ -128,7 +128,8 @@ PSGD_QUAD = Op(
         _case("all-dense", FP32, psgd_inputs([(70, 130), (33,)], 6, preconditioner_max_skew=100.0)),
         _case("weight-decay", FP32, psgd_inputs(_SMALL, 6, lr=0.5, weight_decay=0.5)),
         _case("tiny-gradients", BF16, psgd_inputs(_SMALL, 4, lambda t: 1e-20)),
-        _case("huge-gradients", FP32, psgd_inputs(_SMALL, 4, lambda t: 1e12)),
+        _case("zero-undamped", FP32, psgd_inputs(_SMALL[:1], 3, lambda t: t, damping=0.0), quick=True),
+        _case("huge-gradients", FP32, psgd_inputs([(66, 70)] * 2, 2, lambda t: 1e12), quick=True),
         *(_case("drift-200-steps", dtype, psgd_inputs([(40, 5)], 200, **_SKIPPING)) for dtype in (FP32, BF16)),
         *(_case("whitening", dtype, _whitening) for dtype in (FP32, BF16)),
         *(_case("gpt2-block", dtype, psgd_inputs(_GPT2_BLOCK, 4), "determinism", gpu_gib=12) for dtype in (FP32, BF16)),

@@ -21,7 +21,7 @@ def kernel(x, stray):
     double[(1,)](x, y, stray)
     return y
 
-cases = [Case(str(stray), lambda d, stray=stray: {"x": d.normal(256), "stray": stray}, checks=()) for stray in (False, True)]
+cases = [Case(str(s), lambda d, s=s: {"x": d.normal(256), "stray": s}, checks=()) for s in (False, True)]
 OP = Op("double", kernel, lambda x, stray: 2 * x, cases)
 """
 

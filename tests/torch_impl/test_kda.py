@@ -150,6 +150,11 @@ def test_forward_only_functions_refuse_a_backward(make, draw):
         solve_tril(draw().normal(1, 4, 1, 16).requires_grad_()).sum().backward()
 
 
+def test_the_solve_ignores_the_diagonal_and_above(draw):
+    A = draw().normal(1, 16, 1, 16, std=0.2)
+    assert torch.equal(solve_tril(A), solve_tril(A.transpose(1, 2).tril(-1).transpose(1, 2)))
+
+
 def test_the_solve_names_a_wrong_block_size(draw):
     with pytest.raises(ValueError, match=r"A: expected a last axis C of 16, 32 or 64, got shape \[1, 4, 1, 24\]"):
         solve_tril(draw().normal(1, 4, 1, 24))

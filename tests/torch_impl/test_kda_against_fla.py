@@ -28,9 +28,15 @@ def test_no_result_is_less_accurate_than_flas(fla):
 
 
 def test_a_language_model_follows_the_same_loss_curve(fla):
-    def losses(chunk_kda):
+    """Training amplifies any rounding. The yardstick is how far fla drifts from itself when its start is nudged."""
+
+    def losses(chunk_kda, nudge=0):
         torch.manual_seed(0)
         model = Model(lambda: KdaMixer(chunk_kda)).cuda()
+        if nudge:
+            torch.manual_seed(nudge)
+            for p in model.parameters():
+                p.data *= 1 + 2**-12 * torch.randn_like(p)  # a sixteenth of bf16's rounding
         optimizer, curve = torch.optim.AdamW(model.parameters(), 1e-3), []
         for step in range(200):
             loss = model(*batch(step))
@@ -40,8 +46,16 @@ def test_a_language_model_follows_the_same_loss_curve(fla):
             curve.append(loss.item())
         return torch.tensor(curve)
 
+    def without_gate_gradient(g, **others):
+        return torch_impl.chunk_kda(g=g.detach(), **others)
+
+    def gap(curve):
+        return float(((curve - theirs).abs() / theirs).mean())
+
     ours, theirs = losses(torch_impl.chunk_kda), losses(fla.chunk_kda)
-    gap = ((ours - theirs).abs() / theirs).max()
-    print(f"loss {ours[0]:.4f} to {ours[-1]:.4f}; with fla {theirs[0]:.4f} to {theirs[-1]:.4f}; widest gap {gap:.2%}")
+    own = max(gap(losses(fla.chunk_kda, nudge)) for nudge in (1, 2, 3))
+    broken = gap(losses(without_gate_gradient))
+    print(f"loss {ours[0]:.4f} to {ours[-1]:.4f}; with fla {theirs[0]:.4f} to {theirs[-1]:.4f}")
+    print(f"mean gap from fla: ours {gap(ours):.3%}, fla nudged {own:.3%}, ours without dg {broken:.3%}")
     assert ours[-10:].mean() < 0.4 * ours[0]
-    assert gap < 0.01
+    assert gap(ours) < 2 * own < broken
