@@ -16,6 +16,9 @@ _HOMES = {
     "Row": "result",
     "assert_matches": "api",
     "verify": "api",
+    "capture": "capturing",
+    "load_dump": "dumps",
+    "replay_dump": "replay.session",
     "check_shards": "ops.moe_shards",
 }
 __all__ = list(_HOMES)

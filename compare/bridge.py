@@ -10,14 +10,16 @@ def _wait_for(x: Tensor) -> None:
         torch.cuda.current_stream(x.device).synchronize()
 
 
-def to_jax(x: Tensor, widen: bool = True) -> jax.Array:
+def to_jax(x: Tensor, widen: bool = True, share: bool = False) -> jax.Array:
     """A private copy of x for JAX; floats become fp64 if `widen`. Use it with x64 on.
 
     The copy is made in torch. JAX reads asynchronously, so it must not share memory that a kernel may write; its own
     widening flushes subnormals; and DLPack refuses gaps, overlaps and `requires_grad`, and drops a lazy negation.
+    With `share`, the caller promises that nobody writes to x, and a tensor that needs no change is not copied.
     """
     dtype = torch.float64 if widen and x.is_floating_point() else x.dtype
-    private = torch.empty(x.shape, dtype=dtype, device=x.device).copy_(x.detach())
+    as_it_is = share and dtype == x.dtype and x.is_contiguous() and not x.is_neg()
+    private = x.detach() if as_it_is else torch.empty(x.shape, dtype=dtype, device=x.device).copy_(x.detach())
     _wait_for(private)
     with jax.enable_x64(True):  # Without it, JAX narrows float64 and int64 in silence.
         array = jax.dlpack.from_dlpack(private)

@@ -1,5 +1,7 @@
 """The `kerntwin` command. Each subcommand imports torch and JAX only when it runs."""
 
+import dataclasses
+import functools
 import re
 import sys
 from pathlib import Path
@@ -8,10 +10,21 @@ from typing import Any
 import click
 
 from .errors import BadInput, CannotJudge
-from .files import check_writable
+from .files import check_writable, write_atomically
+from .report.baseline import against
 from .report.digest import plain
+from .report.html import as_html
+from .report.junit import as_junit
+from .report.markdown import as_markdown
 from .report.terminal import new_console, show, show_mutants
 from .result import Report
+
+_FORMATS = {
+    "json": (Report.as_json, "every row as JSON"),
+    "junit": (as_junit, "JUnit XML"),
+    "markdown": (as_markdown, "Markdown for a pull request"),
+    "html": (as_html, "one self-contained page"),
+}
 
 
 class _Commands(click.Group):
@@ -37,9 +50,37 @@ def _writable(ctx: click.Context, param: click.Parameter, path: Path | None) -> 
     return path
 
 
-_json = click.option("--json", "json_file", type=Path, callback=_writable, metavar="FILE", help="Write every row here.")
+def _baseline(ctx: click.Context, param: click.Parameter, path: Path | None) -> Report | None:
+    return None if path is None else Report.load(path)
 
 
+def _outputs(command: Any) -> Any:
+    """Give a command that returns a report the options that write it, and its exit status."""
+
+    @functools.wraps(command)
+    def finish(baseline: Report | None, **options: Any) -> None:
+        paths = {name: options.pop(name) for name in _FORMATS}
+        inputs = {Path(x).resolve() for name in ("dump", "file") if (x := options.get(name))}
+        if clash := [path for path in paths.values() if path and path.resolve() in inputs]:
+            raise BadInput(f"{clash[0]}: that is the input, and writing to it would lose it")
+        report = command(**options)
+        if baseline is not None:
+            report.run["evidence"] = [*report.run.get("evidence", []), dataclasses.asdict(against(report, baseline))]
+        (show_mutants if "mutants" in report.run else show)(report, new_console())
+        for name, path in paths.items():
+            if path:
+                write_atomically(path, _FORMATS[name][0](report))
+        sys.exit(130 if report.interrupted else report.exit_status)
+
+    for name, (_, what) in reversed(_FORMATS.items()):
+        finish = click.option(f"--{name}", type=Path, callback=_writable, metavar="FILE", help=f"Write {what}.")(finish)
+    return click.option(
+        "--baseline", type=Path, callback=_baseline, metavar="OLD.json", help="Show what grew less accurate since then."
+    )(finish)
+
+
+_device = click.option("--device", type=click.Choice(["auto", "cuda", "cpu"]), default="auto")
+_kernel = click.option("--kernel", metavar="MODULE:NAME", help="Check this callable in place of the op's own kernel.")
 _jobs = click.option("--jobs", type=click.IntRange(1), help="Worker processes.  [default: by cores and GPU memory]")
 _suite = click.option("--suite", type=click.Choice(["quick", "full"]), default="quick")
 _seed = click.option("--seed", type=int, default=0)
@@ -53,17 +94,19 @@ def _shard(ctx: click.Context, param: click.Parameter, text: str | None) -> tupl
     return int(match[1]), int(match[2])
 
 
-def _finish(report: Report, json_file: Path | None, view: Any = show) -> None:
-    view(report, new_console())
-    if json_file:
-        report.save(json_file)
-    sys.exit(130 if report.interrupted else report.exit_status)
+def _pairs(ctx: click.Context, param: click.Parameter, texts: tuple[str, ...]) -> dict[str, str]:
+    if wrong := [text for text in texts if not all(text.partition("="))]:
+        raise click.BadParameter(f"expected {param.metavar}, got {wrong[0]!r}")
+    return {name: value for name, _, value in (text.partition("=") for text in texts)}
 
 
 @main.command("list")
 @click.argument("ops", nargs=-1, metavar="[OP]...")
 def list_ops(ops: tuple[str, ...]) -> None:
     """List the ops, or the cases of the named ones."""
+    from .machine import choose_device
+
+    choose_device("auto")
     from .ops import OPS
     from .selection import find_op
 
@@ -78,33 +121,33 @@ def list_ops(ops: tuple[str, ...]) -> None:
 @main.command()
 @click.argument("ops", nargs=-1, metavar="[OP]...")
 @_suite
-@click.option("--device", type=click.Choice(["auto", "cuda", "cpu"]), default="auto")
-@click.option("--kernel", metavar="MODULE:NAME", help="Check this callable in place of the op's own kernel.")
+@_device
+@_kernel
 @click.option("-k", "pattern", metavar="PATTERN", help="Only cases with this name, or this text or glob in their name.")
 @_seed
 @click.option("--shard", callback=_shard, metavar="I/N", help="Run part I of N. `kerntwin merge` joins the JSON files.")
 @click.option("--sanitize", is_flag=True, help="Run each small case again under compute-sanitizer.")
 @_jobs
 @click.option("--timeout", type=click.FloatRange(0, min_open=True), default=900, help="Seconds that one case may take.")
-@_json
-def run(ops: tuple[str, ...], json_file: Path | None, **options: Any) -> None:
+@_outputs
+def run(ops: tuple[str, ...], **options: Any) -> Report:
     """Run kernels and references on the same inputs, and judge the difference.
 
-    OP is a name from `kerntwin list`, or MODULE:NAME of your own compare.Op. The default is all built-in ops.
+    OP is a name from `kerntwin list`, MODULE:NAME of your own compare.Op, or a dump. The default is every op.
     """
     from .suite import run_suite
 
-    _finish(run_suite(ops, **options), json_file)
+    return run_suite(ops, **options)
 
 
 @main.command()
 @click.argument("files", nargs=-1, required=True, type=Path)
-@_json
-def merge(files: tuple[Path, ...], json_file: Path | None) -> None:
+@_outputs
+def merge(files: tuple[Path, ...]) -> Report:
     """Join the JSON reports of a run's shards into one verdict. A missing shard is an error."""
     from .merge import merge
 
-    _finish(merge(files), json_file)
+    return merge(files)
 
 
 @main.command()
@@ -114,8 +157,8 @@ def merge(files: tuple[Path, ...], json_file: Path | None) -> None:
 @_seed
 @_jobs
 @click.option("--timeout", type=click.FloatRange(0, min_open=True), default=900, help="Seconds for one mutant.")
-@_json
-def mutate(ops: tuple[str, ...], json_file: Path | None, **options: Any) -> None:
+@_outputs
+def mutate(ops: tuple[str, ...], **options: Any) -> Report:
     """Plant single faults in the kernels' source, run the gate on each in the interpreter, and list the survivors."""
     from .machine import choose_device
 
@@ -123,4 +166,53 @@ def mutate(ops: tuple[str, ...], json_file: Path | None, **options: Any) -> None
     from .mutate.campaign import run_campaign
     from .ops import OPS
 
-    _finish(run_campaign(ops or list(OPS), **options), json_file, show_mutants)
+    return run_campaign(ops or list(OPS), **options)
+
+
+@main.command()
+@click.argument("file", type=Path)
+@_outputs
+def report(file: Path) -> Report:
+    """Show a saved JSON report, and write it in other forms. The exit status is that of its run."""
+    return Report.load(file)
+
+
+@main.command()
+@click.argument("dump", type=Path)
+@click.option("--op", help="The op, if the names of the dump's entries do not tell it.")
+@_kernel
+@click.option("--set", "settings", multiple=True, callback=_pairs, metavar="NAME=VALUE", help="Supply a scalar.")
+@click.option("--rename", "renames", multiple=True, callback=_pairs, metavar="OLD=NEW", help="Map an entry's name.")
+@click.option("--tp", type=click.IntRange(1), help="Also check the partition over this many ranks.")
+@click.option("--shrink", is_flag=False, flag_value="", metavar="[FILE]", help="Save a small dump that fails alike.")
+@click.option("--run-kernel", is_flag=True, help="Run the kernel even where the interpreter would take long.")
+@click.option("--max-gib", type=click.FloatRange(0, min_open=True), default=16.0, help="Refuse a larger dump.")
+@_device
+@_outputs
+def replay(dump: Path, settings: dict[str, str], shrink: str | None, **options: Any) -> Report:
+    """Say why a dump of real tensors went wrong: its input, the maths, the dtype, or the kernel."""
+    from .dumps import parse_scalar
+    from .replay.session import replay_dump
+
+    small = None if shrink is None else Path(shrink or dump.with_suffix(".small.pt"))
+    return replay_dump(
+        dump, settings={name: parse_scalar(x) for name, x in settings.items()}, shrink_to=small, **options
+    )
+
+
+@main.command()
+@click.argument("folder", type=Path, default="kerntwin-demo")
+@_device
+def demo(folder: Path, device: str) -> None:
+    """Write three small dumps into FOLDER, and replay each."""
+    from .machine import choose_device
+
+    check_writable(folder / "dump.pt")
+    chosen = choose_device(device)
+    from .replay.demo import write_dumps
+    from .replay.session import replay_dump
+
+    for path in write_dumps(folder, chosen):
+        click.echo(plain(f"$ kerntwin replay {path}"))
+        show(replay_dump(path, device=chosen), new_console())
+        click.echo()

@@ -33,6 +33,6 @@ def merge(paths: Sequence[Path]) -> Report:
     run["device_name"] = " and ".join(dict.fromkeys(report.run["device_name"] for report in reports))
     if any(report.run["device"] == "cpu" for report in reports):
         run["device"] = "cpu"  # The interpreter's limits then hold for the whole.
-    ops = [op for op in run["asked"] if any(op in report.ops for report in reports)]
+    ops = [op for op in first["asked"] if any(op in report.ops for report in reports)]
     rows = [row for op in ops for report in reports for row in report.rows if row.op == op]
     return Report(ops, rows, run, max(r.seconds for r in reports), any(r.interrupted for r in reports))

@@ -10,6 +10,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from .result import Row, Table
+
 Inputs = dict[str, Any]
 EXTRA_CHECKS = ("stages", "determinism", "layout", "stale", "configs")
 
@@ -53,6 +55,7 @@ class Case:
     window: Mapping[str, slice] = field(default_factory=dict)
     axes: Mapping[str, tuple[str, ...]] = field(default_factory=dict)  # where they differ from the op's
     output_dtypes: Mapping[str, torch.dtype] = field(default_factory=dict)  # likewise
+    cotangents: Mapping[str, Tensor] = field(default_factory=dict)  # by output; if none are given, they are drawn
 
 
 @dataclass(frozen=True)
@@ -86,6 +89,33 @@ class Stepper:
 
 
 @dataclass(frozen=True)
+class Findings:
+    """What an op's own analysis of a dump shows."""
+
+    unstable: str | None = None  # where the maths blows up, and why
+    peaks: Mapping[str, float] = field(default_factory=dict)  # by stage: the largest true value that a kernel holds
+    tables: Sequence[Table] = ()
+
+
+@dataclass(frozen=True)
+class Replay:
+    """What `kerntwin replay` needs to know of an op. Each field has a default that suits a plain function."""
+
+    needs: tuple[str, ...] = ()  # the entries that identify a dump; by default, the reference's required arguments
+    arguments: Callable[..., tuple["Op", Inputs]] | None = None  # (op, Entries): the op to run, and its checked inputs
+    case: Callable[[Inputs], dict[str, Any]] = lambda inputs: {}  # fields of the dump's Case
+    reads: Callable[[Inputs], dict[str, Tensor]] = lambda inputs: {}  # masks of what the op reads, if that is not all
+    investigate: Callable[[Inputs, bool], Findings] = lambda inputs, with_tables: Findings()
+    adapt: Callable[[Any], Callable[..., Any]] = lambda kernel: kernel  # from what --kernel names to what is called
+    partition: Callable[[Inputs, int], tuple[list[Row], list[Inputs]]] | None = None  # --tp: rows, and shards
+    shrinks: tuple[str, ...] = ()  # the axes to cut, in order; by default, all
+    # (inputs, axis, part): the part to keep of every axis that goes with it, as "axis" or "tensor.axis"
+    along: Callable[[Inputs, str, slice], dict[str, slice]] = lambda inputs, axis, part: {axis: part}
+    # (inputs, sliced inputs, axis, part): the latter made valid, and whether their output is a slice of the old one
+    mend: Callable[[Inputs, Inputs, str, slice], tuple[Inputs, bool]] = lambda inputs, cut, axis, part: (cut, False)
+
+
+@dataclass(frozen=True)
 class Op:
     """A kernel and its truth.
 
@@ -112,6 +142,7 @@ class Op:
     measures: Mapping[str, Callable[[Inputs, Mapping[str, Tensor]], float]] = field(default_factory=dict)
     configs: Sequence[Callable[[], AbstractContextManager[Any]]] = ()  # each forces one launch config
     stepper: Stepper | None = None  # set if the kernel is an optimizer's constructor
+    replay: Replay | None = None
     strict: bool = False  # repeats must give equal bits, and no case may be refused
 
     def __post_init__(self) -> None:

@@ -45,13 +45,18 @@ class Oracle:
     """An op's reference on its own copy of one case's inputs."""
 
     def __init__(
-        self, op: Op, inputs: Inputs, noise: Sequence[Noise], tiling: Callable[[str, Sequence[int]], Tiling]
+        self,
+        op: Op,
+        inputs: Inputs,
+        noise: Sequence[Noise],
+        tiling: Callable[[str, Sequence[int]], Tiling],
+        share: bool,
     ) -> None:
         self._op, self._noise, self._tiling = op, noise, tiling
         self._constants = {name: x for name, x in inputs.items() if not isinstance(x, Tensor)}
         self._constants |= {name: tuple(inputs[name].tolist()) for name in op.static if inputs.get(name) is not None}
         self._arrays = {
-            name: to_jax(x, name not in op.narrow) for name, x in inputs.items() if name not in self._constants
+            name: to_jax(x, name not in op.narrow, share) for name, x in inputs.items() if name not in self._constants
         }
 
     def _forward(self, arrays: Arrays, noise: Noise | None) -> Arrays:

@@ -39,6 +39,24 @@ class Row:
     error_map: dict[str, Any] | None = None  # the budget used, over two axes: {"axes", "extents", "values"}
     repeat: str = ""  # the command that runs this case again
 
+    @property
+    def decides(self) -> bool:
+        """Whether it shows a result to be right or wrong. Leaving its inputs alone earns a kernel nothing."""
+        return self.status == "fail" or (self.status == "pass" and self.check in _DECISIVE)
+
+
+@dataclass(frozen=True)
+class Table:
+    """Evidence. With `curve`, the other columns can be drawn against the first."""
+
+    title: str
+    columns: list[str]
+    rows: list[list[Any]]
+    curve: bool = False
+
+    def __post_init__(self) -> None:
+        self.rows[:] = [[finite(x) if isinstance(x, float) else x for x in row] for row in self.rows]
+
 
 def finite(x: float) -> float | None:
     return x if math.isfinite(x) else None
@@ -71,14 +89,17 @@ class Report:
         return [row for row in self.rows if row.status == "fail"]
 
     @property
+    def tables(self) -> list[Table]:
+        return [Table(**table) for table in self.run.get("evidence", [])]
+
+    @property
     def unjudged(self) -> list[str]:
-        """Ops whose results were never shown to be right or wrong. Leaving its inputs alone earns a kernel nothing."""
-        judged = {r.op for r in self.rows if r.status == "fail" or (r.status == "pass" and r.check in _DECISIVE)}
+        judged = {row.op for row in self.rows if row.decides}
         return [op for op in self.ops if op not in judged]
 
     @property
     def exit_status(self) -> int:
-        if self.failures:
+        if self.failures or self.run.get("diagnosis", "ok") != "ok":
             return 1
         return 3 if self.unjudged or self.interrupted or not (self.ops or self.run.get("shard")) else 0
 
@@ -91,8 +112,11 @@ class Report:
         tail = {"seconds": self.seconds, "interrupted": self.interrupted, "ops": self.ops}
         return head | tail | {"rows": [dataclasses.asdict(row) for row in self.rows]}
 
+    def as_json(self) -> str:
+        return json.dumps(self.to_json(), indent=1, allow_nan=False) + "\n"
+
     def save(self, path: str | Path) -> None:
-        write_atomically(path, json.dumps(self.to_json(), indent=1, allow_nan=False) + "\n")
+        write_atomically(path, self.as_json())
 
     @classmethod
     def load(cls, path: str | Path) -> "Report":
@@ -114,4 +138,4 @@ class Report:
         return cls(ops, rows, run, seconds, interrupted)
 
 
-_DECISIVE = ("accuracy", "gradients", "trajectory", "convergence", "shards", "mutant")
+_DECISIVE = ("accuracy", "gradients", "trajectory", "convergence", "shards", "mutant", "recorded")

@@ -30,8 +30,13 @@ def load(spec: str) -> Any:
 
 
 def find_op(spec: str, kernel: str | None = None) -> Op:
-    """A built-in op by its name, or anyone's as MODULE:NAME."""
-    if ":" in spec:
+    """A built-in op by its name, anyone's as MODULE:NAME, or a dump's with that dump as its case."""
+    if spec.endswith((".pt", ".pth", ".safetensors", ".npz")):
+        from .ops import OPS
+        from .replay.subject import as_regression, open_dump
+
+        op = as_regression(open_dump(spec, OPS), spec)
+    elif ":" in spec:
         op = load(spec)
         if not isinstance(op, Op):
             raise BadInput(f"{spec}: expected a compare.Op, got {type(op).__name__}. For a kernel, use --kernel.")
@@ -46,7 +51,7 @@ def find_op(spec: str, kernel: str | None = None) -> Op:
     function = load(kernel)
     if not callable(function):
         raise BadInput(f"--kernel {kernel}: expected a callable, got {type(function).__name__}")
-    return op.with_kernel(function)
+    return op.with_kernel(op.replay.adapt(function) if op.replay and not op.stepper else function)
 
 
 def select(ops: Sequence[Op], suite: str, pattern: str | None) -> list[tuple[Op, Case]]:

@@ -41,16 +41,16 @@ def run_suite(
     from .ops import OPS  # This imports triton, which must wait until the device is chosen.
 
     ops = {spec: find_op(spec, kernel) for spec in specs or OPS}
-    spec_of = {op.name: spec for spec, op in ops.items()}
-    if len(spec_of) < len(ops):
-        raise BadInput(f"expected ops with distinct names, got {', '.join(op.name for op in ops.values())}")
-    selected = select(list(ops.values()), suite, pattern)
-    tasks = [Task(spec_of[op.name], kernel, op.name, case.name, seed, case.gpu_gib, sanitize) for op, case in selected]
+    spec_of = {(op.name, case.name): spec for spec, op in ops.items() for case in op.cases}
+    if len(spec_of) < sum(len(op.cases) for op in ops.values()):
+        raise BadInput(f"two of {', '.join(ops)} have the same op name and case name")
+    asked, selected = list(dict.fromkeys(op.name for op in ops.values())), select(list(ops.values()), suite, pattern)
+    tasks = [Task(spec_of[op.name, c.name], kernel, op.name, c.name, seed, c.gpu_gib, sanitize) for op, c in selected]
     if shard:
         tasks = tasks[shard[0] - 1 :: shard[1]]
     # A pattern or a shard may leave an op out. One that was named, and has no case to run, was not judged.
-    names = list(spec_of) if specs and not shard else list(dict.fromkeys(task.op for task in tasks))
-    run = {"suite": suite, "seed": seed, "pattern": pattern, "kernel": kernel, "asked": list(spec_of)}
+    names = asked if specs and not shard else list(dict.fromkeys(task.op for task in tasks))
+    run = {"suite": suite, "seed": seed, "pattern": pattern, "kernel": kernel, "asked": asked}
     report = Report(names, run=run | {"shard": shard and list(shard)} | describe_machine(device))
 
     done: dict[Task, list[Row]] = {}

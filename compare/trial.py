@@ -36,7 +36,8 @@ class Run(NamedTuple):
 
 
 class Trial:
-    def __init__(self, op: Op, case: Case, device: str, seed: int) -> None:
+    def __init__(self, op: Op, case: Case, device: str, seed: int, share: bool = False) -> None:
+        self._share = share  # No kernel will run, so the reference need not copy large inputs.
         self.op, self.case, self.device, self.seed = op, case, device, seed
         self.failed = False  # whether a check has failed so far
 
@@ -80,7 +81,7 @@ class Trial:
     def oracle(self) -> Oracle:
         inputs = {name: self.windowed(name, x) for name, x in self.inputs.items()}
         largest = max((x.numel() for x in inputs.values() if isinstance(x, Tensor)), default=0)
-        return Oracle(self.op, inputs, self.noise(draws_for(largest)), self.tiling)
+        return Oracle(self.op, inputs, self.noise(draws_for(largest)), self.tiling, self._share)
 
     @functools.cached_property
     def shapes(self) -> dict[str, tuple[int, ...]]:
@@ -97,6 +98,9 @@ class Trial:
     @functools.cached_property
     def cotangents(self) -> dict[str, Tensor]:
         draw, shapes = self.draw("cotangents"), self.shapes if self.differentiable else {}
+        if given := self.case.cotangents:
+            whole = {name: given.get(name, torch.zeros(shape)) for name, shape in shapes.items()}
+            return {name: x.to(self.device, self.output_dtype(name)) for name, x in whole.items()}
         return {name: draw.normal(*shape, dtype=self.output_dtype(name)) for name, shape in shapes.items()}
 
     @functools.cached_property
@@ -111,7 +115,8 @@ class Trial:
     def calling_kernel(self, guarded: Sequence[Guarded] = (), poison: bool = False) -> Iterator[None]:
         """The conditions under which the kernel runs. What it raises becomes a `KernelFailure`."""
         matmul = torch.backends.cuda.matmul
-        before, matmul.fp32_precision = matmul.fp32_precision, "tf32" if self.case.tf32 else "ieee"
+        # The older flag sets the newer one too. If they disagreed, a kernel that read the older one would raise.
+        before, matmul.allow_tf32 = matmul.fp32_precision, self.case.tf32
         try:
             with contextlib.ExitStack() as stack:
                 if poison:
@@ -129,6 +134,7 @@ class Trial:
                 f"the kernel {'refused' if refused else 'raised'}: {describe(error)}", refused=refused
             ) from error
         finally:
+            matmul.allow_tf32 = before == "tf32"
             matmul.fp32_precision = before
 
     def _check_outputs(self, outputs: Mapping[str, Any]) -> None:

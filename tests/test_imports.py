@@ -10,10 +10,11 @@ from helpers import ROOT, python
 LAYERS = [
     {"errors", "files"},
     {"op", "result"},
+    {"dumps", "entries", "capturing"},
     {"bridge", "noise", "metrics", "budget", "poison", "bounds", "report", "machine", "ops"},
     {"oracle", "trial", "groups"},
     {"checks"},
-    {"runner", "selection", "sanitize", "merge"},
+    {"runner", "selection", "sanitize", "merge", "replay"},
     {"worker", "pool", "api", "suite", "mutate", "pytest_plugin"},
     {"cli", "__main__", "__init__"},
 ]

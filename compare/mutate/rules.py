@@ -45,12 +45,12 @@ def _replacements(node: ast.AST, accumulators: set[str]) -> Iterator[tuple[str, 
             yield "shift a bound", _but(node, args=[_plus_one(bounds[0]), *bounds[1:]])
     elif isinstance(node, ast.Compare):
         for rule, table in (("shift a bound", _BY_ONE), ("flip a comparison", _OPPOSITE)):
-            if kind := table.get(type(node.ops[0])):  # type: ignore[call-overload]
+            if kind := table.get(type(node.ops[0])):
                 yield rule, _but(node, ops=[kind()])
     elif isinstance(node, ast.UnaryOp) and isinstance(node.op, ast.USub):
         yield "flip a sign", node.operand
     elif isinstance(node, ast.BinOp | ast.AugAssign):
-        if sign := _SIGN.get(type(node.op)):  # type: ignore[call-overload]
+        if sign := _SIGN.get(type(node.op)):
             yield "flip a sign", _but(node, op=sign())
         dropped = {ast.Add: "term", ast.Sub: "term", ast.Mult: "scale", ast.Div: "scale", ast.BitAnd: "mask"}
         if what := dropped.get(type(node.op)):

@@ -12,16 +12,16 @@ from torch_impl.launch import forcing
 
 from ..op import EXTRA_CHECKS, Case, Op, Stages
 from .kda_inputs import KdaInputs as X
+from .kda_replay import STATES, V_FIRST, replay
 from .naming import BF16, DTYPES, FP16, FP32, named
 
 _KEYS, _VALUES = ("batch", "token", "head", "key"), ("batch", "token", "head", "value")
-_STATES = ("initial_state", "final_state")
 AXES = {
     **dict.fromkeys(("q", "k", "g", "log_decay", "q_in", "k_in", "k_out", "W"), _KEYS),
     **dict.fromkeys(("v", "o", "U", "D"), _VALUES),
     **dict.fromkeys(("beta", "strength"), _KEYS[:3]),
     **dict.fromkeys(("Akk", "Aqk", "inverse"), (*_KEYS[:3], "column")),
-    **dict.fromkeys(_STATES, ("sequence", "head", "key", "value")),
+    **dict.fromkeys(STATES, ("sequence", "head", "key", "value")),
     "A_log": ("head",),
     "dt_bias": ("head*key",),
     "decay": ("chunk", "head", "key"),
@@ -32,7 +32,7 @@ _FAR_END = {"batch": slice(-1, None)}
 
 
 def _case(name: str, dtype: torch.dtype, inputs: X, *checks: str, quick: bool = False, **options: Any) -> Case:
-    axes = dict.fromkeys(_STATES, ("sequence", "head", "value", "key")) if inputs.v_first else {}
+    axes = V_FIRST if inputs.v_first else {}
     return Case(named(name, dtype, options.get("tf32", False)), inputs, dtype, quick, checks, axes=axes, **options)
 
 
@@ -83,6 +83,7 @@ KDA_CHUNK = Op(
     name="kda_chunk",
     summary="Kimi Delta Attention, chunkwise, forward and backward",
     kernel=torch_impl.chunk_kda,
+    replay=replay(chunked=True),
     rounding_model=jax_ref.kda_chunkwise,
     differentiable=("q", "k", "v", "g", "beta", "A_log", "dt_bias", "initial_state"),
     stages=Stages(
@@ -116,6 +117,7 @@ KDA_RECURRENT = Op(
     name="kda_recurrent",
     summary="Kimi Delta Attention, token by token, for decoding",
     kernel=torch_impl.fused_recurrent_kda,
+    replay=replay(chunked=False),
     cases=(
         _quick("model-T7-K60", BF16, X("model", 7, 1, 60, 40, group=2, negative=True), *EXTRA_CHECKS),
         _quick("bounded-9-0-9", BF16, X("bounded", 20, 1, 16, 24, group=2, lengths=(9, 0, 9), v_first=True)),

@@ -13,19 +13,9 @@ from torch_impl.launch import forcing
 from torch_impl.moe_lora.forward import TILINGS
 
 from ..op import EXTRA_CHECKS, Case, Draw, Groups, Inputs, Op, Stages
+from .moe_replay import REPLAY
+from .moe_shards import WEIGHTS
 from .naming import BF16, DTYPES, FP16, FP32, named
-
-WEIGHTS = {
-    "gate_proj": ("expert", "intermediate", "hidden"),
-    "up_proj": ("expert", "intermediate", "hidden"),
-    "down_proj": ("expert", "hidden", "intermediate"),
-    "gate_lora_a": ("expert", "rank", "hidden"),
-    "gate_lora_b": ("expert", "intermediate", "rank"),
-    "up_lora_a": ("expert", "rank", "hidden"),
-    "up_lora_b": ("expert", "intermediate", "rank"),
-    "down_lora_a": ("expert", "rank", "intermediate"),
-    "down_lora_b": ("expert", "hidden", "rank"),
-}
 
 
 @dataclass(frozen=True)
@@ -108,6 +98,7 @@ MOE_LORA = Op(
     ),
     groups=Groups("expert", labels="expert_ids", axis="expert"),
     configs=[functools.partial(forcing, row) for row in range(len(TILINGS))],
+    replay=REPLAY,
     strict=True,
     cases=(
         _case("hostile-ids", BF16, _but(_SMALL, routing="hostile"), *EXTRA_CHECKS, quick=True),

@@ -8,8 +8,18 @@ from torch import Tensor
 
 from ..errors import BadInput, describe
 from ..result import Report, Row, fold
-from .moe_lora import WEIGHTS
 
+WEIGHTS = {
+    "gate_proj": ("expert", "intermediate", "hidden"),
+    "up_proj": ("expert", "intermediate", "hidden"),
+    "down_proj": ("expert", "hidden", "intermediate"),
+    "gate_lora_a": ("expert", "rank", "hidden"),
+    "gate_lora_b": ("expert", "intermediate", "rank"),
+    "up_lora_a": ("expert", "rank", "hidden"),
+    "up_lora_b": ("expert", "intermediate", "rank"),
+    "down_lora_a": ("expert", "rank", "intermediate"),
+    "down_lora_b": ("expert", "hidden", "rank"),
+}
 Tensors = Mapping[str, Any]
 _INTEGERS = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 

@@ -12,6 +12,7 @@ from torch_impl.psgd_quad.draws import balance_coin, update_coin
 
 from ..op import Case, Draw, Inputs, Op
 from .naming import BF16, FP32, named
+from .psgd_replay import REPLAY
 from .psgd_twin import STEPPER, reference
 
 Shapes = Sequence[tuple[int, ...]]
@@ -108,6 +109,7 @@ PSGD_QUAD = Op(
     stepper=STEPPER,
     axes={"Q": ("row", "column"), "update": ("row", "column"), "momentum": ("row", "column")},
     outputs=("update",),
+    replay=REPLAY,
     strict=True,
     cases=(
         _case("clipped", FP32, psgd_inputs(_SMALL, 6, momentum=0.7, **_CLIPPED), quick=True),

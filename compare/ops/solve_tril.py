@@ -9,8 +9,11 @@ from torch import Tensor
 
 import jax_ref
 import torch_impl
+from torch_impl.kda.sequences import check_bounds
+from torch_impl.kda.solve import validate
 
-from ..op import EXTRA_CHECKS, Case, Draw, Inputs, Op
+from ..entries import Entries
+from ..op import EXTRA_CHECKS, Case, Draw, Inputs, Op, Replay
 from .naming import BF16, FP16, FP32, named
 
 
@@ -36,6 +39,21 @@ def residual(inputs: Inputs, outputs: Mapping[str, Tensor]) -> float:
         A, X = (_square(x, tokens, n).double() for x in (inputs["A"], outputs["inverse"]))
         largest.append((X + A.tril(-1) @ X - torch.eye(n, device=A.device)).abs().max())
     return float(torch.stack(largest).max())
+
+
+def _arguments(op: Op, entries: Entries) -> tuple[Op, Inputs]:
+    inputs = {name: entries.tensor(name) for name in ("A", "cu_seqlens") if name == "A" or name in entries}
+    validate(inputs["A"], inputs.get("cu_seqlens"), FP32)
+    if "cu_seqlens" in inputs:
+        check_bounds(inputs["cu_seqlens"], inputs["A"].shape[1])
+    return op, inputs
+
+
+def _reads(inputs: Inputs) -> dict[str, Tensor]:
+    read = torch.zeros_like(inputs["A"], dtype=torch.bool)
+    for tokens, n in _blocks(inputs["A"], inputs.get("cu_seqlens")):
+        _square(read, tokens, n).copy_(read.new_ones(n, n).tril(-1))
+    return {"A": read}
 
 
 def _case(
@@ -73,6 +91,8 @@ SOLVE_TRIL = Op(
     outputs=("inverse",),
     static=("cu_seqlens",),
     measures={"residual": residual},
+    output_dtypes={"inverse": FP32},
+    replay=Replay(arguments=_arguments, reads=_reads, shrinks=("batch", "head"), mend=lambda x, cut, *_: (cut, True)),
     strict=True,
     cases=(
         _case("repeated", FP32, (1, 64, 2, 64)),

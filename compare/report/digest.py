@@ -9,6 +9,7 @@ INTERPRETER_LIMITS = (
     "No GPU was used. The interpreter checks the kernels' logic and rounding. It cannot show races, compiler faults, "
     "tensor-core arithmetic, real sizes or speed: run `nox -s gpu_compare` before you merge a kernel."
 )
+SUMMARY_COLUMNS = ("op", "verdict", "cases", "rows", "failed", "unjudged", "rel. error", "budget used", "in")
 
 
 def plain(text: object) -> str:
@@ -22,6 +23,10 @@ def number(x: float | None) -> str:
 
 def percent(x: float | None) -> str:
     return "-" if x is None else f"{x:.0%}" if x < 100 else f"{x:.1e}x"
+
+
+def cell(x: object) -> str:
+    return "-" if x is None else f"{x:.3g}" if isinstance(x, float) else str(x)
 
 
 def tile(row: Row) -> str:
@@ -51,6 +56,17 @@ def summaries(report: Report) -> list[Summary]:
     return lines
 
 
+def summary_cells(s: Summary) -> list[str]:
+    unjudged, worst = s.inconclusive + s.unsupported, ["-", "-", ""]
+    if s.worst:
+        worst = [
+            number(s.worst.relative_error),
+            percent(s.worst.budget_used),
+            plain(f"{s.worst.case}, {s.worst.tensor}"),
+        ]
+    return [plain(s.op), s.verdict, *map(str, (s.cases, s.passed + s.failed + unjudged, s.failed, unjudged)), *worst]
+
+
 def by_case(rows: Iterable[Row]) -> dict[tuple[str, str], list[Row]]:
     cases: dict[tuple[str, str], list[Row]] = {}
     for row in rows:
@@ -66,6 +82,10 @@ def headline(failures: list[Row]) -> str:
     parts = [f"{name}{'s' if len(found) > 1 else ''} {fold(found)}" for name, found in groups.items()]
     parts += [f"first at {staged[0].stage}"] if staged else [f"first bad step {min(steps)}"] if steps else []
     return ", ".join(parts)
+
+
+def case_title(op: str, case: str, failures: list[Row]) -> str:
+    return plain(f"FAIL {op} {case}" + (f": {where}" if (where := headline(failures)) else ""))
 
 
 def detail(row: Row) -> str:
@@ -103,7 +123,12 @@ def notes(report: Report) -> list[str]:
         first, *others = dict.fromkeys(cases)
         lines.append(f"{op}: {what} ({first}{f' and {len(others)} more' if others else ''})")
     lines += [f"{op}: largest {name} {number(row.value)} ({row.case})" for (op, name), row in measures.items()]
-    return [plain(line) for line in lines]
+    if shards := sum(row.check == "shards" and row.status == "pass" for row in report.rows):
+        lines.append(f"partition check: {shards} shards are bit-equal to their slices")
+    lines += report.run.get("notes", [])
+    return [plain(line) for line in lines] + [INTERPRETER_LIMITS] * (
+        report.run.get("device") == "cpu" and bool(report.rows)
+    )
 
 
 def conditions(report: Report) -> str:
@@ -116,6 +141,8 @@ def conditions(report: Report) -> str:
 
 
 def conclusion(report: Report) -> str:
+    if "diagnosis" in report.run:
+        return plain(f"{report.run['diagnosis']}: {report.run['sentence']}")
     n = report.counts()
     word = "INTERRUPTED" if report.interrupted else {0: "PASS", 1: "FAIL", 3: "NOT JUDGED"}[report.exit_status]
     counts = (

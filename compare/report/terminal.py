@@ -2,7 +2,7 @@
 
 import contextlib
 import io
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 
 from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeElapsedColumn
@@ -12,7 +12,7 @@ from rich.text import Text
 from ..result import Report
 from . import digest
 
-_ROWS_SHOWN = 8
+_ROWS_SHOWN, _TABLE_ROWS_SHOWN = 8, 16
 _COLOURS = {"pass": "green", "FAIL": "bold red", "NOT JUDGED": "yellow"}
 
 
@@ -28,22 +28,22 @@ def show(report: Report, console: Console) -> None:
     def line(text: str, style: str = "") -> None:
         console.print(Text(text, style), soft_wrap=True)
 
-    line(digest.conditions(report), "dim")
-    table = Table(box=None, pad_edge=False)
-    for title in ("op", "verdict", "cases", "rows", "failed", "unjudged", "rel. error", "budget used", "in"):
-        table.add_column(title, justify="left" if title in ("op", "verdict", "in") else "right", overflow="fold")
-    for s in digest.summaries(report):
-        unjudged, worst = s.inconclusive + s.unsupported, ["-", "-", ""]
-        if s.worst:
-            where = digest.plain(f"{s.worst.case}, {s.worst.tensor}")
-            worst = [digest.number(s.worst.relative_error), digest.percent(s.worst.budget_used), where]
-        counts = map(str, (s.cases, s.passed + s.failed + unjudged, s.failed, unjudged))
-        table.add_row(digest.plain(s.op), Text(s.verdict, _COLOURS[s.verdict]), *counts, *worst)
-    console.print(table)
+    def table(columns: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
+        made = Table(box=None, pad_edge=False)
+        for title in columns:
+            made.add_column(Text(digest.plain(title)), overflow="fold")
+        for row in rows:
+            made.add_row(*(Text(digest.plain(text), _COLOURS.get(text, "")) for text in map(digest.cell, row)))
+        console.print(made)
 
+    style = "bold green" if report.ok else "bold red"
+    if "diagnosis" in report.run:  # A replay opens with it.
+        line(digest.conclusion(report) + "\n", style)
+    line(digest.conditions(report), "dim")
+    if report.rows or "diagnosis" not in report.run:
+        table(digest.SUMMARY_COLUMNS, map(digest.summary_cells, digest.summaries(report)))
     for (op, case), rows in digest.by_case(report.failures).items():
-        headline = digest.headline(rows)
-        line("\n" + digest.plain(f"FAIL {op} {case}" + (f": {headline}" if headline else "")), "bold red")
+        line("\n" + digest.case_title(op, case, rows), "bold red")
         first_stage = next((row for row in rows if row.stage), None)
         shown = rows[:_ROWS_SHOWN] + ([first_stage] if first_stage and first_stage not in rows[:_ROWS_SHOWN] else [])
         for row in shown:
@@ -52,12 +52,17 @@ def show(report: Report, console: Console) -> None:
             line(f"  and {len(rows) - len(shown)} more failed rows, which --json lists")
         if rows[0].repeat:
             line(f"  repeat: {digest.plain(rows[0].repeat)}")
+    for evidence in report.tables:
+        line("\n" + digest.plain(evidence.title), "bold")
+        if evidence.rows:
+            table(evidence.columns, evidence.rows[:_TABLE_ROWS_SHOWN])
+        if len(evidence.rows) > _TABLE_ROWS_SHOWN:
+            line(f"and {len(evidence.rows) - _TABLE_ROWS_SHOWN} more rows, which --json and --html list", "dim")
     line("")
     for note in digest.notes(report):
         line(note)
-    if report.run.get("device") == "cpu":
-        line(digest.INTERPRETER_LIMITS, "yellow")
-    line(digest.conclusion(report), "bold green" if report.ok else "bold red")
+    if "diagnosis" not in report.run:
+        line(digest.conclusion(report), style)
 
 
 def show_mutants(report: Report, console: Console) -> None:

@@ -155,6 +155,17 @@ def test_the_solve_ignores_the_diagonal_and_above(draw):
     assert torch.equal(solve_tril(A), solve_tril(A.transpose(1, 2).tril(-1).transpose(1, 2)))
 
 
+@pytest.mark.parametrize("flag", [("allow_tf32", True), ("fp32_precision", "tf32")])
+def test_fp32_is_narrowed_to_tf32_only_when_the_caller_allows_it(draw, flag):
+    A, matmul = draw().normal(1, 64, 1, 64, std=0.1), torch.backends.cuda.matmul
+    exact = solve_tril(A)
+    try:
+        setattr(matmul, *flag)
+        assert 1e-5 < relative_error(solve_tril(A), exact) < 1e-3
+    finally:
+        matmul.allow_tf32 = False
+
+
 def test_the_solve_names_a_wrong_block_size(draw):
     with pytest.raises(ValueError, match=r"A: expected a last axis C of 16, 32 or 64, got shape \[1, 4, 1, 24\]"):
         solve_tril(draw().normal(1, 4, 1, 24))

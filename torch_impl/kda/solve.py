@@ -74,13 +74,7 @@ def _(A: Tensor, cu_seqlens: Tensor | None, output_dtype: torch.dtype) -> Tensor
 refuse_backward(_solve_tril, "solve_tril has no backward. Detach A, or train with chunk_kda.")
 
 
-def solve_tril(A: Tensor, cu_seqlens: Tensor | None = None, output_dtype: torch.dtype | None = torch.float32) -> Tensor:
-    """(I + A)^-1 for every chunk and head.
-
-    A is [B, T, H, C] with C in 16, 32 or 64: each run of C tokens holds the rows of one strictly lower block, and what
-    lies on or above the diagonal is ignored. With `cu_seqlens` [N+1], each sequence starts a new block. The result has
-    A's layout, and A's dtype if `output_dtype` is None. There is no backward.
-    """
+def validate(A: Tensor, cu_seqlens: Tensor | None, output_dtype: torch.dtype | None) -> None:
     expect("A", A, ["B", "T", "H", "C"], {}, FLOATS, None)
     if A.shape[-1] not in (16, 32, 64):
         raise ValueError(f"A: expected a last axis C of 16, 32 or 64, got shape {list(A.shape)}")
@@ -88,4 +82,14 @@ def solve_tril(A: Tensor, cu_seqlens: Tensor | None = None, output_dtype: torch.
         raise TypeError(f"output_dtype: expected one of {FLOATS} or None, got {output_dtype}")
     if cu_seqlens is not None:
         check_packing(cu_seqlens, A.shape[0], A.device)
+
+
+def solve_tril(A: Tensor, cu_seqlens: Tensor | None = None, output_dtype: torch.dtype | None = torch.float32) -> Tensor:
+    """(I + A)^-1 for every chunk and head.
+
+    A is [B, T, H, C] with C in 16, 32 or 64: each run of C tokens holds the rows of one strictly lower block, and what
+    lies on or above the diagonal is ignored. With `cu_seqlens` [N+1], each sequence starts a new block. The result has
+    A's layout, and A's dtype if `output_dtype` is None. There is no backward.
+    """
+    validate(A, cu_seqlens, output_dtype)
     return _solve_tril(A, cu_seqlens, output_dtype or A.dtype)

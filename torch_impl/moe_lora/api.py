@@ -30,7 +30,7 @@ def _(input_data: Tensor, *others: Any) -> Tensor:
 refuse_backward(_moe_lora, "moe_lora has no backward yet. Call it under torch.no_grad(), or detach its result.")
 
 
-def _validate(
+def validate(
     input_data: Tensor, expert_ids: Tensor, weights: Tensor, *parameters: Tensor, lora_alpha: float
 ) -> Operands:
     x = Operands(autocast(input_data), expert_ids, weights, *[autocast(w) for w in parameters])
@@ -87,7 +87,7 @@ def moe_lora(
     Returns:
         [T, H] in the input's dtype.
     """
-    x = _validate(
+    x = validate(
         input_data, expert_ids, weights, gate_proj, up_proj, down_proj,
         gate_lora_a, gate_lora_b, up_lora_a, up_lora_b, down_lora_a, down_lora_b, lora_alpha=lora_alpha,
     )  # fmt: skip
@@ -100,4 +100,4 @@ def moe_lora_stages(*tensors: Tensor, lora_alpha: float, **named: Tensor) -> dic
 
     `gate`, `up` and `hidden` are [T, k, I], `down` is [T, k, H] and `y` is [T, H]. Skipped slots hold zeros.
     """
-    return forward(_validate(*Operands(*tensors, **named), lora_alpha=lora_alpha), float(lora_alpha), trace=True)
+    return forward(validate(*Operands(*tensors, **named), lora_alpha=lora_alpha), float(lora_alpha), trace=True)

@@ -1,0 +1,1 @@
+"""From a dump of real tensors to one diagnosis."""

@@ -1,0 +1,35 @@
+import re
+import shlex
+import shutil
+
+import pytest
+from helpers import ROOT, python
+
+JOBS = dict(re.findall(r"^## (.+)\n((?:(?!## ).*\n)*)", (ROOT / "docs/walkthroughs.md").read_text(), re.MULTILINE))
+
+
+@pytest.mark.parametrize(
+    ("job", "shown"),
+    [
+        ("Check a kernel before a merge", ["1 unsupported", "Less accurate than the baseline: 0 of"]),
+        (
+            "Explain a NaN",
+            ["\nunstable_math: ", "\nok: ", "\nrecorded_output_wrong: ", "experts 17-24 would explain it"],
+        ),
+        ("Cross-check an optimizer", ["first bad step 1"]),
+    ],
+)
+def test_each_walkthrough_does_what_it_says(job, shown, tmp_path):
+    folder, output = shutil.copytree(ROOT / "examples", tmp_path / "examples"), ""
+    for line, status in re.findall(r"^kerntwin (.*?)(?:  # (\d))?$", JOBS[job], re.MULTILINE):
+        result = python("-m", "compare", *shlex.split(line), cwd=folder)
+        assert result.returncode == int(status), result.stdout + result.stderr
+        output += "\n" + result.stdout
+    assert [text for text in shown if text not in output] == []
+
+
+def test_the_docs_show_the_example_as_it_is_and_their_links_lead_somewhere():
+    assert (ROOT / "examples/rmsnorm.py").read_text() in (ROOT / "docs/your-kernel.md").read_text()
+    for page in [ROOT / "README.md", *(ROOT / "docs").glob("*.md")]:
+        links = re.findall(r"\]\((?!https?:)([^)#]+)", page.read_text())
+        assert [link for link in links if not (page.parent / link).exists()] == [], page
