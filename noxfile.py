@@ -44,7 +44,7 @@ def _python(session: nox.Session, *pins: str) -> str:
 
 def _require_gpu(session: nox.Session) -> None:
     if not HAS_GPU:
-        session.error("No GPU: nvidia-smi lists none. `nox -s compare` runs the quick suite in Triton's interpreter.")
+        session.error("No GPU: nvidia-smi lists none. `nox -s compare` runs the quick suite in Triton's interpreter")
 
 
 def _kerntwin(session: nox.Session, python: str, *args: str) -> None:

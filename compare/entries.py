@@ -19,6 +19,10 @@ class Entries:
     def __contains__(self, name: str) -> bool:
         return self._entries.get(name) is not None
 
+    def is_none(self, name: str) -> bool:
+        """Whether the dump says None, which for some options differs from saying nothing."""
+        return self._entries.get(name, ...) is None
+
     def raw(self, name: str) -> Any:
         self.used.add(name)
         x = self._entries.get(name)

@@ -59,7 +59,7 @@ class Tiling:
         """The largest values over the two axes that have the most tiles, pooled to a size that a page can show."""
         if len(self.shape) < 2:
             return None
-        shown = sorted(sorted(range(len(self.shape)), key=lambda i: -self.grid[i])[:2])
+        shown = sorted(sorted(range(len(self.shape)), key=lambda i: (-self.grid[i], self.axes[i] not in _EXTENTS))[:2])
         x = tiles.movedim(shown, (0, 1)).reshape(*(self.grid[i] for i in shown), -1).amax(-1)
         pooled = [-(-n // _MAP_CELLS) for n in x.shape]
         x = _blocks(_blocks(x, -1, pooled[1], 0).amax(-1), -2, pooled[0], 0).amax(-2)

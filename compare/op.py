@@ -109,6 +109,7 @@ class Replay:
     adapt: Callable[[Any], Callable[..., Any]] = lambda kernel: kernel  # from what --kernel names to what is called
     partition: Callable[[Inputs, int], tuple[list[Row], list[Inputs]]] | None = None  # --tp: rows, and shards
     shrinks: tuple[str, ...] = ()  # the axes to cut, in order; by default, all
+    shortest: int = 1  # No axis is cut below this.
     # (inputs, axis, part): the part to keep of every axis that goes with it, as "axis" or "tensor.axis"
     along: Callable[[Inputs, str, slice], dict[str, slice]] = lambda inputs, axis, part: {axis: part}
     # (inputs, sliced inputs, axis, part): the latter made valid, and whether their output is a slice of the old one

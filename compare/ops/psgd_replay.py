@@ -63,11 +63,26 @@ def _saved(entries: Entries) -> tuple[Entries, dict[str, Any]]:
     return Entries(holder[index]), next((group for group in groups if index in group["params"]), {})
 
 
+def _axes(param: Tensor, state: Mapping[str, Tensor]) -> dict[str, tuple[str, ...]]:
+    whole = tuple(f"axis{i}" for i in range(param.ndim))
+    axes = dict.fromkeys(("param", "grad", "momentum", "noise", "update", "new_momentum"), whole)
+    for factor, axis in enumerate(axis for axis, n in zip(whole, param.shape, strict=True) if n != 1):
+        axes |= {f"Q{factor}": (axis,) * state[f"Q{factor}"].ndim, f"probe{factor}": ("probe", axis)}
+    return axes
+
+
+def _reads(x: Inputs) -> dict[str, Tensor]:
+    """A fresh state is no input: if its automatic scale is infinite, that is the maths' doing."""
+    return {name: x["grad"].new_zeros((), dtype=torch.bool) for name in _state_names(x["param"]) if x["fresh"]}
+
+
 def _arguments(op: Op, entries: Entries) -> tuple[Op, Inputs]:
     param = entries.tensor("param")
     grad, (saved, group) = entries.tensor("grad", param.dtype), _saved(entries)
     if not param.is_floating_point() or (grad.shape, grad.dtype) != (param.shape, param.dtype) or not param.numel():
         raise BadInput(f"grad: expected floats in the shape of param, {list(param.shape)}, got {list(grad.shape)}")
+    if param.dtype == torch.float16:
+        raise BadInput("param: PSGDQuad takes fp32 or bf16, since fp16 lacks the range for the preconditioner")
     options = _DEFAULTS | {name: group[name] for name in _DEFAULTS if name in group}
     for name in _DEFAULTS:
         key = f"options.{name}" if name == "momentum" and not isinstance(entries.raw(name), int | float) else name
@@ -76,6 +91,8 @@ def _arguments(op: Op, entries: Entries) -> tuple[Op, Inputs]:
             options[name] = value.tolist() if isinstance(value, Tensor) else value
         elif found := entries.scalars([key], bool if name in _FLAGS else float):
             options[name] = found[key]
+    if entries.is_none("preconditioner_init_scale"):
+        options["preconditioner_init_scale"] = None
     check_options(options)
     options["grad_clip_max_amps"] = tuple(options["grad_clip_max_amps"])
 
@@ -100,7 +117,7 @@ def _arguments(op: Op, entries: Entries) -> tuple[Op, Inputs]:
         for name, Q in state.items()
         if name[0] == "Q" and Q.ndim == 2
     }
-    draws["noise"] = shipped.noise(key_, (param.numel(),))[0]
+    draws["noise"] = shipped.noise(key_, tuple(param.shape))[0]
     names = _state_names(param)
     step_op = dataclasses.replace(
         op,
@@ -109,11 +126,13 @@ def _arguments(op: Op, entries: Entries) -> tuple[Op, Inputs]:
         outputs=("update", *(f"new_{name}" for name in names)),
         output_dtypes={f"new_{name}": torch.float64 for name in names if name[0] == "L"},
         stepper=None,
+        axes=_axes(param, state),
     )
     return step_op, {
         "param": param,
         "grad": grad,
         "step": step,
+        "fresh": "Q0" not in saved,
         **state,
         **draws,
         **{f"options.{n}": x for n, x in options.items()},
@@ -151,5 +170,8 @@ REPLAY = Replay(
     needs=("param", "grad"),
     arguments=_arguments,
     investigate=lambda x, evidence: Findings(tables=[spectra(x)]),
+    reads=_reads,
     adapt=_adapt,
+    shrinks=tuple(f"axis{i}" for i in range(8)),
+    shortest=2,  # An axis of size 1 has no factor.
 )

@@ -40,17 +40,17 @@ def _cut(subject: Subject, axis: str, part: slice) -> Subject | None:
     )
 
 
-def _parts(n: int) -> Iterator[slice]:
+def _parts(n: int, shortest: int) -> Iterator[slice]:
     """Each half, then three quarters from either end."""
     for keep in dict.fromkeys((n - n // 2, n - n // 4)):
-        yield from (slice(0, keep), slice(n - keep, n)) if keep < n else ()
+        yield from (slice(0, keep), slice(n - keep, n)) if shortest <= keep < n else ()
 
 
 def shrink(subject: Subject, still_fails: Callable[[Subject], bool]) -> Subject:
     every_axis = tuple(dict.fromkeys(axis for name in subject.inputs for axis in subject.op.axes.get(name, ())))
     for axis in subject.replay.shrinks or every_axis:
         while True:
-            candidates = (_cut(subject, axis, part) for part in _parts(_size(subject, axis)))
+            candidates = (_cut(subject, axis, part) for part in _parts(_size(subject, axis), subject.replay.shortest))
             smaller = next((candidate for candidate in candidates if candidate and still_fails(candidate)), None)
             if smaller is None:
                 break

@@ -79,6 +79,12 @@ def _maps(report: Report) -> list[Row]:
     return list({row.op: row for row in mapped}.values())
 
 
+def _by_group(report: Report) -> list[Row]:
+    """The first stage that fails, or else the one with the most groups."""
+    staged = [row for row in report.rows if row.stage and row.curves]
+    return sorted(staged, key=lambda row: (row.status != "fail", -max(map(len, (row.curves or {}).values()))))[:1]
+
+
 def _visible(x: Any) -> Any:
     return x if hasattr(x, "__html__") else digest.plain(x)
 
@@ -96,9 +102,7 @@ def as_html(report: Report) -> str:
         digest=digest,
         colour=_colour,
         summary=[digest.summary_cells(s) for s in digest.summaries(report)],
-        by_group=sorted((row for row in report.rows if row.stage and row.curves), key=lambda row: row.status != "fail")[
-            :1
-        ],
+        by_group=_by_group(report),
         bars={op: _worst_by_tensor(report, op) for op in report.ops},
         maps=_maps(report),
         plots=_plots(report),

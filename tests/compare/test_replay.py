@@ -111,7 +111,7 @@ def test_cancellation_is_ill_conditioned_and_a_precision_is_named(replay):
     assert said.startswith("ill_conditioned: Rounding to torch.bfloat16 alone") and "would leave about" in said
 
 
-def test_an_optimizer_step_from_its_saved_state(replay, device):
+def test_an_optimizer_step_from_its_saved_state(replay, device, tmp_path):
     p = torch.nn.Parameter(torch.ones(9, 4, device=device))
     p.grad = Draw(0, "", torch.float32, device).normal(9, 4)
     optimizer = torch_impl.PSGDQuad([p], momentum=0.3)
@@ -119,7 +119,11 @@ def test_an_optimizer_step_from_its_saved_state(replay, device):
     dump = {"param": p, "grad": p.grad}
     assert replay(dump | {"optimizer": optimizer.state_dict()}).startswith("ok: ")
     optimizer.state[p]["Q1"][0, 0] = torch.nan
-    assert "Q1 has 1 NaN" in replay(dump | {"state": optimizer.state[p]})
+    assert "Q1 has 1 NaN" in replay(dump | {"state": optimizer.state[p]}, shrink_to=tmp_path / "small.pt")
+    assert compare.load_dump(tmp_path / "small.pt")["grad"].shape == (2, 2)
+    assert "Q1 has 1 NaN" in compare.replay_dump(tmp_path / "small.pt").run["sentence"]
+    undamped = {"grad": 0 * p.grad, "damping": 0.0, "preconditioner_init_scale": None}
+    assert replay(dump | undamped).startswith("unstable_math: ")
 
 
 def test_the_analyses_are_functions():
