@@ -21,12 +21,16 @@ def draws_for(elements: int) -> int:
     return 16 if elements < 2**22 else 4
 
 
+def required(function: Callable[..., Any]) -> tuple[str, ...]:
+    """The names of the arguments that have no default and can be given by position."""
+    parameters = inspect.signature(function).parameters.values()
+    return tuple(p.name for p in parameters if p.kind is p.POSITIONAL_OR_KEYWORD and p.default is p.empty)
+
+
 def call(function: Callable[..., Any], like: Callable[..., Any], inputs: Inputs) -> Any:
     """Call with the arguments that `like` requires by position, and the others by name."""
     rest = dict(inputs)
-    parameters = inspect.signature(like).parameters.values()
-    required = [p.name for p in parameters if p.kind is p.POSITIONAL_OR_KEYWORD and p.default is p.empty]
-    return function(*[rest.pop(name) for name in required if name in rest], **rest)
+    return function(*[rest.pop(name) for name in required(like) if name in rest], **rest)
 
 
 def by_name(op: Op, result: Any) -> dict[str, Any]:

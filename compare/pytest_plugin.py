@@ -55,13 +55,13 @@ def pytest_generate_tests(metafunc: pytest.Metafunc) -> None:
     if "kerntwin_case" not in metafunc.fixturenames or not marker.args:
         raise pytest.UsageError(f"{metafunc.definition.nodeid}: kerntwin needs an op, and a kerntwin_case argument")
     from .machine import choose_device
-    from .selection import find_op, load, select
+    from .selection import find_kernel, find_op, select
 
     option = metafunc.config.option
     device = choose_device(option.kerntwin_device)
     op = find_op(marker.args[0]) if isinstance(marker.args[0], str) else marker.args[0]
     if kernel := marker.args[1] if len(marker.args) > 1 else marker.kwargs.get("kernel"):
-        op = op.with_kernel(load(kernel) if isinstance(kernel, str) else kernel)
+        op = op.with_kernel(find_kernel(kernel))
     names = [case.name for _, case in select([op], option.kerntwin_suite, None)]
     metafunc.parametrize(
         "kerntwin_case", [GateCase(op, name, device, option.kerntwin_seed) for name in names], ids=names

@@ -4,7 +4,7 @@ import fnmatch
 import importlib
 import os
 import sys
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from .errors import BadInput, describe
@@ -29,6 +29,14 @@ def load(spec: str) -> Any:
     return found
 
 
+def find_kernel(kernel: Callable[..., Any] | str) -> Callable[..., Any]:
+    """A callable as it is, or the one that MODULE:NAME names."""
+    function = load(kernel) if isinstance(kernel, str) else kernel
+    if not callable(function):
+        raise BadInput(f"--kernel {kernel}: expected a callable, got {type(function).__name__}")
+    return function
+
+
 def find_op(spec: str, kernel: str | None = None) -> Op:
     """A built-in op by its name, anyone's as MODULE:NAME, or a dump's with that dump as its case."""
     if spec.endswith((".pt", ".pth", ".safetensors", ".npz")):
@@ -48,9 +56,7 @@ def find_op(spec: str, kernel: str | None = None) -> Op:
         op = OPS[spec]
     if kernel is None:
         return op
-    function = load(kernel)
-    if not callable(function):
-        raise BadInput(f"--kernel {kernel}: expected a callable, got {type(function).__name__}")
+    function = find_kernel(kernel)
     return op.with_kernel(op.replay.adapt(function) if op.replay and not op.stepper else function)
 
 

@@ -14,9 +14,9 @@ from ..files import check_writable
 from ..machine import choose_device, describe_machine, require_backends
 from ..op import Op
 from ..result import Report
-from ..selection import find_op, load
+from ..selection import find_kernel, find_op
 
-INTERPRETER_ELEMENTS = 2**23  # The interpreter gets through about this many input elements in a minute.
+INTERPRETER_ELEMENTS = 2**23  # Above this many input elements, the interpreter runs only when asked.
 
 
 def _elements(inputs: Mapping[str, Any]) -> int:
@@ -50,10 +50,7 @@ def replay_dump(
     require_backends(device)
     subject = open_dump(path, OPS, find_op(op) if isinstance(op, str) else op, settings, renames, max_gib)
     if kernel is not None:
-        function = load(kernel) if isinstance(kernel, str) else kernel
-        if not callable(function):
-            raise BadInput(f"--kernel {kernel}: expected a callable, got {type(function).__name__}")
-        subject = subject._replace(op=subject.op.with_kernel(subject.replay.adapt(function)))
+        subject = subject._replace(op=subject.op.with_kernel(subject.replay.adapt(find_kernel(kernel))))
     if tp is not None and subject.replay.partition is None:
         raise BadInput(f"--tp: {subject.op.name} has no tensor-parallel form")
 

@@ -12,6 +12,7 @@ from ..dumps import MAX_GIB, load_dump
 from ..entries import Entries
 from ..errors import BadInput
 from ..op import Case, Inputs, Op, Replay
+from ..oracle import required
 
 
 class Subject(NamedTuple):
@@ -46,8 +47,7 @@ class Subject(NamedTuple):
 def _needs(op: Op) -> tuple[str, ...]:
     if op.replay and op.replay.needs:
         return op.replay.needs
-    parameters = inspect.signature(op.reference).parameters.values()
-    return tuple(p.name for p in parameters if p.kind is p.POSITIONAL_OR_KEYWORD and p.default is p.empty)
+    return required(op.reference)
 
 
 def _recognise(entries: Entries, ops: Mapping[str, Op], names: list[str]) -> Op:
