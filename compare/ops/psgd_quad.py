@@ -73,7 +73,7 @@ def _whitening(draw: Draw) -> Inputs:
         "gradients": lambda draw, t: [(A @ draw.normal(12, 12, dtype=torch.float64) @ B).to(draw.dtype)],
         "target": lambda grads: [A.inverse() @ grads[0].double() @ B.inverse()],
         "steps": 200,
-        # One 12 x 12 sample a step leaves about 0.17. The best multiple of the identity leaves 0.55.
+        # One 12 x 12 sample a step leaves about 0.16, from a start near 0.8.
         "within": 0.3,
         "options": {"lr": 0.01, "momentum": 0.0, "update_preconditioner_first": False, "seed": seed},
     }
