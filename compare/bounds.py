@@ -61,13 +61,13 @@ def checked_accesses(narrowed: Mapping[int, tuple[int, int]]) -> Iterator[None]:
                 f"{launch['name']}, program {program}: {verb} {(~allowed).sum()} element(s) outside its tensors"
             )
 
-    def load(original: Any, self: Any, pointers: Any, mask: Any, *rest: Any) -> Any:
+    def load(original: Any, self: Any, pointers: Any, mask: Any, *rest: Any, **named: Any) -> Any:
         check("loads", pointers, mask)
-        return original(self, pointers, mask, *rest)
+        return original(self, pointers, mask, *rest, **named)
 
-    def store(original: Any, self: Any, pointers: Any, value: Any, mask: Any, *rest: Any) -> Any:
+    def store(original: Any, self: Any, pointers: Any, value: Any, mask: Any, *rest: Any, **named: Any) -> Any:
         check("stores", pointers, mask)
-        return original(self, pointers, value, mask, *rest)
+        return original(self, pointers, value, mask, *rest, **named)
 
     def atomic(original: Any, self: Any, op: Any, pointers: Any, value: Any, mask: Any, *rest: Any) -> Any:
         check("updates", pointers, mask)

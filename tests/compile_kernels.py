@@ -8,6 +8,7 @@ import json
 import sys
 import time
 
+import sass
 import torch
 import triton
 from triton.backends.compiler import GPUTarget
@@ -36,8 +37,10 @@ def stand_in(capability):
         kernel = run(self, *args, grid=grid, warmup=True, **kwargs)
         if kernel.hash not in seen:
             seen.add(kernel.hash)
-            tensor_cores = any(name in kernel.asm["ptx"] for name in ("mma.sync", "wgmma.mma", "tcgen05.mma"))
+            wgmma = "wgmma.mma" in kernel.asm["ptx"]
+            tensor_cores = wgmma or any(name in kernel.asm["ptx"] for name in ("mma.sync", "tcgen05.mma"))
             line = {"kernel": self.__name__, "shared": kernel.metadata.shared, "tensor_cores": tensor_cores}
+            line["unset_reads"] = sass.unset_reads(sass.disassemble(kernel.asm["cubin"])) if wgmma else []
             print(json.dumps(line | {"seconds": round(time.time() - start, 1), "hash": kernel.hash}), flush=True)
 
     triton.runtime.driver.set_active(Driver())
@@ -71,7 +74,7 @@ def moe(dtype, r):
     E, I, H = 2, 512, 512
     shapes = [(E, I, H), (E, I, H), (E, H, I), (E, r, H), (E, I, r), (E, r, H), (E, I, r), (E, r, I), (E, H, r)]
     tokens = torch.zeros(4, H, dtype=dtype), torch.zeros(4, 2, dtype=torch.int64), torch.zeros(4, 2)
-    for row in range(3):
+    for row in range(2):
         with launch.forcing(row):
             torch_impl.moe_lora(*tokens, *(torch.zeros(s, dtype=dtype) for s in shapes), lora_alpha=16)
 

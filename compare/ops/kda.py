@@ -7,7 +7,7 @@ import torch
 
 import jax_ref
 import torch_impl
-from torch_impl.kda.scan import V_SLICES
+from torch_impl.kda.tilings import TUNED
 from torch_impl.launch import forcing
 
 from ..op import EXTRA_CHECKS, Case, Op, Stages
@@ -99,7 +99,7 @@ KDA_CHUNK = Op(
         reference=jax_ref.kda_stages,
         trace=torch_impl.chunk_kda_stages,
     ),
-    configs=[functools.partial(forcing, row) for row in range(len(V_SLICES))],
+    configs=[functools.partial(forcing, row) for row in range(len(TUNED.scans))],
     cases=(
         _quick("model-T63-K60", BF16, X("model", 63, 1, 60, 40, group=2, negative=True), *EXTRA_CHECKS),
         _quick("bounded-128-0-128", BF16, X("bounded", 260, 1, 16, 24, group=2, lengths=(128, 0, 128), v_first=True)),

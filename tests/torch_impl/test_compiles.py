@@ -2,10 +2,11 @@ import json
 import re
 
 import pytest
+import sass
 from compile_kernels import SHARED_BYTES
 from helpers import ROOT, python
 
-MATMUL_KERNELS = {"prepare", "scan", "scan_back", "grad_values", "grad_keys", "solve", "gate_up", "down"}
+MATMUL_KERNELS = {"decays", "prepare", "low_rank", "scan", "scan_back", "grad_values", "grad_keys", "solve", "project"}
 
 
 @pytest.mark.parametrize("capability", SHARED_BYTES)
@@ -17,3 +18,12 @@ def test_every_kernel_compiles_within_the_cards_shared_memory(capability):
     assert {k["kernel"] for k in kernels} == set(re.findall(r"^def (\w+_kernel)\(", source, re.MULTILINE))
     assert [k for k in kernels if k["shared"] > SHARED_BYTES[capability]] == []
     assert all(k["tensor_cores"] for k in kernels if k["kernel"].removesuffix("_kernel") in MATMUL_KERNELS)
+    assert [k for k in kernels if k["unset_reads"]] == []
+
+
+def test_a_descriptor_that_one_path_leaves_unset_is_found():
+    product = "HGMMA.64x64x16.F32.BF16 R24, R8, gdesc[UR4], R24"
+    program = ["UMOV UR6, 0x1", "@P0 BRA 0x30", "UMOV UR7, 0x2", product, "EXIT"]
+    assert sass.unset_reads({16 * i: line for i, line in enumerate(program)}) == [product]
+    program[1] = "NOP"
+    assert sass.unset_reads({16 * i: line for i, line in enumerate(program)}) == []

@@ -9,7 +9,7 @@ from ..launch import on_device_of
 from .ops import chunk_op, recurrent_op
 from .prepare import FOR_TRACE, prepare
 from .scan import scan_outputs, scan_states
-from .sequences import check_bounds, plan_chunks
+from .sequences import by_token, check_bounds, plan_chunks
 from .validate import validate
 
 
@@ -120,13 +120,9 @@ def chunk_kda_stages(q: Tensor, k: Tensor, v: Tensor, g: Tensor, beta: Tensor, *
         o, final_state = scan_outputs(p, chunks, x)
         states, D = scan_states(p, chunks, x)
 
-    strength = x.scalars[..., :1]
-    rows = {"log_decay": x.g, "strength": strength[..., 0], "Akk": x.Akk * strength, "D": D}
-    rows |= {name: getattr(x, name) for name in ("q_in", "k_in", "k_out", "Aqk", "inverse", "W", "U")}
-    stages = {name: y.movedim(0, 1).unflatten(0, (B, T)).clone() for name, y in rows.items()}
-    used = chunks.slots
-    if chunks.table is not None:
-        end, used = (int(chunks.table[i]) for i in (chunks.sequences, 2 * chunks.sequences + 1))
-        for y in stages.values():
-            y[:, end:] = 0
-    return stages | {"decay": x.decay[:used], "states": states[:used], "o": o, "final_state": final_state}
+    strength = x.scalars[:, :, 0]
+    blocks = {"log_decay": x.g, "strength": strength, "Akk": x.Akk * strength[..., None], "D": D}
+    blocks |= {name: getattr(x, name) for name in ("q_in", "k_in", "k_out", "Aqk", "inverse", "W", "U")}
+    stages = {name: by_token(y, chunks, B, T) for name, y in blocks.items()}
+    used = chunks.slots if chunks.table is None else int(chunks.table[2 * chunks.sequences + 1])
+    return stages | {"decay": x.decay[:used], "states": states[:used].mT, "o": o, "final_state": final_state}

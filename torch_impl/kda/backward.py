@@ -3,7 +3,8 @@
 import torch
 from torch import Tensor
 
-from ..launch import MMA_SYNC, ceil_div, dot_precision, strided, tile_for
+from ..launch import ceil_div, dot_precision, strided, tile_for
+from .grad_gate import grad_gate_kernel
 from .grad_inputs import grad_inputs_kernel
 from .grad_keys import grad_keys_kernel
 from .grad_values import grad_values_kernel
@@ -11,46 +12,53 @@ from .prepare import FOR_BACKWARD, prepare
 from .problem import Problem
 from .scan import scan_back, scan_states
 from .sequences import plan_chunks
+from .tilings import tiling
 
 
 def backward(p: Problem, do: Tensor, d_final: Tensor) -> list[Tensor]:
     """Gradients of q, k, v, g, beta, A_log, dt_bias and the initial state; no elements for an absent input."""
     B, T, H, HV, K, V = p.sizes
     chunks = plan_chunks(B, T, p.chunk_size, p.cu_seqlens)
-    C, BK, BV, single = chunks.size, tile_for(K, 32), tile_for(V, 64), torch.float32
+    values, keys = tiling(p).grad_values, tiling(p).grad_keys
+    C, BK, single = chunks.size, tile_for(K, keys.keys), torch.float32
     slices = ceil_div(K, BK)
-    where = (chunks.table, chunks.sequences, T, B * T, HV)
-    shared = {"V": V, "C": C, "BV": BV, "PARTS": slices + 1, "PRECISION": dot_precision(p.q.dtype)}
-    shared |= {"num_warps": 4, "num_stages": 1, **MMA_SYNC}
+    where = (chunks.table, chunks.sequences, T, HV)
+    shared = {"V": V, "C": C, "PARTS": slices + 1, "PRECISION": dot_precision(p.q.dtype)}
 
     x = prepare(p, chunks, FOR_BACKWARD)
     states, D = scan_states(p, chunks, x)
     d_states, dD, d_initial = scan_back(p, chunks, x, do, d_final)
-    scalars, Akk, inverse = x.scalars, x.Akk, x.inverse
+    scalars, decays, Akk, inverse = x.scalars, (x.decay, x.gates, x.halvings), x.Akk, x.inverse
     del x  # Each buffer is dropped after its last reader, which sets the peak memory.
 
-    dR, dv, dAqk, dAkk = p.scratch(V), p.new_like(p.v), p.scratch(C), p.scratch(C)
-    dbeta_parts = p.scratch(slices + 1, single)
+    dR, dv, dAqk, dAkk = p.scratch(chunks, V), p.new_like(p.v), p.scratch(chunks, C), p.scratch(chunks, C)
+    dbeta_parts = p.scratch(chunks, slices + 1, single)
     grad_values_kernel[(chunks.slots * HV,)](
         strided(p.v), strided(do), scalars, Akk, inverse, D, dD, dR, dv, dAqk, dAkk, dbeta_parts, *where,
-        **shared,
+        **shared, BV=tile_for(V, values.values), **values.options,
     )  # fmt: skip
     del Akk, inverse, dD
 
-    dq_heads, dk_heads, dg = p.scratch(K, single), p.scratch(K, single), p.new_like(p.g)
-    gate_sums = p.q.new_empty((0 if p.gate == "given" else chunks.slots, HV, 2, K), dtype=single)
+    dq_heads, dk_heads, dG = (p.scratch(chunks, K, single) for _ in range(3))
     grad_keys_kernel[(chunks.slots * HV * slices,)](
-        strided(p.q), strided(p.k), strided(do), *p.gate_arguments,
-        p.state_view(p.initial_state), p.state_view(d_final),
-        scalars, states, d_states, D, dR, dAqk, dAkk, dq_heads, dk_heads, dg, dbeta_parts, gate_sums, *where,
-        GROUP=HV // H, K=K, LEVELS=C.bit_length() - 1, BK=BK, GATE=p.gate, **shared,
+        strided(p.q), strided(p.k), strided(do), p.state_view(p.initial_state), p.state_view(d_final),
+        scalars, *decays, states, d_states, D, dR, dAqk, dAkk, dq_heads, dk_heads, dG, dbeta_parts, *where,
+        GROUP=HV // H, K=K, BK=BK, BV=tile_for(V, keys.values), **shared, **keys.options,
     )  # fmt: skip
-    del states, d_states, D, dR, dAqk, dAkk
+    del decays, states, d_states, D, dR, dAqk, dAkk
+
+    dg = p.new_like(p.g)
+    gate_sums = p.q.new_empty((0 if p.gate == "given" else chunks.slots, HV, 2, K), dtype=single)
+    grad_gate_kernel[(chunks.slots * HV,)](
+        *p.gate_arguments, dG, dg, gate_sums, *where, K=K, C=C, ALL_K=tile_for(K), BT=min(C, 1024 // tile_for(K)),
+        GATE=p.gate, num_warps=1,
+    )  # fmt: skip
+    del dG
 
     dq, dk, dbeta = p.new_like(p.q), p.new_like(p.k), p.new_like(p.beta)
     grad_inputs_kernel[(chunks.slots * H,)](
         strided(p.q), strided(p.k), strided(p.beta), dq_heads, dk_heads, dbeta_parts, dq, dk, dbeta, chunks.table,
-        p.scale, chunks.sequences, T, B * T, H,
+        p.scale, chunks.sequences, T, H,
         GROUP=HV // H, K=K, C=C, ALL_K=tile_for(K), PARTS=slices + 1, L2NORM=p.l2norm, BETA_MAX=p.beta_max, num_warps=8,
     )  # fmt: skip
 

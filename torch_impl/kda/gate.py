@@ -3,51 +3,55 @@
 import triton
 import triton.language as tl
 
-from ..tile_math import sigmoid
+from ..tile_math import exp, sigmoid
 
 
 @triton.jit
 def softplus(x: tl.tensor):
-    # log(1 + y) would lose a small y, and small is what a slow gate gives. 2 atanh(y / (2 + y)) does not;
-    # its argument is at most 1/3, so seven terms reach fp32.
-    y = tl.exp(-tl.abs(x))
-    z = y / (2.0 + y)
-    w = z * z
-    series = 2.0 + w * (2 / 3 + w * (2 / 5 + w * (2 / 7 + w * (2 / 9 + w * (2 / 11 + w * (2 / 13))))))
-    return tl.where(x > 0, x, 0.0) + z * series
+    # log(1 + y) would lose a small y, and small is what a slow gate gives. This minimax fit of log(1 + y) / y does not,
+    # and errs by 3e-08 on [0, 1].
+    y = exp(-tl.abs(x))
+    tail = -0.137537871 + y * (0.0792043506 + y * (-0.0300656755 + y * 0.00536479444))
+    fit = 1.0 + y * (-0.49999648 + y * (0.333213224 + y * (-0.24857162 + y * (0.19153648 + y * tail))))
+    return tl.maximum(x, 0.0) + y * fit
 
 
 @triton.jit
-def log_decay(
-    raw: tl.tensor,
-    A_log: tl.tensor,
-    dt_bias: tl.tensor,
-    lower_bound: tl.tensor,
-    i_head: tl.tensor,
-    d: tl.tensor,
-    K: tl.constexpr,
-    GATE: tl.constexpr,
-):
-    """The log decay for channels d of one head, and its derivatives by the raw gate and by A_log."""
-    x = raw.to(tl.float32)
-    if dt_bias is not None:
-        x += tl.load(dt_bias + i_head * K + d, mask=d < K, other=0.0).to(tl.float32)
+def gate_parameters(A_log: tl.tensor, dt_bias: tl.tensor, i_head: tl.tensor, d: tl.tensor, K: tl.constexpr):
+    """One head's exp(A_log), and its dt_bias for channels d."""
     rate = 1.0
     if A_log is not None:
         rate = tl.exp(tl.load(A_log + i_head).to(tl.float32))
+    bias = 0.0
+    if dt_bias is not None:
+        bias = tl.load(dt_bias + i_head * K + d, mask=d < K, other=0.0).to(tl.float32)
+    return rate, bias
+
+
+@triton.jit
+def log_decay(raw: tl.tensor, parameters: tl.tuple, lower_bound: tl.tensor, GATE: tl.constexpr):
+    rate, bias = parameters
+    g = raw.to(tl.float32)
     if GATE == "softplus":
-        g = -rate * softplus(x)
-        by_raw = -rate * sigmoid(x)
-        by_A_log = g
+        g = -rate * softplus(g + bias)
     elif GATE == "bounded":
-        g = lower_bound * sigmoid(rate * x)
-        by_raw = g * sigmoid(-rate * x) * rate  # 1 - sigmoid would cancel where the gate saturates.
-        by_A_log = by_raw * x
+        g = lower_bound * sigmoid(rate * (g + bias))
+    return g
+
+
+@triton.jit
+def log_decay_backward(dg: tl.tensor, raw: tl.tensor, parameters: tl.tuple, lower_bound: tl.tensor, GATE: tl.constexpr):
+    """The raw gate's gradient, and each entry's share of A_log's. The gate is not "given"."""
+    rate, bias = parameters
+    x = raw.to(tl.float32) + bias
+    if GATE == "softplus":
+        d_raw = dg * -rate * sigmoid(x)
+        dA_log = dg * -rate * softplus(x)
     else:
-        g = x
-        by_raw = 1.0
-        by_A_log = 0.0
-    return g, by_raw, by_A_log
+        y = exp(-tl.abs(rate * x))  # sigmoid * (1 - sigmoid) would cancel where the gate saturates.
+        d_raw = dg * (lower_bound * rate) * y / ((1.0 + y) * (1.0 + y))
+        dA_log = d_raw * x
+    return d_raw, dA_log
 
 
 @triton.jit

@@ -5,7 +5,7 @@ import triton.language as tl
 
 from .gate import inverse_norm, write_strength
 from .sequences import locate_chunk
-from .tiles import load_rows, load_scalars, load_tokens, store_rows
+from .tiles import load_block, load_scalars, load_tokens, store_tokens
 
 
 @triton.jit
@@ -16,7 +16,7 @@ def through_norm(x: tl.tensor, dy: tl.tensor):
     return (dy - y * tl.sum(dy * y, 1)[:, None]) * factor
 
 
-@triton.jit(do_not_specialize=["N", "T", "BT"])
+@triton.jit(do_not_specialize=["N", "T"])
 def grad_inputs_kernel(
     q: tl.tuple,
     k: tl.tuple,
@@ -31,7 +31,6 @@ def grad_inputs_kernel(
     scale: tl.tensor,
     N: tl.tensor,
     T: tl.tensor,
-    BT: tl.tensor,
     H: tl.tensor,
     GROUP: tl.constexpr,
     K: tl.constexpr,
@@ -43,23 +42,23 @@ def grad_inputs_kernel(
 ):
     pid = tl.program_id(0).to(tl.int64)
     i_key_head = pid % H
-    i_batch, t, m_t = locate_chunk(pid // H, table, N, T, C)
-    tokens = i_batch * T + t
-    d = tl.arange(0, ALL_K)
+    tokens = locate_chunk(pid // H, table, N, T, C)
+    i_batch, first, m_t = tokens
+    c, d = tl.arange(0, C), tl.arange(0, ALL_K)
 
     b_dq = tl.zeros([C, ALL_K], tl.float32)
     b_dk = tl.zeros([C, ALL_K], tl.float32)
     for member in range(GROUP):
         i_head = i_key_head * GROUP + member
-        rows = i_head * BT + tokens
-        b_dq += load_rows(dq_heads, rows, m_t, d, K)
-        b_dk += load_rows(dk_heads, rows, m_t, d, K)
-        _beta, slope = write_strength(load_scalars(beta, i_batch, t, m_t, i_head), BETA_MAX)
-        b_dbeta = tl.sum(load_rows(dbeta_parts, rows, m_t, tl.arange(0, 16), PARTS), 1) * slope
-        tl.store(dbeta + tokens * H * GROUP + i_head, b_dbeta.to(dbeta.dtype.element_ty), mask=m_t)
+        i_block = pid * GROUP + member
+        b_dq += load_block(dq_heads, i_block, c, C, d, K)
+        b_dk += load_block(dk_heads, i_block, c, C, d, K)
+        _beta, slope = write_strength(load_scalars(beta, tokens, i_head), BETA_MAX)
+        b_dbeta = tl.sum(load_block(dbeta_parts, i_block, tl.arange(0, 16), PARTS, c, C), 0) * slope
+        tl.store(dbeta + (i_batch * T + first + c) * H * GROUP + i_head, b_dbeta.to(dbeta.dtype.element_ty), mask=m_t)
 
     if L2NORM:
-        b_dq = through_norm(load_tokens(q, i_batch, t, m_t, i_key_head, d, K), b_dq)
-        b_dk = through_norm(load_tokens(k, i_batch, t, m_t, i_key_head, d, K), b_dk)
-    store_rows(dq, tokens * H + i_key_head, m_t, d, K, b_dq * scale)
-    store_rows(dk, tokens * H + i_key_head, m_t, d, K, b_dk)
+        b_dq = through_norm(load_tokens(q, tokens, i_key_head, d, K), b_dq)
+        b_dk = through_norm(load_tokens(k, tokens, i_key_head, d, K), b_dk)
+    store_tokens(dq, tokens, T, i_key_head, H, d, K, b_dq * scale)
+    store_tokens(dk, tokens, T, i_key_head, H, d, K, b_dk)

@@ -8,10 +8,16 @@ import triton.language as tl
 
 from ..tile_math import dot
 from .sequences import locate_chunk
-from .tiles import load_columns, load_rows, load_tokens, store_rows
+from .tiles import load_block, load_tokens, store_block, store_tokens
 
 
-@triton.jit(do_not_specialize=["N", "T", "BT"])
+@triton.jit
+def mirrored(x: tl.tensor, c: tl.tensor):
+    """The lower triangle of x on both sides of the diagonal."""
+    return tl.where(c[None, :] <= c[:, None], x, tl.trans(x))
+
+
+@triton.jit(do_not_specialize=["N", "T"])
 def grad_values_kernel(
     v: tl.tuple,
     do: tl.tuple,
@@ -28,7 +34,6 @@ def grad_values_kernel(
     table: tl.tensor,
     N: tl.tensor,
     T: tl.tensor,
-    BT: tl.tensor,
     HV: tl.tensor,
     V: tl.constexpr,
     C: tl.constexpr,
@@ -37,31 +42,30 @@ def grad_values_kernel(
     PRECISION: tl.constexpr,
 ):
     DTYPE: tl.constexpr = D.dtype.element_ty
-    pid = tl.program_id(0).to(tl.int64)
-    i_head = pid % HV
-    i_batch, t, m_t = locate_chunk(pid // HV, table, N, T, C)
-    rows = i_head * BT + i_batch * T + t
+    i_block = tl.program_id(0).to(tl.int64)
+    i_head = i_block % HV
+    tokens = locate_chunk(i_block // HV, table, N, T, C)
     c = tl.arange(0, C)
-    beta = tl.load(scalars + rows * 3, mask=m_t, other=0.0)
-    inverse_t = load_columns(inverse, rows, m_t, c, C)
+    beta = tl.load(scalars + i_block * 3 * C + c)
+    inverse_t = tl.trans(load_block(inverse, i_block, c, C, c, C))
 
     b_dAqk = tl.zeros([C, C], tl.float32)
     minus_dM = tl.zeros([C, C], tl.float32)
     dbeta = tl.zeros([C], tl.float32)
     for first in range(0, V, BV):
         d = first + tl.arange(0, BV)
-        b_dR = dot(inverse_t, load_rows(dD, rows, m_t, d, V), None, PRECISION)
-        store_rows(dR, rows, m_t, d, V, b_dR)
-        store_rows(dv, (i_batch * T + t) * HV + i_head, m_t, d, V, b_dR * beta[:, None])
+        b_dR = dot(inverse_t, load_block(dD, i_block, c, C, d, V), None, PRECISION)
+        store_block(dR, i_block, c, C, d, V, b_dR)
+        store_tokens(dv, tokens, T, i_head, HV, d, V, b_dR * beta[:, None])
         # The three terms of dbeta cancel on repeated keys, so all must see dR rounded alike.
         rounded = b_dR.to(DTYPE)
-        dbeta += tl.sum(rounded.to(tl.float32) * load_tokens(v, i_batch, t, m_t, i_head, d, V).to(tl.float32), 1)
-        D_t = load_columns(D, rows, m_t, d, V)
-        b_dAqk = dot(load_tokens(do, i_batch, t, m_t, i_head, d, V), D_t, b_dAqk, PRECISION)
+        dbeta += tl.sum(rounded.to(tl.float32) * load_tokens(v, tokens, i_head, d, V).to(tl.float32), 1)
+        D_t = tl.trans(load_block(D, i_block, c, C, d, V))
+        b_dAqk = dot(load_tokens(do, tokens, i_head, d, V), D_t, b_dAqk, PRECISION)
         minus_dM = dot(rounded, D_t, minus_dM, PRECISION)
 
-    dM = tl.where(c[None, :] < c[:, None], -minus_dM, 0.0)
-    dbeta += tl.sum(dM * load_rows(Akk, rows, m_t, c, C), 1)
-    tl.store(dbeta_parts + rows * PARTS + PARTS - 1, dbeta, mask=m_t)
-    store_rows(dAqk, rows, m_t, c, C, tl.where(c[None, :] <= c[:, None], b_dAqk, 0.0))
-    store_rows(dAkk, rows, m_t, c, C, dM * beta[:, None])
+    dM = -minus_dM  # Only what lies below the diagonal counts: Akk is zero elsewhere.
+    dbeta += tl.sum(dM * load_block(Akk, i_block, c, C, c, C), 1)
+    tl.store(dbeta_parts + (i_block * PARTS + PARTS - 1) * C + c, dbeta)
+    store_block(dAqk, i_block, c, C, c, C, mirrored(b_dAqk.to(DTYPE), c))
+    store_block(dAkk, i_block, c, C, c, C, mirrored((dM * beta[:, None]).to(DTYPE), c))

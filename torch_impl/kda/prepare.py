@@ -1,4 +1,4 @@
-"""The part of the chunkwise form that needs no state, for all chunks in parallel: gate, scores, solve, W and U."""
+"""The part of the chunkwise form that needs no state: after decays.py, the scores, the solve, W and U."""
 
 from typing import NamedTuple
 
@@ -7,18 +7,20 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from ..launch import MMA_SYNC, dot_precision, strided, tile_for
+from ..launch import ceil_div, dot_precision, strided, tile_for
 from ..tile_math import dot
-from .gate import inverse_norm, log_decay, write_strength
+from .decays import decays_kernel, load_factors
 from .problem import Problem
+from .scores import add_scores
 from .sequences import Chunks, locate_chunk
 from .solve import invert
-from .spans import decay_over, parts_at, split_gate, to_middle
-from .tiles import load_rows, load_scalars, load_tokens, store_rows
+from .spans import SLICE, load_gates, load_halvings, row_numbers
+from .tiles import load_block, load_tokens, store_block
+from .tilings import tiling
 
 
 class Prepared(NamedTuple):
-    """Rows [HV, B * T, ...] in the working dtype, unless noted. G is the running sum of the gate within a chunk."""
+    """Blocks [chunks, HV, C, ...] in the working dtype, unless noted. G is the gate's running sum in a chunk."""
 
     q_in: Tensor  # scale * q * exp(G)
     k_in: Tensor  # beta * k * exp(G); W overwrites it, except in a trace
@@ -27,7 +29,9 @@ class Prepared(NamedTuple):
     U: Tensor
     Aqk: Tensor
     decay: Tensor  # exp(G_C): fp32 [chunks, HV, K]
-    scalars: Tensor  # fp32 [..., 3]: beta, and the factors that scale q and k
+    scalars: Tensor  # fp32 [chunks, HV, 3, C]: beta, and the factors that scale q and k
+    gates: tuple[Tensor, Tensor]  # fp16: see `split_gate`. bf16 needs the first only, and has it twice.
+    halvings: Tensor  # int32 [chunks, HV, slices]: see spans.py
     Akk: Tensor  # fp32, before its rows are scaled by beta; empty in a plain forward
     inverse: Tensor  # empty in a plain forward
     g: Tensor  # the log decay in fp32; empty except in a trace
@@ -37,123 +41,91 @@ class Prepared(NamedTuple):
 FOR_FORWARD, FOR_BACKWARD, FOR_TRACE = 0, 1, 2
 
 
-@triton.jit(do_not_specialize=["N", "T", "BT", "keep"])
+@triton.jit(do_not_specialize=["N", "T", "keep"])
 def prepare_kernel(
     q: tl.tuple,
     k: tl.tuple,
     v: tl.tuple,
-    beta: tl.tuple,
-    g: tl.tuple,
-    A_log: tl.tensor,
-    dt_bias: tl.tensor,
-    lower_bound: tl.tensor,
     out: tl.tuple,
-    table: tl.tensor,
-    scale: tl.tensor,
     keep: tl.tensor,
+    table: tl.tensor,
     N: tl.tensor,
     T: tl.tensor,
-    BT: tl.tensor,
     HV: tl.tensor,
     GROUP: tl.constexpr,
     K: tl.constexpr,
     V: tl.constexpr,
     C: tl.constexpr,
     LEVELS: tl.constexpr,
-    ALL_K: tl.constexpr,
     BK: tl.constexpr,
-    BV: tl.constexpr,
-    L2NORM: tl.constexpr,
-    GATE: tl.constexpr,
-    BETA_MAX: tl.constexpr,
+    OPERANDS: tl.constexpr,
     PRECISION: tl.constexpr,
 ):
     DTYPE: tl.constexpr = out.W.dtype.element_ty
-    pid = tl.program_id(0).to(tl.int64)
-    i_chunk, i_head = pid // HV, pid % HV
-    i_key_head = i_head // GROUP
-    i_batch, t, m_t = locate_chunk(i_chunk, table, N, T, C)
-    rows = i_head * BT + i_batch * T + t
-    c = tl.arange(0, C)
-    i, j = c[:, None], c[None, :]
-
-    b_beta, _slope = write_strength(load_scalars(beta, i_batch, t, m_t, i_head), BETA_MAX)
-    q_factor = tl.full([C], scale, tl.float32)
-    k_factor = tl.full([C], 1.0, tl.float32)
-    if L2NORM:
-        q_factor *= inverse_norm(load_tokens(q, i_batch, t, m_t, i_key_head, tl.arange(0, ALL_K), K), 1)
-        k_factor *= inverse_norm(load_tokens(k, i_batch, t, m_t, i_key_head, tl.arange(0, ALL_K), K), 1)
-    tl.store(out.scalars + rows * 3, b_beta, mask=m_t)
-    tl.store(out.scalars + rows * 3 + 1, q_factor, mask=m_t)
-    tl.store(out.scalars + rows * 3 + 2, k_factor, mask=m_t)
+    i_block = tl.program_id(0).to(tl.int64)
+    i_head = i_block % HV
+    tokens = locate_chunk(i_block // HV, table, N, T, C)
+    beta, q_factor, k_factor = load_factors(out.scalars, i_block, C)
+    c, i = tl.arange(0, C), row_numbers(C, C)
 
     Aqk = tl.zeros([C, C], tl.float32)
     Akk = tl.zeros([C, C], tl.float32)
     for first in range(0, K, BK):
         d = first + tl.arange(0, BK)
-        b_q = load_tokens(q, i_batch, t, m_t, i_key_head, d, K) * q_factor[:, None]
-        b_k = load_tokens(k, i_batch, t, m_t, i_key_head, d, K) * k_factor[:, None]
-        raw = load_tokens(g, i_batch, t, m_t, i_head, d, K)
-        b_g, _by_raw, _by_A_log = log_decay(raw, A_log, dt_bias, lower_bound, i_head, d, K, GATE)
-        b_g = tl.where(m_t[:, None], b_g, 0.0)  # Rows past the end must not decay the state.
-        if keep > 1:
-            store_rows(out.g, rows, m_t, d, K, b_g)
-        tl.store(out.decay + pid * K + d, tl.exp(tl.sum(b_g, 0)), mask=d < K)
-
-        high, low = split_gate(b_g)
-        since_start = decay_over(j <= i, high, low, DTYPE)
-        store_rows(out.q_in, rows, m_t, d, K, b_q * since_start)
-        store_rows(out.k_in, rows, m_t, d, K, b_k * since_start * b_beta[:, None])
-        store_rows(out.k_out, rows, m_t, d, K, b_k * decay_over(j > i, high, low, DTYPE))
-
-        Aqk += tl.where(i == j, tl.sum(b_q * b_k, 1)[:, None], 0.0)
-        for level in range(LEVELS):
-            decay = decay_over(to_middle(i, j, level), high, low, DTYPE)
-            q_mid, k_mid = (b_q * decay).to(DTYPE), (b_k * decay).to(DTYPE)
-            pairs = parts_at(i, j, level)
-            Aqk += tl.where(pairs, dot(q_mid, tl.trans(k_mid), None, PRECISION), 0.0)
-            Akk += tl.where(pairs, dot(k_mid, tl.trans(k_mid), None, PRECISION), 0.0)
-
-    store_rows(out.Aqk, rows, m_t, c, C, tl.where(j <= i, Aqk, 0.0))
-    Akk = tl.where(j < i, Akk, 0.0)
+        gates, halvings = load_gates(out.gates, i_block, d, K, C), load_halvings(out.halvings, i_block, first, K)
+        b_q, b_k = load_tokens(q, tokens, i_head // GROUP, d, K), load_tokens(k, tokens, i_head // GROUP, d, K)
+        Aqk, Akk = add_scores(Aqk, Akk, b_q, b_k, gates, halvings, i, C, DTYPE, PRECISION)
+    Aqk = tl.where(c[None, :] <= i, Aqk * q_factor[:, None] * k_factor[None, :], 0.0)
+    Akk = tl.where(c[None, :] < i, Akk * k_factor[:, None] * k_factor[None, :], 0.0)
+    store_block(out.Aqk, i_block, c, C, c, C, Aqk)
     if keep > 0:
-        store_rows(out.Akk, rows, m_t, c, C, Akk)
-    inverse = invert(Akk * b_beta[:, None], C, LEVELS, PRECISION).to(DTYPE)
-    if keep > 0:
-        store_rows(out.inverse, rows, m_t, c, C, inverse)
+        store_block(out.Akk, i_block, c, C, c, C, Akk)
 
-    tl.debug_barrier()  # Other threads stored the k_in that this one reads.
-    for first in range(0, K, BK):
-        d = first + tl.arange(0, BK)
-        store_rows(out.W, rows, m_t, d, K, dot(inverse, load_rows(out.k_in, rows, m_t, d, K), None, PRECISION))
-    for first in range(0, V, BV):
-        d = first + tl.arange(0, BV)
-        b_v = (load_tokens(v, i_batch, t, m_t, i_head, d, V) * b_beta[:, None]).to(DTYPE)
-        store_rows(out.U, rows, m_t, d, V, dot(inverse, b_v, None, PRECISION))
+    # The next slices arrive during the solve, or the products before them. Products wider than C would change layout.
+    k_in, b_v = load_block(out.k_in, i_block, c, C, c, K), load_tokens(v, tokens, i_head, c, V)
+    inverse = invert(Akk * beta[:, None], C, LEVELS, OPERANDS, PRECISION).to(DTYPE)
+    if keep > 0:
+        store_block(out.inverse, i_block, c, C, c, C, inverse)
+    for first in range(0, K if K > V else V, C):
+        W = dot(inverse, k_in, None, PRECISION)
+        U = dot(inverse, (b_v * beta[:, None]).to(DTYPE), None, PRECISION)
+        following = first + C + c
+        k_in, b_v = load_block(out.k_in, i_block, c, C, following, K), load_tokens(v, tokens, i_head, following, V)
+        store_block(out.W, i_block, c, C, first + c, K, W)
+        store_block(out.U, i_block, c, C, first + c, V, U)
 
 
 def prepare(p: Problem, chunks: Chunks, keep: int) -> Prepared:
-    B, T, H, HV, K, V = p.sizes
+    _, T, H, HV, K, V = p.sizes
     C, single = chunks.size, torch.float32
-    W = p.scratch(K)
+    W, high = p.scratch(chunks, K), p.scratch(chunks, K, torch.float16)
     out = Prepared(
-        q_in=p.scratch(K),
-        k_in=p.scratch(K) if keep == FOR_TRACE else W,
-        k_out=p.scratch(K),
+        q_in=p.scratch(chunks, K),
+        k_in=p.scratch(chunks, K) if keep == FOR_TRACE else W,
+        k_out=p.scratch(chunks, K),
         W=W,
-        U=p.scratch(V),
-        Aqk=p.scratch(C),
+        U=p.scratch(chunks, V),
+        Aqk=p.scratch(chunks, C),
         decay=p.q.new_empty((chunks.slots, HV, K), dtype=single),
-        scalars=p.scratch(3, single),
-        Akk=p.scratch(C if keep >= FOR_BACKWARD else 0, single),
-        inverse=p.scratch(C if keep >= FOR_BACKWARD else 0),
-        g=p.scratch(K if keep == FOR_TRACE else 0, single),
+        scalars=p.q.new_empty((chunks.slots, HV, 3, C), dtype=single),
+        gates=(high, high if p.q.dtype == torch.bfloat16 else torch.empty_like(high)),
+        halvings=p.q.new_empty((chunks.slots, HV, ceil_div(K, SLICE.value)), dtype=torch.int32),
+        Akk=p.scratch(chunks, C if keep >= FOR_BACKWARD else 0, single),
+        inverse=p.scratch(chunks, C if keep >= FOR_BACKWARD else 0),
+        g=p.scratch(chunks, K if keep == FOR_TRACE else 0, single),
     )
+    tiles, where = tiling(p), (chunks.table, chunks.sequences, T, HV)
+    shared = {"GROUP": HV // H, "K": K, "C": C, "LEVELS": C.bit_length() - 1}
+    decays_kernel[(out.halvings.numel(),)](
+        strided(p.q), strided(p.k), strided(p.beta), *p.gate_arguments, out, p.scale, int(keep == FOR_TRACE), *where,
+        ALL_K=tile_for(K), BK=tile_for(K, SLICE.value), L2NORM=p.l2norm, GATE=p.gate, BETA_MAX=p.beta_max,
+        **shared, **tiles.decays.options,
+    )  # fmt: skip
+    # The solve can use fp16, which is as fine as tf32 and twice as fast, where the options keep its entries below 2.
+    in_fp16 = p.q.dtype == torch.bfloat16 and p.l2norm and p.beta_max > 0 and p.gate != "given"
     prepare_kernel[(chunks.slots * HV,)](
-        strided(p.q), strided(p.k), strided(p.v), strided(p.beta), *p.gate_arguments, out, chunks.table,
-        p.scale, keep, chunks.sequences, T, B * T, HV,
-        GROUP=HV // H, K=K, V=V, C=C, LEVELS=C.bit_length() - 1, ALL_K=tile_for(K), BK=tile_for(K, 32),
-        BV=tile_for(V, 64), L2NORM=p.l2norm, GATE=p.gate, BETA_MAX=p.beta_max, PRECISION=dot_precision(p.q.dtype),
-        num_warps=4, num_stages=1, **MMA_SYNC,
+        strided(p.q), strided(p.k), strided(p.v), out, keep, *where,
+        V=V, BK=tile_for(K, tiles.prepare.keys), OPERANDS=tl.float16 if in_fp16 else tl.float32,
+        PRECISION=dot_precision(p.q.dtype), **shared, **tiles.prepare.options,
     )  # fmt: skip
     return out

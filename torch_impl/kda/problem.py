@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from ..launch import strided, tile_for
-from .sequences import token_output
+from .sequences import Chunks, token_output
 
 
 class Problem(NamedTuple):
@@ -61,7 +61,6 @@ class Problem(NamedTuple):
         """Room for a dense per-token result with the shape and dtype of x."""
         return token_output(tuple(x.shape), x.dtype, x.device, self.cu_seqlens is not None)
 
-    def scratch(self, width: int, dtype: torch.dtype | None = None) -> Tensor:
-        """Rows [HV, B * T, width]: a chunk of one head is one contiguous block."""
-        B, T, _, HV, _, _ = self.sizes
-        return self.q.new_empty((HV, B * T, width), dtype=dtype)
+    def scratch(self, chunks: Chunks, width: int, dtype: torch.dtype | None = None) -> Tensor:
+        """Blocks [chunks, HV, C, width]."""
+        return self.q.new_empty((chunks.slots, self.v.shape[2], chunks.size, width), dtype=dtype)

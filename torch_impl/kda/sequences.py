@@ -66,6 +66,18 @@ def plan_chunks(batch: int, tokens: int, size: int, cu_seqlens: Tensor | None) -
     return Chunks(size, sequences, slots, torch.cat([bounds, first, owner]))
 
 
+def by_token(blocks: Tensor, chunks: Chunks, batch: int, tokens: int) -> Tensor:
+    """Blocks [chunks, HV, C, ...] as [B, T, HV, ...], with zeros after the last packed sequence."""
+    rows = blocks.movedim(2, 1).flatten(0, 1)
+    if chunks.table is None:
+        return rows.unflatten(0, (batch, ceil_div(tokens, chunks.size) * chunks.size))[:, :tokens].clone()
+    bounds, first = chunks.table[: 2 * chunks.sequences + 2].view(2, -1).tolist()
+    out = rows.new_zeros((1, tokens, *rows.shape[1:]))
+    for (start, end), chunk in zip(itertools.pairwise(bounds), first, strict=False):
+        out[0, start:end] = rows[chunk * chunks.size :][: end - start]
+    return out
+
+
 def token_output(shape: tuple[int, ...], dtype: torch.dtype, device: torch.device, packed: bool) -> Tensor:
     """Room for a per-token result. No program writes the tokens after the last packed sequence: they are zero."""
     return (torch.zeros if packed else torch.empty)(shape, dtype=dtype, device=device)
@@ -98,8 +110,14 @@ def sequence_of(i_chunk: tl.tensor, table: tl.tensor, N: tl.tensor, T: tl.tensor
 
 
 @triton.jit
+def chunk_of(i_batch: tl.tensor, start: tl.tensor, length: tl.tensor, n: tl.tensor, C: tl.constexpr):
+    """The tokens of a sequence's chunk n, as `locate_chunk` gives them."""
+    before = tl.cast(n, tl.int64) * C
+    return i_batch, start + before, tl.arange(0, C) < tl.minimum(length - before, C).to(tl.int32)
+
+
+@triton.jit
 def locate_chunk(i_chunk: tl.tensor, table: tl.tensor, N: tl.tensor, T: tl.tensor, C: tl.constexpr):
-    """A chunk's batch row, its tokens [C] and their mask, which is all false in an unused slot. i_chunk is int64."""
+    """A chunk's tokens: (batch row, first token, mask [C]). An unused slot has none. i_chunk is int64."""
     i_batch, start, length, first = locate_sequence(sequence_of(i_chunk, table, N, T, C), table, N, T, C)
-    offset = (i_chunk - first) * C + tl.arange(0, C)
-    return i_batch, start + offset, offset < length
+    return chunk_of(i_batch, start, length, i_chunk - first, C)

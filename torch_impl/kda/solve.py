@@ -10,22 +10,24 @@ from ..launch import MMA_SYNC, dot_precision, on_device_of, strided
 from ..no_backward import refuse_backward
 from ..tile_math import dot
 from .sequences import check_bounds, check_packing, locate_chunk, plan_chunks, token_output
-from .spans import parts_at
-from .tiles import load_tokens, store_rows
+from .spans import other_half
+from .tiles import load_tokens, store_tokens
 
 
 @triton.jit
-def invert(A: tl.tensor, C: tl.constexpr, LEVELS: tl.constexpr, PRECISION: tl.constexpr):
-    """(I + A)^-1 for a strictly lower fp32 tile [C, C].
+def invert(A: tl.tensor, C: tl.constexpr, LEVELS: tl.constexpr, OPERANDS: tl.constexpr, PRECISION: tl.constexpr):
+    """(I + A)^-1 for a strictly lower fp32 tile [C, C], by products in the dtype OPERANDS.
 
     With the diagonal blocks X and Y inverted, the block below them is -Y^-1 A X^-1. Each level does that for all pairs
     of blocks at once. No power of A is formed: on correlated keys those grow huge and then have to cancel.
     """
     i, j = tl.arange(0, C)[:, None], tl.arange(0, C)[None, :]
-    inverse = tl.where(i == j, 1.0, tl.where(parts_at(i, j, 0), -A, 0.0))
+    inverse = tl.where(i == j, 1.0, tl.where(j == (i ^ 1), -A, 0.0))
+    minus_A = (-A).to(OPERANDS)
     for level in range(1, LEVELS):
-        below = dot(tl.where(parts_at(i, j, level), A, 0.0), inverse, None, PRECISION)
-        inverse -= dot(inverse, below, None, PRECISION)
+        blocks = inverse.to(OPERANDS)
+        below = other_half(i, 1 << level, C) * dot(blocks, minus_A, None, PRECISION)
+        inverse = dot(below.to(OPERANDS), blocks, inverse, PRECISION)
     return inverse
 
 
@@ -43,10 +45,10 @@ def solve_kernel(
 ):
     pid = tl.program_id(0).to(tl.int64)
     i_head = pid % H
-    i_batch, t, m_t = locate_chunk(pid // H, table, N, T, C)
+    tokens = locate_chunk(pid // H, table, N, T, C)
     i = tl.arange(0, C)
-    b_A = tl.where(i[None, :] < i[:, None], load_tokens(A, i_batch, t, m_t, i_head, i, C).to(tl.float32), 0.0)
-    store_rows(out, (i_batch * T + t) * H + i_head, m_t, i, C, invert(b_A, C, LEVELS, PRECISION))
+    b_A = tl.where(i[None, :] < i[:, None], load_tokens(A, tokens, i_head, i, C).to(tl.float32), 0.0)
+    store_tokens(out, tokens, T, i_head, H, i, C, invert(b_A, C, LEVELS, tl.float32, PRECISION))
 
 
 @torch.library.custom_op("kerntwin::solve_tril", mutates_args=())

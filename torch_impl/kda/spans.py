@@ -1,64 +1,139 @@
 """Decays between the tokens of a chunk, as matmuls that are safe for any gate.
 
 The score of tokens i > j needs exp(G_i - G_j) in every channel. Splitting that into exp(G_i) exp(-G_j) overflows under
-strong decay. So halve the chunk again and again: at the level where i and j part, i lies in the upper half of a block
-and j in the lower half, and the decay splits at the block's middle into two factors that are both at most 1. One
-matmul then serves all pairs of a level, and log2(C) levels serve the chunk.
+strong decay. So the chunk is halved until it is safe:
 
-Each exponent is summed directly from the gates in its span, by a product with a 0/1 matrix, never as a difference of
-running sums. Nothing cancels, and the transposed matrix gives the gate's gradient without cancellation too.
+- Where i lies in the upper half of a block and j in the lower, the decay splits at the block's middle into two factors
+  that are both at most 1. One matmul serves those pairs, for all blocks of one size.
+- Once no half of a block decays by more than a safe amount, factors above 1 do no harm, and one last matmul serves
+  all the pairs that are left. Blocks of one token always qualify.
+
+A mild gate thus takes one step, a gate bounded at -5 at most three in bf16, and the steepest log2(C) + 1. Each exponent
+is summed directly from the gates in its span, by a product with a 0/1 matrix, never as a difference of running sums.
 """
 
 import triton
 import triton.language as tl
 
-from ..tile_math import dot
+from .tiles import load_block, store_block
 
-# The gates enter the tensor cores as fp16. They are scaled to use its range, and cut off where exp is zero in fp32.
-_UNIT = tl.constexpr(256.0)
 _LOG2_E = tl.constexpr(1.4426950408889634)
-_FLOOR = tl.constexpr(-170.0)
+_FLOOR = tl.constexpr(-170.0)  # exp is zero there in fp32, and the gate still fits fp16
+SLICE = tl.constexpr(64)  # channels that share their count of halvings; a kernel's own slices must divide it
+_LOW_UNIT = tl.constexpr(2048.0)  # keeps the low part of a gate out of fp16's subnormals
 
 
 @triton.jit
-def parts_at(i: tl.tensor, j: tl.tensor, level: tl.tensor):
-    """Whether tokens i and j lie in the two halves of one block of 2^(level+1)."""
-    return ((i ^ j) >> level) == 1
+def row_numbers(C: tl.constexpr, WIDTH: tl.constexpr):
+    """tl.arange(0, C)[:, None], from a chain of products that ends in [C, WIDTH].
+
+    Triton then builds what derives from it in the register layout of such chains, where it would otherwise send every
+    mask through shared memory, two bytes at a time.
+    """
+    rows = tl.broadcast_to(tl.arange(0, C)[:, None], [C, 16]).to(tl.float16)
+    rows = tl.dot(rows, tl.full([16, 16], 1 / 16, tl.float16)).to(tl.float16)
+    return tl.max(tl.dot(rows, tl.full([16, WIDTH], 1 / 16, tl.float16)), 1).to(tl.int32)[:, None]
 
 
 @triton.jit
-def to_middle(i: tl.tensor, t: tl.tensor, level: tl.tensor):
-    """Whether the gate of token t acts between token i and the middle of i's block of 2^(level+1)."""
-    upper = ((i >> level) & 1) == 1
-    return (((i ^ t) >> level) == 0) & (upper == (t <= i))
+def columns(first: tl.tensor, count: tl.tensor, C: tl.constexpr):
+    """fp32 [C, C]: 1 in `count` columns from `first` on, and 0 elsewhere. Either may differ by row.
+
+    This is two instructions an entry. Comparisons take five, once LLVM has packed their results into bits.
+    """
+    radius = (count + 1) * 0.5
+    return tl.clamp(radius - tl.abs(tl.arange(0, C).to(tl.float32)[None, :] - (first + radius - 1.0)), 0.0, 1.0)
+
+
+@triton.jit
+def up_to(last: tl.tensor, C: tl.constexpr):
+    return tl.clamp((last + 1).to(tl.float32) - tl.arange(0, C).to(tl.float32)[None, :], 0.0, 1.0)
+
+
+@triton.jit
+def from_on(first: tl.tensor, C: tl.constexpr):
+    return tl.clamp(tl.arange(0, C).to(tl.float32)[None, :] - (first - 1).to(tl.float32), 0.0, 1.0)
+
+
+@triton.jit
+def other_half(i: tl.tensor, half: tl.tensor, C: tl.constexpr):
+    """The tokens in the other half of i's block of 2 * half."""
+    return columns((i & -half) ^ half, half, C)
 
 
 @triton.jit
 def split_gate(g: tl.tensor):
-    """g [C, channels] as two fp16 tiles whose sum keeps 22 bits."""
-    scaled = tl.where(g < _FLOOR, _FLOOR, g) * (_LOG2_E * _UNIT)  # tl.maximum would swallow a NaN.
+    """g [C, channels], to base 2, as two fp16 tiles that together keep 22 bits."""
+    scaled = tl.maximum(g, _FLOOR, tl.PropagateNan.ALL) * _LOG2_E
     high = scaled.to(tl.float16)
-    return high, (scaled - high.to(tl.float32)).to(tl.float16)
+    return high, ((scaled - high.to(tl.float32)) * _LOW_UNIT).to(tl.float16)
 
 
 @triton.jit
-def decay_over(span: tl.tensor, high: tl.tensor, low: tl.tensor, DTYPE: tl.constexpr):
-    """exp of the sum of the gates that each row of span [C, C] selects."""
-    ones = tl.where(span, 1.0, 0.0).to(tl.float16)
-    exponent = tl.dot(ones, high)
+def store_gates(
+    p: tl.tuple,
+    i_block: tl.tensor,
+    d: tl.tensor,
+    gates: tl.tuple,
+    K: tl.constexpr,
+    C: tl.constexpr,
+    DTYPE: tl.constexpr,
+):
+    store_block(p[0], i_block, tl.arange(0, C), C, d, K, gates[0])
+    if DTYPE != tl.bfloat16:
+        store_block(p[1], i_block, tl.arange(0, C), C, d, K, gates[1])
+
+
+@triton.jit
+def load_gates(p: tl.tuple, i_block: tl.tensor, d: tl.tensor, K: tl.constexpr, C: tl.constexpr):
+    return load_block(p[0], i_block, tl.arange(0, C), C, d, K), load_block(p[1], i_block, tl.arange(0, C), C, d, K)
+
+
+@triton.jit
+def summed(span: tl.tensor, gates: tl.tuple, DTYPE: tl.constexpr):
+    """log2 of the decay over the gates that each row of span [C, C] selects."""
+    ones = span.to(tl.float16)
+    exponent = tl.dot(ones, gates[0])
     if DTYPE != tl.bfloat16:  # The high part alone errs by 2^-11 of the exponent, which bf16 cannot see.
-        exponent = tl.dot(ones, low, exponent)
-    return tl.exp2(exponent * (1.0 / _UNIT))
+        exponent += tl.dot(ones, gates[1]) * (1 / _LOW_UNIT)
+    return exponent
 
 
 @triton.jit
-def add_to_gates(span_t: tl.tensor, d_exponent: tl.tensor, dg: tl.tensor, DTYPE: tl.constexpr, PRECISION: tl.constexpr):
-    """The adjoint of the sum in `decay_over`: dg + span^T @ d_exponent."""
-    ones = tl.where(span_t, 1.0, 0.0)
-    if DTYPE == tl.bfloat16:
-        dg = tl.dot(ones.to(DTYPE), d_exponent.to(DTYPE), dg)
-    elif DTYPE == tl.float16:  # Under strong decay these terms are below fp16's range; tf32 has its precision.
-        dg = dot(ones, d_exponent, dg, "tf32")
-    else:
-        dg = dot(ones, d_exponent, dg, PRECISION)
-    return dg
+def since_start(i: tl.tensor, gates: tl.tuple, C: tl.constexpr, DTYPE: tl.constexpr):
+    """exp(G_i)."""
+    return tl.exp2(summed(up_to(i, C), gates, DTYPE))
+
+
+@triton.jit
+def until_end(i: tl.tensor, gates: tl.tuple, C: tl.constexpr, DTYPE: tl.constexpr):
+    """exp(G_C - G_i)."""
+    return tl.exp2(summed(from_on(i + 1, C), gates, DTYPE))
+
+
+@triton.jit
+def to_middle(i: tl.tensor, size: tl.tensor, gates: tl.tuple, C: tl.constexpr, DTYPE: tl.constexpr):
+    """log2 of the decay between token i and the middle of its block: the last token of the lower half."""
+    middle = (i & -size) + ((size - 1) >> 1)
+    return summed(columns(tl.minimum(i, middle) + 1, tl.abs(i - middle), C), gates, DTYPE)
+
+
+@triton.jit
+def halvings_needed(i: tl.tensor, gates: tl.tuple, C: tl.constexpr, LEVELS: tl.constexpr, DTYPE: tl.constexpr):
+    """How often to halve the chunk, so that no half of a block decays by more than 2^reach in any channel.
+
+    fp16 has no range to spare, and fp32 would see the rounding of a large exponent.
+    """
+    reach: tl.constexpr = 60.0 if DTYPE == tl.bfloat16 else 2.0 if DTYPE == tl.float32 else 0.0
+    depth = tl.zeros_like(i)  # Row i sums node i of a binary heap: rows 2 and 3 the halves, 4 to 7 the quarters, ...
+    for level in tl.static_range(1, LEVELS):
+        depth += (i >= (1 << level)).to(tl.int32)
+    length = C >> depth
+    steepest = tl.max(tl.abs(tl.dot(columns(i * length - C, length, C).to(tl.float16), gates[0])), 1, keep_dims=True)
+    # Single tokens have no row, so a steep pair leads straight to blocks of one.
+    return tl.max(tl.max(tl.where(steepest > reach, tl.where(length == 2, LEVELS, depth), 0), 1), 0)
+
+
+@triton.jit
+def load_halvings(p: tl.tensor, i_block: tl.tensor, channel: tl.tensor, K: tl.constexpr):
+    return tl.load(p + i_block * tl.cdiv(K, SLICE) + channel // SLICE)

@@ -1,0 +1,51 @@
+"""The launch configs of the chunkwise kernels. They are fixed, so nothing is tuned at run time."""
+
+from typing import Any, NamedTuple
+
+import torch
+
+from ..launch import MMA_SYNC
+from .problem import Problem
+
+
+class Tile(NamedTuple):
+    keys: int = 0  # channels of K in one step, for a kernel that takes them in slices
+    values: int = 0  # likewise of V
+    warps: int = 4
+    stages: int = 1
+    hopper: bool = False  # use wgmma and bulk tensor copies where the card has them; see MMA_SYNC for why most do not
+    registers: int | None = None  # a cap that lets more programs share a multiprocessor
+
+    @property
+    def options(self) -> dict[str, Any]:
+        cap = {"maxnreg": self.registers} if self.registers and not torch.version.hip else {}
+        return {"num_warps": self.warps, "num_stages": self.stages, **cap, **({} if self.hopper else MMA_SYNC)}
+
+
+class Tiling(NamedTuple):
+    decays: Tile
+    prepare: Tile
+    scans: tuple[Tile, Tile]  # while narrow slices of V leave a multiprocessor for each program, and beyond that
+    grad_values: Tile
+    grad_keys: Tile
+
+
+# For the heads of real models: bf16, with K = V = 128. Each is within 3% of the fastest of those timed on an H200.
+TUNED = Tiling(
+    decays=Tile(registers=128),
+    prepare=Tile(keys=64),
+    scans=(Tile(values=32, stages=3, hopper=True), Tile(values=128, warps=8, stages=2, hopper=True)),
+    grad_values=Tile(values=128),
+    grad_keys=Tile(keys=32, values=64, stages=2),
+)
+GENERAL = Tiling(
+    decays=Tile(),
+    prepare=Tile(keys=32),
+    scans=(Tile(values=32, stages=3), Tile(values=64, stages=3)),
+    grad_values=Tile(values=64),
+    grad_keys=Tile(keys=32, values=64),
+)
+
+
+def tiling(p: Problem) -> Tiling:
+    return TUNED if (p.q.dtype, *p.sizes[4:]) == (torch.bfloat16, 128, 128) else GENERAL
