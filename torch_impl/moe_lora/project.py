@@ -1,4 +1,7 @@
-"""The grouped GEMMs. Each gathers its rows, and computes x A^T in the same pass over x as the base product."""
+"""The grouped GEMMs. They gather their rows, and compute x A^T in the base product's loop or in a pass before it.
+
+A projection is the views (W, A, B). Gate and up go through as one: each has half of a tile's columns and of its ranks.
+"""
 
 import triton
 import triton.language as tl
@@ -8,101 +11,111 @@ from .route import locate_tile
 
 
 @triton.jit
-def load_weight(view: tl.tuple, expert: tl.tensor, n: tl.tensor, N: tl.constexpr, d: tl.tensor, D: tl.constexpr):
-    """view[expert, n, d] as a tile [d, n], read in place through its strides, with int64 offsets."""
-    p = view[0] + expert * view[1] + n[None, :].to(tl.int64) * view[2] + d[:, None].to(tl.int64) * view[3]
-    return tl.load(p, mask=(n[None, :] < N) & (d[:, None] < D), other=0.0)
+def shared_out(place: tl.tensor, TOTAL: tl.constexpr, WAYS: tl.constexpr):
+    """For some of TOTAL places, their projections and their places within those projections' shares."""
+    return place // (TOTAL // WAYS), place % (TOTAL // WAYS)
 
 
 @triton.jit
-def add_lora(
-    base: tl.tensor,
-    low_rank: tl.tensor,
-    B: tl.tuple,
-    expert: tl.tensor,
-    n: tl.tensor,
-    scaling: tl.tensor,
-    N: tl.constexpr,
-    R: tl.constexpr,
-    ALL_R: tl.constexpr,
-    PRECISION: tl.constexpr,
+def weight_columns(
+    projections: tl.tuple, WHICH: tl.constexpr, way: tl.tensor, expert: tl.tensor, n: tl.tensor, N: tl.constexpr
 ):
-    b_B = load_weight(B, expert, n, N, tl.arange(0, ALL_R), R)
-    # In fp16 a large alpha / r could push x A^T out of range, so there it is applied after the product.
-    if b_B.dtype == tl.float16:
-        out = base + scaling * dot(low_rank.to(tl.float16), b_B, None, PRECISION)
-    else:
-        out = dot((low_rank * scaling).to(b_B.dtype), b_B, base, PRECISION)
-    return out
+    """Of W, A or B, as columns: pointers to view[expert, n, 0] in the projection that each way names, the stride of
+    its last axis, and their mask. Offsets are int64.
+    """
+    first, last, wide = projections[0][WHICH], projections[len(projections) - 1][WHICH], n.to(tl.int64)
+    p = tl.where(way == 0, first[0] + expert * first[1] + wide * first[2], last[0] + expert * last[1] + wide * last[2])
+    return p[None, :], tl.where(way == 0, first[3], last[3]).to(tl.int64)[None, :], n[None, :] < N
 
 
-@triton.jit(do_not_specialize=["keep", "slots"])
-def gate_up_kernel(
+@triton.jit
+def load_columns(weights: tl.tuple, first: tl.tensor, d: tl.tensor, m_d: tl.tensor):
+    p, step, m_n = weights
+    return tl.load(p + d[:, None] * step + first * step, mask=m_n & m_d[:, None], other=0.0)
+
+
+@triton.jit
+def products(
     x: tl.tuple,
-    gate: tl.tuple,
-    gate_A: tl.tuple,
-    gate_B: tl.tuple,
-    up: tl.tuple,
-    up_A: tl.tuple,
-    up_B: tl.tuple,
-    hidden: tl.tensor,
-    gate_out: tl.tensor,
-    up_out: tl.tensor,
-    keep: tl.tensor,
-    slots: tl.tensor,
-    order: tl.tensor,
-    bounds: tl.tensor,
-    scaling: tl.tensor,
-    E: tl.tensor,
-    N: tl.constexpr,
+    rows: tl.tensor,
+    m_rows: tl.tensor,
+    weights: tl.tuple,
+    total: tl.tensor,
+    more_weights: tl.tuple,
+    more: tl.tensor,
     D: tl.constexpr,
-    R: tl.constexpr,
-    ALL_E: tl.constexpr,
-    ALL_R: tl.constexpr,
-    BM: tl.constexpr,
-    BN: tl.constexpr,
     BD: tl.constexpr,
     PRECISION: tl.constexpr,
 ):
-    """hidden[pair] = silu(gate(x)) * up(x). `keep` is a run-time value, so a trace runs the binary that ships."""
-    expert, start, end, i_columns = locate_tile(bounds, E, (N + BN - 1) // BN, ALL_E, BM)
-    if start >= end:
-        return
-    m_rows = start + tl.arange(0, BM) < end
-    pairs = tl.load(order + start + tl.arange(0, BM), mask=m_rows, other=0)
-    p_x = x[0] + (pairs // slots).to(tl.int64)[:, None] * x[1]
-    n, r = i_columns * BN + tl.arange(0, BN), tl.arange(0, ALL_R)
-
-    b_gate, b_up = tl.zeros([BM, BN], tl.float32), tl.zeros([BM, BN], tl.float32)
-    gate_low, up_low = tl.zeros([BM, ALL_R], tl.float32), tl.zeros([BM, ALL_R], tl.float32)
+    """Add x[rows] times some weight columns to `total` and, unless they are None, times more of them to `more`."""
+    d = tl.arange(0, BD)
+    p_x = x[0] + rows.to(tl.int64) * x[1] + d[None, :].to(tl.int64) * x[2]
     for first in range(0, D, BD):
-        d = first + tl.arange(0, BD)
-        b_x = tl.load(p_x + d[None, :].to(tl.int64) * x[2], mask=m_rows[:, None] & (d[None, :] < D), other=0.0)
-        b_gate = dot(b_x, load_weight(gate, expert, n, N, d, D), b_gate, PRECISION)
-        b_up = dot(b_x, load_weight(up, expert, n, N, d, D), b_up, PRECISION)
-        gate_low = dot(b_x, load_weight(gate_A, expert, r, R, d, D), gate_low, PRECISION)
-        up_low = dot(b_x, load_weight(up_A, expert, r, R, d, D), up_low, PRECISION)
-    b_gate = add_lora(b_gate, gate_low, gate_B, expert, n, scaling, N, R, ALL_R, PRECISION)
-    b_up = add_lora(b_up, up_low, up_B, expert, n, scaling, N, R, ALL_R, PRECISION)
-
-    offsets = pairs.to(tl.int64)[:, None] * N + n[None, :]
-    mask = m_rows[:, None] & (n[None, :] < N)
-    if keep != 0:
-        tl.store(gate_out + offsets, b_gate, mask=mask)
-        tl.store(up_out + offsets, b_up, mask=mask)
-    tl.store(hidden + offsets, (b_gate * sigmoid(b_gate) * b_up).to(hidden.dtype.element_ty), mask=mask)
+        m_d = d < (BD if D % BD == 0 else D - first)
+        b_x = tl.load(p_x + tl.cast(first, tl.int64) * x[2], mask=m_rows & m_d[None, :], other=0.0)
+        total = dot(b_x, load_columns(weights, first, d, m_d), total, PRECISION)
+        if more_weights is not None:
+            more = dot(b_x, load_columns(more_weights, first, d, m_d), more, PRECISION)
+    return total, more
 
 
 @triton.jit
-def down_kernel(
-    hidden: tl.tensor,
-    down: tl.tuple,
-    down_A: tl.tuple,
-    down_B: tl.tuple,
-    out: tl.tensor,
+def add_lora(total: tl.tensor, low: tl.tensor, b_B: tl.tensor, scaling: tl.tensor, PRECISION: tl.constexpr):
+    if b_B.dtype == tl.float16:  # A large alpha / r could push x A^T out of range, so here it comes after the product.
+        total += scaling * dot(low.to(b_B.dtype), b_B, None, PRECISION)
+    else:
+        total = dot((low * scaling).to(b_B.dtype), b_B, total, PRECISION)
+    return total
+
+
+@triton.jit
+def load_ranks(B: tl.tuple, way_n: tl.tensor, way_r: tl.tensor, r: tl.tensor, R: tl.constexpr):
+    """A tile [ranks, columns] of the matrix that has each projection's B^T on its diagonal."""
+    p, step, m_n = B
+    return tl.load(p + r[:, None] * step, mask=m_n & (r[:, None] < R) & (way_r[:, None] == way_n[None, :]), other=0.0)
+
+
+@triton.jit(do_not_specialize=["pairs_per_row"])
+def low_rank_kernel(
+    x: tl.tuple,
+    projections: tl.tuple,
+    low: tl.tensor,
+    pairs_per_row: tl.tensor,
     order: tl.tensor,
     bounds: tl.tensor,
+    E: tl.tensor,
+    D: tl.constexpr,
+    R: tl.constexpr,
+    ALL_E: tl.constexpr,
+    ALL_R: tl.constexpr,
+    BM: tl.constexpr,
+    BD: tl.constexpr,
+    PRECISION: tl.constexpr,
+):
+    """low = x A^T in fp32, with its rows in the sorted order."""
+    expert, start, end, _i_columns = locate_tile(bounds, E, 1, ALL_E, BM)
+    if start >= end:
+        return
+    places = start + tl.arange(0, BM)[:, None]
+    pairs = tl.load(order + places, mask=places < end, other=0)
+    way_r, r = shared_out(tl.arange(0, ALL_R), ALL_R, len(projections))
+    A, b_low = weight_columns(projections, 1, way_r, expert, r, R), tl.zeros([BM, ALL_R], tl.float32)
+    b_low, _none = products(x, pairs // pairs_per_row, places < end, A, b_low, None, 0, D, BD, PRECISION)
+    tl.store(low + places.to(tl.int64) * ALL_R + tl.arange(0, ALL_R)[None, :], b_low, mask=places < end)
+
+
+@triton.jit(do_not_specialize=["keep", "pairs_per_row"])
+def project_kernel(
+    x: tl.tuple,
+    projections: tl.tuple,
+    low: tl.tensor,
+    out: tl.tensor,
+    trace: tl.tensor,
+    keep: tl.tensor,
     scaling: tl.tensor,
+    pairs_per_row: tl.tensor,
+    order: tl.tensor,
+    bounds: tl.tensor,
     E: tl.tensor,
     N: tl.constexpr,
     D: tl.constexpr,
@@ -114,19 +127,44 @@ def down_kernel(
     BD: tl.constexpr,
     PRECISION: tl.constexpr,
 ):
-    """out[pair] = down(hidden[pair])."""
-    expert, start, end, i_columns = locate_tile(bounds, E, (N + BN - 1) // BN, ALL_E, BM)
+    """out[pair] = down(x) for one projection, and silu(gate(x)) * up(x) for two, with x = x[pair // pairs_per_row].
+
+    With `keep`, gate and up go to trace [pairs, 2, N]. It is a run-time value, so a trace runs the binary that ships.
+    """
+    WAYS: tl.constexpr = len(projections)
+    DTYPE: tl.constexpr = out.dtype.element_ty
+    expert, start, end, i_columns = locate_tile(bounds, E, tl.cdiv(N, BN), ALL_E, BM)
     if start >= end:
         return
-    m_rows = start + tl.arange(0, BM) < end
-    pairs = tl.load(order + start + tl.arange(0, BM), mask=m_rows, other=0).to(tl.int64)[:, None]
-    n, r = i_columns * BN + tl.arange(0, BN), tl.arange(0, ALL_R)
+    places = start + tl.arange(0, BM)[:, None]
+    m_rows = places < end
+    pairs = tl.load(order + places, mask=m_rows, other=0)
+    way_n, n = shared_out(tl.arange(0, BN * WAYS), BN * WAYS, WAYS)
+    W = weight_columns(projections, 0, way_n, expert, i_columns * BN + n, N)
+    B = weight_columns(projections, 2, way_n, expert, i_columns * BN + n, N)
 
-    b_out, low = tl.zeros([BM, BN], tl.float32), tl.zeros([BM, ALL_R], tl.float32)
-    for first in range(0, D, BD):
-        d = first + tl.arange(0, BD)
-        b_hidden = tl.load(hidden + pairs * D + d[None, :], mask=m_rows[:, None] & (d[None, :] < D), other=0.0)
-        b_out = dot(b_hidden, load_weight(down, expert, n, N, d, D), b_out, PRECISION)
-        low = dot(b_hidden, load_weight(down_A, expert, r, R, d, D), low, PRECISION)
-    b_out = add_lora(b_out, low, down_B, expert, n, scaling, N, R, ALL_R, PRECISION)
-    tl.store(out + pairs * N + n[None, :], b_out.to(out.dtype.element_ty), mask=m_rows[:, None] & (n[None, :] < N))
+    total = tl.zeros([BM, BN * WAYS], tl.float32)
+    if low is None:
+        way_r, r = shared_out(tl.arange(0, ALL_R), ALL_R, WAYS)
+        A, b_low = weight_columns(projections, 1, way_r, expert, r, R), tl.zeros([BM, ALL_R], tl.float32)
+        total, b_low = products(x, pairs // pairs_per_row, m_rows, W, total, A, b_low, D, BD, PRECISION)
+        total = add_lora(total, b_low, load_ranks(B, way_n, way_r, r, R), scaling, PRECISION)
+    else:
+        for first in range(0, ALL_R, 16):
+            ranks = first + tl.arange(0, 16)
+            way_r, r = shared_out(ranks, ALL_R, WAYS)
+            b_low = tl.load(low + places.to(tl.int64) * ALL_R + ranks[None, :], mask=m_rows, other=0.0)
+            total = add_lora(total, b_low, load_ranks(B, way_n, way_r, r, R), scaling, PRECISION)
+        total, _none = products(x, pairs // pairs_per_row, m_rows, W, total, None, 0, D, BD, PRECISION)
+
+    columns = i_columns * BN + tl.arange(0, BN)[None, :]
+    rows, mask = pairs.to(tl.int64) * N, m_rows & (columns < N)
+    if WAYS == 2:
+        gate, up = tl.split(total.reshape(BM, 2, BN).permute(0, 2, 1))
+        if keep != 0:
+            tl.store(trace + 2 * rows + columns, gate, mask=mask)
+            tl.store(trace + 2 * rows + N + columns, up, mask=mask)
+        result = gate * sigmoid(gate) * up
+    else:
+        result = total
+    tl.store(out + rows + columns, result.to(DTYPE), mask=mask)

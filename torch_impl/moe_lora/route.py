@@ -40,12 +40,12 @@ def route(ids: Tensor, experts: int) -> tuple[Tensor, Tensor]:
 
 
 @triton.jit
-def locate_tile(bounds: tl.tensor, E: tl.tensor, COLUMN_TILES: tl.constexpr, ALL_E: tl.constexpr, BM: tl.constexpr):
+def locate_tile(bounds: tl.tensor, E: tl.tensor, column_tiles: tl.tensor, ALL_E: tl.constexpr, BM: tl.constexpr):
     """This program's expert, its range in the sorted pairs and its column tile. A spare program gets an empty range.
 
     An expert's programs are neighbours, so its weights come from memory once and then from L2.
     """
-    i_rows, i_columns = tl.program_id(0) // COLUMN_TILES, tl.program_id(0) % COLUMN_TILES
+    i_rows, i_columns = tl.program_id(0) // column_tiles, tl.program_id(0) % column_tiles
     e = tl.arange(0, ALL_E)
     starts = tl.load(bounds + 2 * e, mask=e < E, other=0)
     ends = tl.load(bounds + 2 * e + 1, mask=e < E, other=0)
