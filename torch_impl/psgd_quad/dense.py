@@ -7,7 +7,7 @@ from torch import Tensor
 
 from ..launch import ceil_div, tile_for
 from .draws import PROBE_ROWS, Key, normal
-from .elementwise import launch_blocks, locate_block
+from .elementwise import locate_tile
 from .lipschitz import step_size
 
 _TINY = tl.constexpr(2.0**-126)  # the smallest normal number of fp32 and of bf16
@@ -50,8 +50,7 @@ def probe_kernel(
     """Start the power iteration from random rows, each turned towards A's longest row and added to it."""
     i_param, index, mask = locate_probes(n, ROWS, BR, ALL_N)
     d = tl.arange(0, ALL_N)
-    longest = tl.argmax(tl.load(norms + i_param * n + d, mask=d < n, other=-1.0), 0)
-    longest = tl.minimum(longest, n - 1)  # Among NaNs, the padding can win.
+    longest = tl.argmax(tl.load(norms + i_param * n + d, mask=d < n, other=0.0), 0) % n  # Among NaNs, padding can win.
     a = tl.load(A + (i_param * n + longest) * n + d, mask=d < n, other=0.0).to(tl.float32)[None, :]
     v = normal(seed, step, tl.load(positions + i_param), stream, index)
     along = tl.sum(v * a, 1)[:, None]
@@ -96,24 +95,20 @@ def bound_kernel(
 
 
 @triton.jit
-def excess_kernel(A: tl.tensor, shares: tl.tensor, n: tl.tensor, N: tl.tensor, BLOCK: tl.constexpr):
+def excess_kernel(A: tl.tensor, shares: tl.tensor, n: tl.tensor, BN: tl.constexpr):
     """Replace the rescaled A with h (A - c I)."""
-    i_param, index = locate_block(N, BLOCK)
-    b_A = tl.load(A + i_param * N + index, mask=index < N, other=0.0).to(tl.float32) * tl.load(shares + 2 * i_param)
-    b_A -= tl.where(index % (n + 1) == 0, tl.load(shares + 2 * i_param + 1), 0.0)
-    tl.store(A + i_param * N + index, b_A.to(A.dtype.element_ty), mask=index < N)
+    i_param, i, j, mask = locate_tile(n, n, BN, BN)
+    p = A + (i_param * n + i) * n + j
+    b_A = tl.load(p, mask=mask, other=0.0).to(tl.float32) * tl.load(shares + 2 * i_param)
+    tl.store(p, (b_A - tl.where(i == j, tl.load(shares + 2 * i_param + 1), 0.0)).to(A.dtype.element_ty), mask=mask)
 
 
 @triton.jit
 def symmetric_kernel(x: tl.tensor, out: tl.tensor, n: tl.tensor, BN: tl.constexpr):
-    pid, tiles = tl.program_id(0).to(tl.int64), tl.cdiv(n, BN)
-    base = pid // tiles // tiles * n * n
-    i = (pid // tiles % tiles * BN + tl.arange(0, BN))[:, None]
-    j = (pid % tiles * BN + tl.arange(0, BN))[None, :]
-    mask = (i < n) & (j < n)
-    here = tl.load(x + base + i * n + j, mask=mask, other=0.0).to(tl.float32)
-    mirror = tl.load(x + base + j * n + i, mask=mask, other=0.0).to(tl.float32)
-    tl.store(out + base + i * n + j, (0.5 * (here + mirror)).to(out.dtype.element_ty), mask=mask)
+    i_param, i, j, mask = locate_tile(n, n, BN, BN)
+    here = tl.load(x + (i_param * n + i) * n + j, mask=mask, other=0.0).to(tl.float32)
+    mirror = tl.load(x + (i_param * n + j) * n + i, mask=mask, other=0.0).to(tl.float32)
+    tl.store(out + (i_param * n + i) * n + j, (0.5 * (here + mirror)).to(out.dtype.element_ty), mask=mask)
 
 
 def update_dense(y: Tensor, unit: Tensor, Q: Tensor, L: Tensor, betaL: float, lr: float, key: Key, axis: int) -> None:
@@ -137,6 +132,7 @@ def update_dense(y: Tensor, unit: Tensor, Q: Tensor, L: Tensor, betaL: float, lr
     bound_kernel[(batch,)](V, top, unit, L, shares, n, float(outer * inner), betaL, 1 - betaL, lr, PROBE_ROWS, 128)
 
     # F = I - E is never formed: in bf16, its diagonal would lose most of E.
-    launch_blocks(excess_kernel, A, shares, n)
+    tiles = (batch * ceil_div(n, 64) ** 2,)
+    excess_kernel[tiles](A, shares, n, 64)
     half = torch.baddbmm(Q, A, Q, alpha=-1)
-    symmetric_kernel[(batch * ceil_div(n, 64) ** 2,)](torch.baddbmm(half, half, A, alpha=-1), Q, n, 64)
+    symmetric_kernel[tiles](torch.baddbmm(half, half, A, alpha=-1), Q, n, 64)

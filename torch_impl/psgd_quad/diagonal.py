@@ -12,17 +12,24 @@ from .lipschitz import step_size
 
 @triton.jit
 def axis_energy_kernel(
-    y: tl.tensor, A: tl.tensor, size: tl.tensor, inner: tl.tensor, c: tl.tensor, BN: tl.constexpr, BC: tl.constexpr
+    y: tl.tensor,
+    A: tl.tensor,
+    size: tl.tensor,
+    inner: tl.tensor,
+    c: tl.tensor,
+    FIRST_AXIS: tl.constexpr,
+    BN: tl.constexpr,
+    BC: tl.constexpr,
 ):
     pid = tl.program_id(0).to(tl.int64)
     i_param, n = pid // tl.cdiv(size, BN), pid % tl.cdiv(size, BN) * BN + tl.arange(0, BN)
     total = tl.zeros([BN, BC], tl.float32)
     for first in range(0, c, BC):
         other = (first + tl.arange(0, BC))[None, :]
-        offsets = ((other // inner).to(tl.int64) * size + n[:, None]) * inner + other % inner
-        b_y = tl.load(y + i_param * size * c + offsets, mask=(n[:, None] < size) & (other < c), other=0.0).to(
-            tl.float32
-        )
+        # Without the division Triton sees that the first axis has whole rows to load. It sees that of the last anyway.
+        offsets = other if FIRST_AXIS else (other // inner).to(tl.int64) * size * inner + other % inner
+        mask = (n[:, None] < size) & (other < c)
+        b_y = tl.load(y + i_param * size * c + n[:, None] * inner + offsets, mask=mask, other=0.0).to(tl.float32)
         total += b_y * b_y
     tl.store(A + i_param * size + n, tl.sum(total, 1), mask=n < size)
 
@@ -61,6 +68,6 @@ def update_diagonal(y: Tensor, unit: Tensor, Q: Tensor, L: Tensor, betaL: float,
     c = outer * inner
     A = y.new_empty((batch, size), dtype=torch.float32)
     BC = 1 if c == 1 else 64
-    BN = 2048 // BC
-    axis_energy_kernel[(batch * ceil_div(size, BN),)](y, A, size, inner, c, BN, BC)
+    BN = 4096 // BC
+    axis_energy_kernel[(batch * ceil_div(size, BN),)](y, A, size, inner, c, outer == 1, BN, BC)
     diagonal_kernel[(batch,)](A, Q, L, unit, size, float(c), betaL, 1 - betaL, lr, BLOCK)

@@ -5,22 +5,10 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from ..launch import ceil_div
+from ..launch import ceil_div, tile_for
 from .draws import BLOCK, Key, normal
 
 _PARTS = 64  # Programs per parameter in a sum. A fixed split, added up in a fixed order, is repeatable.
-
-
-@triton.jit
-def locate_block(N: tl.tensor, BLOCK: tl.constexpr):
-    """This program's parameter, and its elements within that parameter, as int64."""
-    pid = tl.program_id(0).to(tl.int64)
-    return pid // tl.cdiv(N, BLOCK), pid % tl.cdiv(N, BLOCK) * BLOCK + tl.arange(0, BLOCK)
-
-
-def launch_blocks(kernel: triton.JITFunction, x: Tensor, *args: object, **constants: object) -> None:
-    N = x.numel() // len(x)
-    kernel[(len(x) * ceil_div(N, BLOCK),)](x, *args, N=N, BLOCK=BLOCK, **constants)
 
 
 @triton.jit(do_not_specialize=["seed", "step"])
@@ -39,7 +27,8 @@ def blend_kernel(
     BLOCK: tl.constexpr,
     WHITEN_GRAD: tl.constexpr,
 ):
-    i_param, index = locate_block(N, BLOCK)
+    pid = tl.program_id(0).to(tl.int64)
+    i_param, index = pid // tl.cdiv(N, BLOCK), pid % tl.cdiv(N, BLOCK) * BLOCK + tl.arange(0, BLOCK)
     offsets, mask = i_param * N + index, index < N
     x = tl.load(grad + offsets, mask=mask, other=0.0).to(tl.float32)
     m = old_share * tl.load(momentum + offsets, mask=mask, other=0.0).to(tl.float32) + new_share * x
@@ -55,24 +44,51 @@ def blend(
     grad: Tensor, momentum: Tensor, b: float, damped: Tensor | None, damping: float, whiten_grad: bool, key: Key
 ) -> None:
     """Advance the momentum in place. If `damped` is given, fill it with the sample to fit the factors to."""
-    eps = torch.finfo(momentum.dtype).eps
-    launch_blocks(blend_kernel, grad, momentum, damped, b, 1 - b, damping, eps, *key, WHITEN_GRAD=whiten_grad)
+    eps, N = torch.finfo(momentum.dtype).eps, grad.numel() // len(grad)
+    blend_kernel[(len(grad) * ceil_div(N, BLOCK),)](
+        grad, momentum, damped, b, 1 - b, damping, eps, *key, N, BLOCK, whiten_grad
+    )
+
+
+@triton.jit
+def locate_tile(rows: tl.tensor, columns: tl.tensor, BR: tl.constexpr, BC: tl.constexpr):
+    """This program's parameter, its rows [BR, 1] and columns [1, BC] of that matrix, and their mask, as int64."""
+    pid, across, down = tl.program_id(0).to(tl.int64), tl.cdiv(columns, BC), tl.cdiv(rows, BR)
+    r = (pid // across % down * BR + tl.arange(0, BR))[:, None]
+    c = (pid % across * BC + tl.arange(0, BC))[None, :]
+    return pid // across // down, r, c, (r < rows) & (c < columns)
 
 
 @triton.jit
 def scale_axis_kernel(
-    x: tl.tensor, out: tl.tensor, q: tl.tensor, size: tl.tensor, inner: tl.tensor, N: tl.tensor, BLOCK: tl.constexpr
+    x: tl.tensor,
+    out: tl.tensor,
+    q: tl.tensor,
+    size: tl.tensor,
+    rows: tl.tensor,
+    columns: tl.tensor,
+    LAST_AXIS: tl.constexpr,
+    BR: tl.constexpr,
+    BC: tl.constexpr,
 ):
-    i_param, index = locate_block(N, BLOCK)
-    b_q = tl.load(q + i_param * size + index // inner % size).to(tl.float32)
-    b_x = tl.load(x + i_param * N + index, mask=index < N, other=0.0).to(tl.float32)
-    tl.store(out + i_param * N + index, (b_x * b_q * b_q).to(out.dtype.element_ty), mask=index < N)
+    i_param, r, c, mask = locate_tile(rows, columns, BR, BC)
+    if LAST_AXIS:
+        b_q = tl.load(q + i_param * size + c, mask=c < size, other=0.0).to(tl.float32)
+    else:
+        b_q = tl.load(q + i_param * size + r % size).to(tl.float32)
+    offsets = (i_param * rows + r) * columns + c
+    b_x = tl.load(x + offsets, mask=mask, other=0.0).to(tl.float32)
+    tl.store(out + offsets, (b_x * b_q * b_q).to(out.dtype.element_ty), mask=mask)
 
 
 def scale_axis(x: Tensor, q: Tensor) -> Tensor:
     """x [batch, outer, size, inner] times the square of a diagonal factor q [batch, size]."""
-    out = x.new_empty(x.shape)
-    launch_blocks(scale_axis_kernel, x, out, q, *x.shape[2:])
+    batch, outer, size, inner = x.shape
+    rows, columns = (outer, size) if inner == 1 else (outer * size, inner)
+    out, BC = x.new_empty(x.shape), tile_for(columns, 256)
+    BR = 4096 // BC
+    grid = (batch * ceil_div(rows, BR) * ceil_div(columns, BC),)
+    scale_axis_kernel[grid](x, out, q, size, rows, columns, inner == 1, BR, BC)
     return out
 
 
