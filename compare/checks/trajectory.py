@@ -47,6 +47,16 @@ def _as_jax(tree: Any) -> Any:
     return jax.tree.map(lambda x: to_jax(x) if isinstance(x, Tensor) else x, tree)
 
 
+def _repeating(draws: list[Any], seen: set[tuple[float, ...]]) -> Iterator[int]:
+    """The parameters that have a random tensor whose start is in `seen`, to which all are added."""
+    for i, tree in enumerate(draws):
+        for x in jax.tree.leaves(tree):
+            if isinstance(x, Tensor) and x.numel() >= 4:
+                if (start := tuple(x.flatten()[:4].tolist())) in seen:
+                    yield i
+                seen.add(start)
+
+
 class _Ledger:
     """For each tensor, its first failing step or else its worst, and its curves."""
 
@@ -85,12 +95,16 @@ def trajectory(trial: Trial) -> Iterator[Row]:
     starts: list[State] = []
     runs: list[tuple[State, State]] = []
     note, readable = "", False
+    drawn: set[tuple[float, ...]] = set()
 
     def draws_of(step: Step, t: int) -> tuple[list[Any], list[Any]]:
         """The draws for the exact run and for the noisy ones, by parameter."""
         nonlocal note
         known = stepper.draws(training.optimizer, t, step.recorded, starts, training.options)
         if known is not None:
+            # The reference takes these as they come, so it would not notice that they repeat.
+            for i in _repeating(known, drawn) if trial.op.strict else ():
+                violations.setdefault(i, (t, "its random draws repeat earlier ones"))
             known = _as_jax(known)
             return known, _repeated(known)
         note = "its random draws could not be matched, so the budget includes the reference's spread over draws"

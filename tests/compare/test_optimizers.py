@@ -1,3 +1,4 @@
+import dataclasses
 import functools
 
 import jax
@@ -114,3 +115,17 @@ def test_a_near_tie_in_the_norm_bound_raises_no_false_alarm(seed):
         return psgd_inputs([(8, 8)], 2)(draw) | {"steps": 1, "gradients": lambda draw, t: [gradient]}
 
     assert compare.verify(one_case("psgd_quad", tied), seed=seed).ok
+
+
+def test_our_own_draws_may_not_repeat():
+    class Stuck(PSGDQuad):
+        def step(self, closure=None):
+            super().step()
+            self.param_groups[0]["step"] = 0
+
+    def first_steps_draws(optimizer, step, *rest):
+        return SHORT.stepper.draws(optimizer, 0, *rest)
+
+    op = dataclasses.replace(SHORT, kernel=Stuck, stepper=dataclasses.replace(SHORT.stepper, draws=first_steps_draws))
+    (row,) = compare.verify(op).failures
+    assert (row.check, row.reason) == ("properties", "first bad step 1; its random draws repeat earlier ones")
