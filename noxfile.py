@@ -13,7 +13,8 @@ GPU_PYTHON = "3.12"
 GPU = ["torch==2.11.0", "triton==3.6.0", "jax[cuda13]==0.11.2", *SHARED]
 CPU = ["torch==2.13.0", "triton==3.7.1", "jax==0.10.2", *SHARED]
 TESTS = ["pytest==9.2.0", "pytest-xdist==3.9.0", "hypothesis==6.177.3"]
-PEERS = ["fla-core==0.6.0", "einops==0.8.2", "transformers==5.17.0", "peft==0.22.0"]  # code that we did not write
+FLA = ["fla-core==0.6.0", "einops==0.8.2"]
+PEERS = [*FLA, "transformers==5.17.0", "peft==0.22.0"]  # code that we did not write
 LINT = ["ruff==0.17.8", "mypy==2.5.0", "nox==2026.10.20", TESTS[0]]
 BUILD = ["build==1.6.1"]
 
@@ -56,6 +57,13 @@ def gpu_compare(session: nox.Session) -> None:
     """The full suite on CUDA. Extra arguments go to `kerntwin run`."""
     _require_gpu(session)
     _kerntwin(session, _python(session, *GPU), "run", "--suite", "full", "--device", "cuda")
+
+
+@nox.session(python=GPU_PYTHON if HAS_GPU else False)
+def gpu_bench(session: nox.Session) -> None:
+    """Time every kernel beside its peers. Extra arguments go to `kerntwin bench`."""
+    _require_gpu(session)
+    _kerntwin(session, _python(session, *GPU, *FLA), "bench")
 
 
 @nox.session(python=GPU_PYTHON if HAS_GPU else None)

@@ -7,10 +7,12 @@ import importlib
 from typing import Any
 
 _HOMES = {
+    "Benchmark": "op",
     "Case": "op",
     "Draw": "op",
     "Groups": "op",
     "Op": "op",
+    "Peer": "op",
     "Stages": "op",
     "Report": "result",
     "Row": "result",

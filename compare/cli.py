@@ -84,6 +84,10 @@ _kernel = click.option("--kernel", metavar="MODULE:NAME", help="Check this calla
 _jobs = click.option("--jobs", type=click.IntRange(1), help="Worker processes.  [default: by cores and GPU memory]")
 _suite = click.option("--suite", type=click.Choice(["quick", "full"]), default="quick")
 _seed = click.option("--seed", type=int, default=0)
+_pattern = click.option(
+    "-k", "pattern", metavar="PATTERN", help="Only cases with this name, or this text or glob in it."
+)
+_timeout = click.option("--timeout", type=click.FloatRange(0, min_open=True), default=900, help="Seconds for one case.")
 
 
 def _shard(ctx: click.Context, param: click.Parameter, text: str | None) -> tuple[int, int] | None:
@@ -123,12 +127,12 @@ def list_ops(ops: tuple[str, ...]) -> None:
 @_suite
 @_device
 @_kernel
-@click.option("-k", "pattern", metavar="PATTERN", help="Only cases with this name, or this text or glob in their name.")
+@_pattern
 @_seed
 @click.option("--shard", callback=_shard, metavar="I/N", help="Run part I of N. `kerntwin merge` joins the JSON files.")
 @click.option("--sanitize", is_flag=True, help="Run each small case again under compute-sanitizer.")
 @_jobs
-@click.option("--timeout", type=click.FloatRange(0, min_open=True), default=900, help="Seconds that one case may take.")
+@_timeout
 @_outputs
 def run(ops: tuple[str, ...], **options: Any) -> Report:
     """Run kernels and references on the same inputs, and judge the difference.
@@ -167,6 +171,38 @@ def mutate(ops: tuple[str, ...], **options: Any) -> Report:
     from .ops import OPS
 
     return run_campaign(ops or list(OPS), **options)
+
+
+@main.command()
+@click.argument("ops", nargs=-1, metavar="[OP]...")
+@_suite
+@_device
+@_pattern
+@_seed
+@click.option("--seeds", type=click.IntRange(1), default=10, help="How many seeds, from --seed on.")
+@_jobs
+@_timeout
+@_outputs
+def alarms(ops: tuple[str, ...], **options: Any) -> Report:
+    """Count false alarms: run each op's own kernel, and an honest one in plain torch, over many seeds."""
+    from .alarms import count_alarms
+
+    return count_alarms(ops, **options)
+
+
+@main.command()
+@click.argument("ops", nargs=-1, metavar="[OP]...")
+@_kernel
+@_pattern
+@_seed
+@_jobs
+@_timeout
+@_outputs
+def bench(ops: tuple[str, ...], **options: Any) -> Report:
+    """Time the kernels beside their peers on this GPU. A kernel that fails the gate on that input gets no time."""
+    from .bench.session import run_benchmarks
+
+    return run_benchmarks(ops, **options)
 
 
 @main.command()

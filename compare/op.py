@@ -117,6 +117,27 @@ class Replay:
 
 
 @dataclass(frozen=True)
+class Peer:
+    """Someone else's kernel to be timed beside the op's own."""
+
+    name: str
+    # (inputs): the kernel under each of its settings that may be the fastest, by name. An ImportError means "absent".
+    settings: Callable[[Inputs], Mapping[str, Callable[..., Any]]]
+    case: Case | None = None  # a smaller case that is enough to verify it
+
+
+@dataclass(frozen=True)
+class Benchmark:
+    """A case for `kerntwin bench` to time: forward, and with the backward too if the case has gradients."""
+
+    case: Case
+    # (inputs, with the backward): the matmul FLOPs and the bytes of memory traffic that no kernel can avoid
+    work: Callable[[Inputs, bool], tuple[float, float]]
+    peers: Sequence[Peer] = ()
+    first_call: bool = False  # also time a new process's first call, with an empty Triton cache
+
+
+@dataclass(frozen=True)
 class Op:
     """A kernel and its truth.
 
@@ -145,6 +166,8 @@ class Op:
     stepper: Stepper | None = None  # set if the kernel is an optimizer's constructor
     replay: Replay | None = None
     strict: bool = False  # repeats must give equal bits, and no case may be refused
+    plain: Callable[..., Any] | None = None  # an honest kernel in plain torch, for `kerntwin alarms`
+    benchmarks: Sequence[Benchmark] = ()
 
     def __post_init__(self) -> None:
         names = [case.name for case in self.cases]

@@ -1,10 +1,13 @@
 """Running a reference: once for the truth, and several times with noise for the spread."""
 
+import dataclasses
+import functools
 import inspect
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from typing import Any
 
 import jax
+import torch
 from torch import Tensor
 
 from .bridge import to_jax, to_torch
@@ -14,6 +17,7 @@ from .noise import Noise
 from .op import Inputs, Op
 
 Arrays = dict[str, Any]
+_COMPILED_KEPT = 32
 
 
 def draws_for(elements: int) -> int:
@@ -45,6 +49,56 @@ def has_marks(function: Callable[..., Any]) -> bool:
     return "marks" in inspect.signature(function).parameters
 
 
+@dataclasses.dataclass(frozen=True)
+class _Form:
+    """All that a reference's computation depends on beside its arrays. Equal forms share their compiled code."""
+
+    key: Hashable
+    op: Op = dataclasses.field(compare=False)
+    constants: Inputs = dataclasses.field(compare=False)
+
+    def forward(self, arrays: Arrays, noise: Noise | None) -> Arrays:
+        op = self.op
+        function = op.reference if noise is None else op.rounding_model or op.reference
+        if noise is None:
+            return by_name(op, call(function, op.reference, self.constants | arrays))
+        if has_marks(function):
+            return by_name(op, call(function, op.reference, self.constants | arrays | {"marks": noise}))
+        # With nothing marked, a kernel may round its inputs once more, and sum along any axis in fp32.
+        terms = max((n for x in arrays.values() for n in x.shape), default=1)
+        rounded = {name: noise.stored(x, terms) if x.dtype == "float64" else x for name, x in arrays.items()}
+        outputs = by_name(op, call(function, op.reference, self.constants | rounded))
+        return {name: noise.stored(x) for name, x in outputs.items()}
+
+
+def _form(op: Op, constants: Inputs) -> _Form:
+    """A constant that is not plain data may change between two calls, so its form equals no other."""
+    leaves = jax.tree.leaves(constants)
+    plain = all(isinstance(x, bool | int | float | str | torch.dtype) for x in leaves)
+    key = (id(op.reference), id(op.rounding_model), tuple(op.outputs), repr(constants)) if plain else object()
+    return _Form(key, op, constants)
+
+
+@functools.lru_cache(_COMPILED_KEPT)
+def _results(form: _Form, differentiable: tuple[str, ...]) -> Callable[..., Arrays]:
+    def evaluate(arrays: Arrays, cotangents: Arrays, noise: Noise | None) -> Arrays:
+        if not differentiable:
+            return form.forward(arrays, noise)
+        outputs, pull_back = jax.vjp(lambda x: form.forward(arrays | x, noise), {n: arrays[n] for n in differentiable})
+        return outputs | {f"d{name}": x for name, x in pull_back(cotangents)[0].items()}
+
+    return jax.jit(evaluate)
+
+
+@functools.lru_cache(_COMPILED_KEPT)
+def _stages(form: _Form, reference: Callable[..., Any]) -> Callable[..., Arrays]:
+    def evaluate(arrays: Arrays, given: Arrays, noise: Noise | None) -> Arrays:
+        stages = reference(**form.constants, **arrays, given=given, **({} if noise is None else {"marks": noise}))
+        return {name: stages[name] for name in given}
+
+    return jax.jit(evaluate)
+
+
 class Oracle:
     """An op's reference on its own copy of one case's inputs."""
 
@@ -56,61 +110,32 @@ class Oracle:
         tiling: Callable[[str, Sequence[int]], Tiling],
         share: bool,
     ) -> None:
-        self._op, self._noise, self._tiling = op, noise, tiling
-        self._constants = {name: x for name, x in inputs.items() if not isinstance(x, Tensor)}
-        self._constants |= {name: tuple(inputs[name].tolist()) for name in op.static if inputs.get(name) is not None}
-        self._arrays = {
-            name: to_jax(x, name not in op.narrow, share) for name, x in inputs.items() if name not in self._constants
-        }
-
-    def _forward(self, arrays: Arrays, noise: Noise | None) -> Arrays:
-        op = self._op
-        function = op.reference if noise is None else op.rounding_model or op.reference
-        if noise is None:
-            return by_name(op, call(function, op.reference, self._constants | arrays))
-        if has_marks(function):
-            return by_name(op, call(function, op.reference, self._constants | arrays | {"marks": noise}))
-        # With nothing marked, a kernel may round its inputs once more, and sum along any axis in fp32.
-        terms = max((n for x in arrays.values() for n in x.shape), default=1)
-        rounded = {name: noise.stored(x, terms) if x.dtype == "float64" else x for name, x in arrays.items()}
-        outputs = by_name(op, call(function, op.reference, self._constants | rounded))
-        return {name: noise.stored(x) for name, x in outputs.items()}
+        constants = {name: x for name, x in inputs.items() if not isinstance(x, Tensor)}
+        constants |= {name: tuple(inputs[name].tolist()) for name in op.static if inputs.get(name) is not None}
+        self._form, self._noise, self._tiling = _form(op, constants), noise, tiling
+        self._arrays = {n: to_jax(x, n not in op.narrow, share) for n, x in inputs.items() if n not in constants}
 
     def shapes(self) -> dict[str, tuple[int, ...]]:
         with jax.enable_x64(True):
-            found = jax.eval_shape(lambda arrays: self._forward(arrays, None), self._arrays)
-        return {name: found[name].shape for name in self._op.outputs if name in found}
+            found = jax.eval_shape(_results(self._form, ()), self._arrays, {}, None)
+        return {name: found[name].shape for name in self._form.op.outputs if name in found}
 
-    def _budgets(self, function: Callable[..., Arrays], extra: Arrays) -> dict[str, Budget]:
-        jitted, budgets = jax.jit(function), {}
+    def _budgets(self, jitted: Callable[..., Arrays], extra: Mapping[str, Tensor]) -> dict[str, Budget]:
+        budgets, given = {}, {name: to_jax(x) for name, x in extra.items()}
         with jax.enable_x64(True):
-            for name, x in jitted(self._arrays, extra, None).items():
+            for name, x in jitted(self._arrays, given, None).items():
                 if x.dtype != "float64":
                     raise TypeError(f"expected the reference to give {name} in float64, got {x.dtype}")
                 budgets[name] = Budget(to_torch(x), self._tiling(name, x.shape))
             for noise in self._noise:
-                for name, x in jitted(self._arrays, extra, noise).items():
+                for name, x in jitted(self._arrays, given, noise).items():
                     budgets[name].add(to_torch(x)[None])
         return budgets
 
     def results(self, cotangents: Mapping[str, Tensor], differentiable: Sequence[str]) -> dict[str, Budget]:
         """A budget for each output, and for the gradient of each differentiable input x under the name "dx"."""
-
-        def evaluate(arrays: Arrays, cotangents: Arrays, noise: Noise | None) -> Arrays:
-            if not differentiable:
-                return self._forward(arrays, noise)
-            outputs, pull_back = jax.vjp(
-                lambda x: self._forward(arrays | x, noise), {n: arrays[n] for n in differentiable}
-            )
-            return outputs | {f"d{name}": x for name, x in pull_back(cotangents)[0].items()}
-
-        return self._budgets(evaluate, {name: to_jax(x) for name, x in cotangents.items()})
+        return self._budgets(_results(self._form, tuple(differentiable)), cotangents)
 
     def stages(self, reference: Callable[..., Any], trace: Mapping[str, Tensor]) -> dict[str, Budget]:
         """A budget for each traced tensor, computed from the kernel's own inputs to that stage."""
-
-        def evaluate(arrays: Arrays, given: Arrays, noise: Noise | None) -> Arrays:
-            stages = reference(**self._constants, **arrays, given=given, **({} if noise is None else {"marks": noise}))
-            return {name: stages[name] for name in given}
-
-        return self._budgets(evaluate, {name: to_jax(x) for name, x in trace.items()})
+        return self._budgets(_stages(self._form, reference), trace)

@@ -60,11 +60,24 @@ def find_op(spec: str, kernel: str | None = None) -> Op:
     return op.with_kernel(op.replay.adapt(function) if op.replay and not op.stepper else function)
 
 
+def find_ops(specs: Sequence[str], kernel: str | None) -> dict[str, Op]:
+    """The named ops, or all built-in ones. This imports triton, so choose the device first."""
+    if kernel and len(specs) != 1:
+        raise BadInput("--kernel stands in for one op's kernel: name exactly one op")
+    from .ops import OPS
+
+    return {spec: find_op(spec, kernel) for spec in specs or OPS}
+
+
 def select(ops: Sequence[Op], suite: str, pattern: str | None) -> list[tuple[Op, Case]]:
-    """The suite's cases. A pattern picks the case of that very name, or else all that hold it or match it."""
+    """The suite's cases that the pattern picks."""
     if suite not in ("quick", "full"):
         raise BadInput(f"suite: expected quick or full, got {suite!r}")
-    cases = [(op, case) for op in ops for case in op.cases if case.quick or suite == "full"]
+    return matching([(op, case) for op in ops for case in op.cases if case.quick or suite == "full"], pattern)
+
+
+def matching(cases: list[tuple[Op, Case]], pattern: str | None) -> list[tuple[Op, Case]]:
+    """A pattern picks the case of that very name, or else all that hold it or match it."""
     if pattern is None:
         return cases
     exact = [(op, case) for op, case in cases if case.name == pattern]

@@ -11,7 +11,7 @@ from .machine import choose_device, describe_machine
 from .pool import default_jobs, run_tasks
 from .report.terminal import progress
 from .result import Report, Row
-from .selection import find_op, select
+from .selection import find_ops, select
 from .worker import Task
 
 
@@ -35,12 +35,8 @@ def run_suite(
     sanitize: bool,
 ) -> Report:
     start = time.monotonic()
-    if kernel and len(specs) != 1:
-        raise BadInput("--kernel stands in for one op's kernel: name exactly one op")
     device = choose_device(device)
-    from .ops import OPS  # This imports triton, which must wait until the device is chosen.
-
-    ops = {spec: find_op(spec, kernel) for spec in specs or OPS}
+    ops = find_ops(specs, kernel)
     spec_of = {(op.name, case.name): spec for spec, op in ops.items() for case in op.cases}
     if len(spec_of) < sum(len(op.cases) for op in ops.values()):
         raise BadInput(f"two of {', '.join(ops)} have the same op name and case name")

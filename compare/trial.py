@@ -200,6 +200,11 @@ class Trial:
         self.failed = False
         vars(self).pop("first", None)
 
+    def swap_kernel(self, op: Op) -> None:
+        """Judge the kernel of `op`, which is this op with another kernel, from now on."""
+        self.op = op
+        self.forget_kernel()
+
     def failure_row(self, check: str, failure: KernelFailure, tensor: str = "") -> Row:
         return self.row(
             check, failure.tensor or tensor, "unsupported" if failure.refused else "fail", reason=str(failure)

@@ -22,6 +22,8 @@ class Task(NamedTuple):
     gpu_gib: float = 0
     sanitize: bool = False
     mutant: Any = None  # If set, it names its own cases, and the one row is the first that fails.
+    bench: str | None = None  # If set, the case is a benchmark's, and this names one of `bench.jobs.JOBS`.
+    alarms: bool = False  # If set, the op's plain kernel is judged too.
 
 
 def _end_with_parent() -> None:
@@ -32,6 +34,8 @@ def _end_with_parent() -> None:
 
 
 def _rows(task: Task, op: Any, device: str) -> Iterator[Row]:
+    from .alarms import rows_of_seed
+    from .bench.jobs import JOBS
     from .mutate.plant import try_mutant
     from .runner import check_case
     from .sanitize import sanitize
@@ -39,8 +43,12 @@ def _rows(task: Task, op: Any, device: str) -> Iterator[Row]:
     if task.mutant is not None:
         yield from filter(None, [try_mutant(task.mutant, task.seed)])
         return
+    if task.bench is not None:
+        benchmark = next(each for each in op.benchmarks if each.case.name == task.case)
+        yield from JOBS[task.bench](op, benchmark, device, task.seed)
+        return
     case = next(case for case in op.cases if case.name == task.case)
-    yield from check_case(op, case, device, task.seed)
+    yield from (rows_of_seed if task.alarms else check_case)(op, case, device, task.seed)
     if task.sanitize and not case.gpu_gib:  # It slows a kernel down too much for real sizes.
         yield sanitize(task.spec, task.kernel, task.op, task.case, task.seed, device)
 

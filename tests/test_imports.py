@@ -15,7 +15,7 @@ LAYERS = [
     {"oracle", "trial", "groups"},
     {"checks"},
     {"runner", "selection", "sanitize", "merge", "replay"},
-    {"worker", "pool", "api", "suite", "mutate", "pytest_plugin"},
+    {"worker", "pool", "api", "suite", "mutate", "bench", "alarms", "pytest_plugin"},
     {"cli", "__main__", "__init__"},
 ]
 

@@ -11,6 +11,7 @@ from torch_impl.kda.tilings import TUNED
 from torch_impl.launch import forcing
 
 from ..op import EXTRA_CHECKS, Case, Op, Stages
+from . import kda_bench, plain
 from .kda_inputs import KdaInputs as X
 from .kda_replay import STATES, V_FIRST, replay
 from .naming import BF16, DTYPES, FP16, FP32, named
@@ -65,7 +66,7 @@ _BOTH = (
     _case("kimi-k3-T4096", BF16, X("bounded", 4096, 12, 128, 128, lengths=(3000, 96, 1000)), gpu_gib=9),
     _case("repeated-T2048", BF16, X("repeated", 2048, 8, 128, 128), gpu_gib=3),
     _case("model-T2048", FP32, X("model", 2048, 8, 128, 128), gpu_gib=3),
-    _case("keys-past-2^31", BF16, X("plain", 256, 32, 128, 16, B=2049, state=False), gpu_gib=50, window=_FAR_END),
+    _case("keys-past-2^31", BF16, X("plain", 256, 32, 128, 16, B=2049, state=False), gpu_gib=56, window=_FAR_END),
     _case("values-past-2^31", BF16, X("plain", 256, 32, 16, 128, B=2049, state=False), gpu_gib=46, window=_FAR_END),
 )
 
@@ -84,6 +85,8 @@ KDA_CHUNK = Op(
     summary="Kimi Delta Attention, chunkwise, forward and backward",
     kernel=torch_impl.chunk_kda,
     replay=replay(chunked=True),
+    plain=plain.kda_chunk,
+    benchmarks=kda_bench.CHUNK,
     rounding_model=jax_ref.kda_chunkwise,
     differentiable=("q", "k", "v", "g", "beta", "A_log", "dt_bias", "initial_state"),
     stages=Stages(
@@ -104,8 +107,13 @@ KDA_CHUNK = Op(
         _quick("model-T63-K60", BF16, X("model", 63, 1, 60, 40, group=2, negative=True), *EXTRA_CHECKS),
         _quick("bounded-128-0-128", BF16, X("bounded", 260, 1, 16, 24, group=2, lengths=(128, 0, 128), v_first=True)),
         _quick("repeated-T75", FP32, X("repeated", 75, 2, 16, 16, group=2)),
-        _quick("decay5-T75", BF16, X("decay5", 75, 2, 16, 16, group=2)),
+        *(_quick("decay5-T75", dtype, X("decay5", 75, 2, 16, 16, group=2)) for dtype in (BF16, FP16)),
         _quick("one-token-K16", BF16, X("model", 1, 4, 16, 64, B=3)),
+        _quick("tuned-T70", BF16, X("model", 70, 1, 128, 128), "configs"),
+        *(_quick("spike-T20", dtype, X("spike", 20, 2, 80, 16)) for dtype in (BF16, FP32)),
+        _quick("packed-K5", BF16, X("model", 12, 2, 5, 3, lengths=(4, 1, 6))),
+        _quick("expanding-T14", BF16, X("expanding", 14, 1, 16, 16)),
+        _case("steep-T20", FP32, X("steep", 20, 1, 16, 16), quick=True, tf32=True),
         *_BOTH,
         _case("model-ragged", FP32, X("model", 470, 4, 128, 128, lengths=_RAGGED), tf32=True),
         _case("kimi-linear-T32768", BF16, X("model", 32768, 32, 128, 128), gpu_gib=54),
@@ -118,6 +126,8 @@ KDA_RECURRENT = Op(
     summary="Kimi Delta Attention, token by token, for decoding",
     kernel=torch_impl.fused_recurrent_kda,
     replay=replay(chunked=False),
+    plain=plain.kda_recurrent,
+    benchmarks=kda_bench.RECURRENT,
     cases=(
         _quick("model-T7-K60", BF16, X("model", 7, 1, 60, 40, group=2, negative=True), *EXTRA_CHECKS),
         _quick("bounded-9-0-9", BF16, X("bounded", 20, 1, 16, 24, group=2, lengths=(9, 0, 9), v_first=True)),

@@ -18,7 +18,9 @@ class KdaInputs:
     Regimes with the norm, the gate and beta's sigmoid inside the kernel:
         model       Kimi-Linear's softplus gate
         bounded     Kimi K3's gate, bounded at -5
+        spike       a slow gate bounded at -100, which one token of the last head saturates in its last channels
         repeated    nearly identical keys, beta near 1 and slow decay: an inverse by repeated squaring fails here
+        expanding   the same, but beta comes as it is, from 3 to 6: the inverse soon outgrows fp16
         decay5      a constant log decay of -5: the gate's gradient is small beside the terms that could form it
         steep       gates 100 times the usual: any exponent that can be positive overflows
     Regimes that hand over finished values:
@@ -86,7 +88,10 @@ class KdaInputs:
                 "lower_bound": -5.0,
                 "safe_gate": True,
             }
-        elif self.regime == "repeated":
+        elif self.regime == "spike":
+            made["g"][:, 1, -1, -4:] += 200
+            made |= {"A_log": made["A_log"] / 4 - 0.4, "dt_bias": made["dt_bias"] - 6, "lower_bound": -100.0}
+        elif self.regime in ("repeated", "expanding"):
             made["k"] = draw.normal(self.B, 1, self.H, self.K) + 0.02 * inputs["k"]
             made["beta"] = draw.uniform(*gates[:3], low=3, high=6)
             made |= self._constant_gate(draw.uniform(*gates, low=-4.6, high=-3.5), made)  # log decay -0.03 to -0.01
@@ -102,7 +107,7 @@ class KdaInputs:
                 name: x for name, x in made.items() if name != "dt_bias" and (name, self.regime) != ("A_log", "bounded")
             }
         flags = ("use_qk_l2norm_in_kernel", "use_gate_in_kernel", "use_beta_sigmoid_in_kernel")
-        return made | dict.fromkeys(flags, True)
+        return made | dict.fromkeys(flags[:2] if self.regime == "expanding" else flags, True)
 
     @staticmethod
     def _constant_gate(g: torch.Tensor, made: Inputs) -> Inputs:

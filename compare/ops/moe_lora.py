@@ -12,7 +12,9 @@ import torch_impl
 from torch_impl.launch import forcing
 from torch_impl.moe_lora.forward import TILINGS
 
-from ..op import EXTRA_CHECKS, Case, Draw, Groups, Inputs, Op, Stages
+from ..op import EXTRA_CHECKS, Benchmark, Case, Draw, Groups, Inputs, Op, Stages
+from . import plain
+from .moe_bench import GROUPED_MM, work
 from .moe_replay import REPLAY
 from .moe_shards import WEIGHTS
 from .naming import BF16, DTYPES, FP16, FP32, named
@@ -37,6 +39,7 @@ class MoeInputs:
     zero_b: bool = False  # as at the start of training
     outlier: bool = False  # token 0 is 30 times the others, so a tail row that reads it shows
     shard: bool = False  # strided halves of a fused gate-up tensor, cut to one of two tensor-parallel ranks
+    up_transposed: bool = False  # up's three weights lie in memory the other way round from gate's
 
     def __call__(self, draw: Draw) -> Inputs:
         x = draw.normal(self.T, self.H)
@@ -49,6 +52,8 @@ class MoeInputs:
             shape = [sizes[axis] for axis in axes]
             gain = (0 if self.zero_b else self.r / self.lora_alpha) if name.endswith("_b") else 1
             inputs[name] = draw.normal(*shape, std=gain * shape[2] ** -0.5)
+        if self.up_transposed:
+            inputs |= {name: x.mT.contiguous().mT for name, x in inputs.items() if name.startswith("up")}
         if self.shard:
             inputs["gate_proj"], inputs["up_proj"] = torch.cat([inputs["gate_proj"], inputs["up_proj"]], 1).chunk(2, 1)
             inputs = torch_impl.shard_moe_lora(inputs, 1, 2)
@@ -100,11 +105,18 @@ MOE_LORA = Op(
     configs=[functools.partial(forcing, row) for row in range(len(TILINGS))],
     replay=REPLAY,
     strict=True,
+    plain=plain.moe_lora,
+    benchmarks=[
+        Benchmark(_case(f"{model}-T{T}", BF16, _but(shape, T=T), gpu_gib=12), work, [GROUPED_MM])
+        for model, shape in _REAL.items()
+        for T in (16, 512, 4096, 16384)
+    ],
     cases=(
         _case("hostile-ids", BF16, _but(_SMALL, routing="hostile"), *EXTRA_CHECKS, quick=True),
         _case("outlier-shard", FP32, _but(_SMALL, outlier=True, shard=True), quick=True),
         _case("one-expert", FP16, _but(_SMALL, routing="last", T=47, H=256, I=128), quick=True),
         _case("zero-b", BF16, _but(_SMALL, zero_b=True), quick=True),
+        _case("large-alpha-wide", FP16, MoeInputs(5, 2, 520, 16, 1, 2, lora_alpha=1e5, up_transposed=True), quick=True),
         _case("no-tokens", BF16, _but(_SMALL, T=0)),
         *(_case("hostile-T301", dtype, _but(_MEDIUM, routing="hostile"), *EXTRA_CHECKS) for dtype in DTYPES),
         _case("hostile-T301", FP32, _but(_MEDIUM, routing="hostile"), tf32=True),

@@ -10,8 +10,10 @@ from torch import Tensor
 from torch_impl import PSGDQuad
 from torch_impl.psgd_quad.draws import balance_coin, update_coin
 
-from ..op import Case, Draw, Inputs, Op
+from ..op import Benchmark, Case, Draw, Inputs, Op
 from .naming import BF16, FP32, named
+from .psgd_bench import peers, work
+from .psgd_eager import EagerPSGD
 from .psgd_replay import REPLAY
 from .psgd_twin import STEPPER, reference
 
@@ -111,6 +113,15 @@ PSGD_QUAD = Op(
     outputs=("update",),
     replay=REPLAY,
     strict=True,
+    plain=EagerPSGD,
+    benchmarks=[
+        Benchmark(
+            _case("gpt2-small", dtype, psgd_inputs(_GPT2_BLOCK * 12, 2), tf32=tf32, gpu_gib=54),
+            work,
+            peers(_case("gpt2-block", dtype, psgd_inputs(_GPT2_BLOCK, 2), tf32=tf32, gpu_gib=12)),
+        )
+        for dtype, tf32 in ((BF16, False), (FP32, True))
+    ],
     cases=(
         _case("clipped", FP32, psgd_inputs(_SMALL, 6, momentum=0.7, **_CLIPPED), quick=True),
         _case("skipped-updates", BF16, psgd_inputs(_SMALL, 6, **_SKIPPING), "determinism", quick=True),
@@ -127,6 +138,7 @@ PSGD_QUAD = Op(
         ),
         *(_case("whiten-momentum-last", dtype, psgd_inputs(_SMALL, 6, **_LATE)) for dtype in (FP32, BF16)),
         _case("all-diagonal", FP32, psgd_inputs([(70, 130), (5, 6, 7)], 6, preconditioner_max_size=4)),
+        _case("three-diagonals", FP32, psgd_inputs([(2, 3, 2)] * 2, 3, preconditioner_max_size=1), quick=True),
         _case("all-dense", FP32, psgd_inputs([(70, 130), (33,)], 6, preconditioner_max_skew=100.0)),
         _case("weight-decay", FP32, psgd_inputs(_SMALL, 6, lr=0.5, weight_decay=0.5)),
         _case("tiny-gradients", BF16, psgd_inputs(_SMALL, 4, lambda t: 1e-20)),

@@ -14,6 +14,7 @@ from torch_impl.kda.solve import validate
 
 from ..entries import Entries
 from ..op import EXTRA_CHECKS, Case, Draw, Inputs, Op, Replay
+from . import plain
 from .naming import BF16, FP16, FP32, named
 
 
@@ -94,6 +95,7 @@ SOLVE_TRIL = Op(
     output_dtypes={"inverse": FP32},
     replay=Replay(arguments=_arguments, reads=_reads, shrinks=("batch", "head"), mend=lambda x, cut, *_: (cut, True)),
     strict=True,
+    plain=plain.solve_tril,
     cases=(
         _case("repeated", FP32, (1, 64, 2, 64)),
         _case("independent", BF16, (2, 75, 2, 32), checks=EXTRA_CHECKS),

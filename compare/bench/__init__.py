@@ -1,0 +1,1 @@
+"""`kerntwin bench`: verified timings beside the peers."""

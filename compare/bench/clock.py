@@ -1,0 +1,69 @@
+"""Times, peak memory, and the card's own ceilings."""
+
+import functools
+import statistics
+import time
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+Call = Callable[[], Any]
+_WARM_UP, _REPEATS = 3, 25
+_FILLER_BYTES = 2**30
+
+
+def device_ms(call: Call) -> float:
+    """The median time between two events around the call.
+
+    Before each call the GPU clears a large buffer a few times. That empties L2, and lets the host queue the call's
+    launches ahead, so that nobody's Python is timed.
+    """
+    for _ in range(_WARM_UP):
+        call()
+    filler = torch.empty(_FILLER_BYTES, dtype=torch.uint8, device="cuda")
+    events = [[torch.cuda.Event(enable_timing=True) for _ in range(2)] for _ in range(_REPEATS)]
+    for start, end in events:
+        for _ in range(4):
+            filler.zero_()
+        start.record()
+        call()
+        end.record()
+    torch.cuda.synchronize()
+    return float(statistics.median(start.elapsed_time(end) for start, end in events))
+
+
+def wall_ms_once(call: Call) -> float:
+    torch.cuda.synchronize()
+    start = time.perf_counter()
+    call()
+    torch.cuda.synchronize()
+    return 1e3 * (time.perf_counter() - start)
+
+
+def wall_ms(call: Call) -> float:
+    """The median time from an idle GPU to an idle GPU, launches included."""
+    return statistics.median([wall_ms_once(call) for _ in range(_WARM_UP + _REPEATS)][_WARM_UP:])
+
+
+def peak_mib(call: Call) -> float:
+    """The most that a call holds at once beyond what was there before it, results included."""
+    before = torch.cuda.memory_allocated()
+    torch.cuda.reset_peak_memory_stats()
+    call()
+    return (torch.cuda.max_memory_allocated() - before) / 2**20
+
+
+@functools.cache
+def bytes_per_ms() -> float:
+    """Of a large copy, counting what is read and what is written."""
+    source = torch.randn(2**28, device="cuda")
+    target = torch.empty_like(source)
+    return 2 * source.nbytes / device_ms(lambda: target.copy_(source))
+
+
+@functools.cache
+def flops_per_ms(dtype: torch.dtype, precision: str) -> float:
+    """Of a large matmul on random data. `precision` is torch's current one for fp32, and only keys the cache."""
+    a, b = torch.randn(2, 8192, 8192, dtype=dtype, device="cuda")
+    return 2 * 8192**3 / device_ms(lambda: a @ b)
