@@ -19,7 +19,7 @@ from ..errors import CannotJudge
 from ..machine import describe_machine, require_dtype
 from ..op import Op
 from ..pool import default_jobs, run_tasks
-from ..report.terminal import progress
+from ..report.terminal import SLIGHT, progress
 from ..result import Report, Row
 from ..selection import find_op, select
 from ..trial import Trial
@@ -72,11 +72,9 @@ def _outcome(task: Task, mutant: Mutant, rows: list[Row], equivalent: dict[str, 
     change = f"{mutant.function}: {mutant.mutation.before} -> {mutant.mutation.after}"
     row = Row(task.op, task.case.split("#")[0], "mutant", change, "fail", f"survived ({mutant.mutation.rule})")
     if not rows:
-        return (
-            dataclasses.replace(row, status="info", reason=f"equivalent: {equivalent[change]}")
-            if change in equivalent
-            else row
-        )
+        if (why := equivalent.get(change)) is None:
+            return row
+        return dataclasses.replace(row, status="info", reason=why if why.startswith(SLIGHT) else f"equivalent: {why}")
     caught = rows[0]
     if caught.check == "baseline":
         raise CannotJudge(caught.reason)

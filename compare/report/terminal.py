@@ -12,8 +12,9 @@ from rich.text import Text
 from ..result import Report
 from . import digest
 
-_ROWS_SHOWN, _TABLE_ROWS_SHOWN = 8, 16
+_ROWS_SHOWN, _TABLE_ROWS_SHOWN = 8, 32
 _COLOURS = {"pass": "green", "FAIL": "bold red", "NOT JUDGED": "yellow"}
+SLIGHT = "Within rounding"  # starts the reason of a mutant that changes results, but by less than an honest kernel may
 
 
 def new_console(**options: object) -> Console:
@@ -67,14 +68,17 @@ def show(report: Report, console: Console) -> None:
 
 def show_mutants(report: Report, console: Console) -> None:
     for row in report.rows:
-        if row.status == "fail" or row.reason.startswith("equivalent"):
+        if row.status == "fail" or row.reason.startswith(("equivalent", SLIGHT)):
             console.print(digest.plain(f"{row.case}: {row.tensor}: {row.reason}"), soft_wrap=True)
     n = report.counts()
-    invalid = sum(row.reason.startswith("invalid") for row in report.rows)
+    slight, same, invalid = (
+        sum(row.reason.startswith(kind) for row in report.rows) for kind in (SLIGHT, "equivalent", "invalid")
+    )
     console.print(
         f"{'INTERRUPTED: ' * report.interrupted}{len(report.rows)} of {report.run['mutants']} mutants tried in "
-        f"{report.seconds:.0f} s: {n['pass']} caught, {n['fail']} survived, {n['info'] - invalid} known to be "
-        f"equivalent, {invalid} did not run. Detection: {n['pass'] / max(1, n['pass'] + n['fail']):.1%}.",
+        f"{report.seconds:.0f} s: {n['pass']} caught, {n['fail']} survived, {slight} known to stay within rounding, "
+        f"{same} known to be equivalent, {invalid} did not run. "
+        f"Detection: {n['pass'] / max(1, n['pass'] + n['fail'] + slight):.1%}.",
         soft_wrap=True,
     )
 

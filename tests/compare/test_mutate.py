@@ -1,7 +1,11 @@
+import ast
+import json
+
 import pytest
-from helpers import python
+from helpers import ROOT, python
 
 from compare import Report
+from compare.mutate.campaign import EQUIVALENT
 from compare.mutate.rules import mutations
 
 SOURCE = """
@@ -22,6 +26,16 @@ def test_each_rule_plants_one_change():
     }  # fmt: skip
     assert ("shift a bound", 6, "n < N", "n <= N") in [m[:4] for m in found]
     assert len({m.source for m in found}) == len(found)
+
+
+def test_every_explained_mutant_still_exists():
+    explained, found = set(json.loads(EQUIVALENT.read_text())), set()
+    functions = {change.partition(":")[0] for change in explained}
+    for path in (ROOT / "torch_impl").rglob("*.py"):
+        for node in ast.parse(path.read_text()).body:
+            if isinstance(node, ast.FunctionDef) and node.name in functions:
+                found |= {f"{node.name}: {m.before} -> {m.after}" for m in mutations(ast.unparse(node))}
+    assert sorted(explained - found) == []
 
 
 @pytest.mark.interpreter
