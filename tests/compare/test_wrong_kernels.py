@@ -12,7 +12,7 @@ from compare.ops.kda_inputs import KdaInputs
 from compare.ops.moe_lora import MoeInputs
 from compare.report.digest import headline
 from compare.report.terminal import as_text
-from torch_impl.kda import prepare, scan, solve
+from torch_impl.kda import decays, prepare, scan, scores, spans, streams, tiles
 from torch_impl.moe_lora import project
 
 KDA = KdaInputs("model", 75, 2, 16, 16, group=2)
@@ -123,7 +123,7 @@ def _hard_sigmoid(x):
 
 
 @triton.jit
-def _first_order_inverse(A, C: tl.constexpr, LEVELS: tl.constexpr, PRECISION: tl.constexpr):
+def _first_order_inverse(A, C: tl.constexpr, LEVELS: tl.constexpr, OPERANDS: tl.constexpr, PRECISION: tl.constexpr):
     return tl.where(tl.arange(0, C)[:, None] == tl.arange(0, C)[None, :], 1.0, -A)
 
 
@@ -133,17 +133,31 @@ def _half_strength(raw, BETA_MAX: tl.constexpr):
 
 
 @triton.jit
-def _no_keys(p, rows, m_rows, d, D: tl.constexpr):
-    return 0.0 * solve.load_tokens((p, 0, D, 0, 1), 0, rows, m_rows, 0, d, D).trans()
+def _no_chunk_decay(p, i_block, column, R: tl.constexpr, D: tl.constexpr, WIDTH: tl.constexpr):
+    tile = streams.fetch(p, i_block, column, R, D, WIDTH)
+    return tile * 0 + 1 if R == 1 else tile
+
+
+@triton.jit
+def _keys_for_queries(Aqk, Akk, q, k, gates, halvings, i, C: tl.constexpr, DTYPE: tl.constexpr, P: tl.constexpr):
+    return scores.add_scores(Aqk, Akk, k, k, gates, halvings, i, C, DTYPE, P)
+
+
+@triton.jit
+def _doubled_output(p, tokens, T, i_head, H, d, D: tl.constexpr, x):
+    tiles.store_tokens(p, tokens, T, i_head, H, d, D, 2 * x)
 
 
 @pytest.mark.interpreter
 @pytest.mark.parametrize(
     ("module", "name", "wrong", "stage"),
     [
-        (prepare, "write_strength", _half_strength, "gate"),
+        (decays, "write_strength", _half_strength, "gate"),
+        (decays, "until_end", spans.since_start, "cumulative sum"),
+        (prepare, "add_scores", _keys_for_queries, "Akk and Aqk"),
         (prepare, "invert", _first_order_inverse, "solve"),
-        (scan, "load_columns", _no_keys, "state"),
+        (scan, "fetch", _no_chunk_decay, "state"),
+        (scan, "store_tokens", _doubled_output, "output"),
         (project, "sigmoid", _hard_sigmoid, "activation"),
     ],
 )
