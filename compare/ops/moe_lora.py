@@ -113,7 +113,7 @@ MOE_LORA = Op(
     ],
     cases=(
         _case("hostile-ids", BF16, _but(_SMALL, routing="hostile"), *EXTRA_CHECKS, quick=True),
-        _case("outlier-shard", FP32, _but(_SMALL, outlier=True, shard=True), quick=True),
+        _case("outlier-shard", FP32, _but(_SMALL, outlier=True, shard=True), "configs", quick=True),
         _case("one-expert", FP16, _but(_SMALL, routing="last", T=47, H=256, I=128), quick=True),
         _case("zero-b", BF16, _but(_SMALL, zero_b=True), quick=True),
         _case("large-alpha-wide", FP16, MoeInputs(5, 2, 520, 16, 1, 2, lora_alpha=1e5, up_transposed=True), quick=True),

@@ -32,9 +32,12 @@ def _eventful_seed(start: int, steps: int, probability: float) -> int:
 
 
 def psgd_inputs(
-    shapes: Shapes, steps: int, size: Callable[[int], float] = lambda t: 1.0, **options: Any
+    shapes: Shapes, steps: int, size: Callable[[int], float] = lambda t: 1.0, last: float = 1.0, **options: Any
 ) -> Callable[[Draw], Inputs]:
-    """Gradients have a scale of their own along each axis, times `size(step)`, so that there is something to whiten."""
+    """Gradients have a scale of their own along each axis, times `size(step)`, so that there is something to whiten.
+
+    The last parameter's are `last` times as large.
+    """
 
     def draw_inputs(draw: Draw) -> Inputs:
         scales = []
@@ -43,6 +46,7 @@ def psgd_inputs(
             for n in shape:
                 scale = scale[..., None] * draw.uniform(n, low=0.4, high=1.6, dtype=FP32)
             scales.append(scale)
+        scales[-1] = scales[-1] * last
 
         def gradients(draw: Draw, t: int) -> list[Tensor]:
             return [(draw.normal(*x.shape, dtype=FP32) * x * size(t)).to(draw.dtype) for x in scales]
@@ -144,6 +148,7 @@ PSGD_QUAD = Op(
         _case("tiny-gradients", BF16, psgd_inputs(_SMALL, 4, lambda t: 1e-20)),
         _case("zero-undamped", FP32, psgd_inputs(_SMALL[:1], 3, lambda t: t, damping=0.0), quick=True),
         _case("huge-gradients", FP32, psgd_inputs([(66, 70)] * 2, 2, lambda t: 1e12), quick=True),
+        _case("one-huge-in-a-batch", FP32, psgd_inputs(_SMALL[2:], 2, last=1e12), quick=True),
         *(_case("drift-200-steps", dtype, psgd_inputs([(40, 5)], 200, **_SKIPPING)) for dtype in (FP32, BF16)),
         *(_case("whitening", dtype, _whitening) for dtype in (FP32, BF16)),
         *(_case("gpt2-block", dtype, psgd_inputs(_GPT2_BLOCK, 4), "determinism", gpu_gib=12) for dtype in (FP32, BF16)),
