@@ -28,9 +28,9 @@ def to_jax(x: Tensor, widen: bool = True, share: bool = False) -> jax.Array:
     return array
 
 
-def to_torch(x: jax.Array) -> Tensor:
+def to_torch(x: jax.Array, device: torch.device | None = None) -> Tensor:
     """A private copy of x for torch. JAX could reuse shared memory while torch's stream still has reads queued."""
     shared = torch.from_dlpack(x.block_until_ready())
-    private = shared.clone()
+    private = shared.to(device or shared.device, copy=True)
     _wait_for(private)
     return private

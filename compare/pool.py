@@ -1,5 +1,6 @@
 """Spreading cases over worker processes, within the GPU's memory and a time limit."""
 
+import math
 import multiprocessing
 import os
 import signal
@@ -36,11 +37,13 @@ class _Worker:
         self.process.start()
         theirs.close()
         self.task: Task | None = None
+        self.cases: set[tuple[str, str]] = set()  # for which it has compiled the reference
         self.rows: list[Row] = []
         self.deadline = 0.0
 
     def give(self, task: Task) -> None:
         self.task, self.rows, self.deadline = task, [], time.monotonic() + _START_SECONDS
+        self.cases.add((task.op, task.case))
         self.connection.send(task)
 
     def stop(self) -> None:
@@ -76,6 +79,12 @@ class _Worker:
         return None
 
 
+def _next_task(fitting: Sequence[Task], worker: _Worker, busy: Sequence[Task]) -> Task:
+    """The first, except that one case's seeds stay with one worker while the others have other cases to take."""
+    taken = {(task.op, task.case) for task in busy}
+    return min(fitting, key=lambda task: -1 if (task.op, task.case) in worker.cases else (task.op, task.case) in taken)
+
+
 def run_tasks(
     tasks: Sequence[Task], device: str, jobs: int, timeout: float
 ) -> Generator[tuple[Task, list[Row]], None, None]:
@@ -96,14 +105,15 @@ def run_tasks(
     workers: list[_Worker] = []
     try:
         while waiting or any(worker.task for worker in workers):
-            for task in list(waiting):
-                busy = [worker.task for worker in workers if worker.task]
-                fits = device == "cpu" or not task.gpu_gib or task.gpu_gib + sum(t.gpu_gib for t in busy) <= room
-                if len(busy) < jobs and fits:
-                    if len(busy) == len(workers):
-                        workers.append(_Worker(device))
-                    next(worker for worker in workers if not worker.task).give(task)
-                    waiting.remove(task)
+            while len(busy := [worker.task for worker in workers if worker.task]) < jobs:
+                left = room - sum(task.gpu_gib for task in busy) if device == "cuda" else math.inf
+                if not (fitting := [task for task in waiting if not task.gpu_gib or task.gpu_gib <= left]):
+                    break
+                if len(busy) == len(workers):
+                    workers.append(_Worker(device))
+                worker = next(worker for worker in workers if not worker.task)
+                worker.give(task := _next_task(fitting, worker, busy))
+                waiting.remove(task)
             wait([worker.connection for worker in workers if worker.task], timeout=0.5)
             for worker in list(workers):
                 if worker.task and (ending := worker.poll(timeout)):

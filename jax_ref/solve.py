@@ -16,13 +16,18 @@ from .packing import Packing
 def _substitute(A: Array) -> Array:
     """Row i of X = (I + A)^-1 is e_i - A[i] X, where A[i] reads earlier rows only.
 
-    JAX's own triangular solve is not used: on a 2-core CPU, a vjp through a batch of them can hang (jaxlib 0.10.2).
+    A GPU leaves that to JAX's own triangular solve, since each row would be a launch. A CPU must not: with 2 cores, a
+    vjp through a batch of those solves can hang (jaxlib 0.10.2).
     """
 
     def row(i: Array, X: Array) -> Array:
         return X.at[..., i, :].add(-(A[..., i, :, None] * X).sum(-2))
 
-    return jax.lax.fori_loop(0, A.shape[-1], row, jnp.broadcast_to(jnp.eye(A.shape[-1]), A.shape))
+    return jax.lax.platform_dependent(
+        jnp.broadcast_to(jnp.eye(A.shape[-1]), A.shape),
+        cuda=lambda I: jax.lax.linalg.triangular_solve(A, I, left_side=True, lower=True, unit_diagonal=True),
+        default=lambda I: jax.lax.fori_loop(0, A.shape[-1], row, I),
+    )
 
 
 @_substitute.defjvp

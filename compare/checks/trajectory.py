@@ -19,6 +19,7 @@ from ..trial import Trial, severity
 from .training import Step, Training
 
 _DRAWS = 16
+_SMALL = 2**14  # elements that a CPU judges sooner than a GPU, for which other workers wait too
 State = dict[str, Any]
 
 
@@ -65,9 +66,10 @@ class _Ledger:
         self._verdicts: dict[str, list[Verdict]] = {}
 
     def add(self, index: int, name: str, got: Tensor, truth: State, noisy: State) -> None:
-        exact = to_torch(truth[name])
+        got = got.cpu() if got.numel() <= _SMALL else got
+        exact = to_torch(truth[name], got.device)
         budget = Budget(exact, self._trial.tiling(name, exact.shape))
-        budget.add(to_torch(noisy[name]))
+        budget.add(to_torch(noisy[name], got.device))
         if got.shape != exact.shape:
             verdict = Verdict("fail", {"reason": f"expected shape {list(exact.shape)}, got {list(got.shape)}"})
         else:
