@@ -1,6 +1,7 @@
 """Times, peak memory, and the card's own ceilings."""
 
 import functools
+import math
 import statistics
 import time
 from collections.abc import Callable
@@ -9,22 +10,33 @@ from typing import Any
 import torch
 
 Call = Callable[[], Any]
-_WARM_UP, _REPEATS = 3, 25
+_WARM_UP, _REPEATS, _HOST_REPEATS = 3, 25, 7
 _FILLER_BYTES = 2**30
+_FASTEST_CLEAR = 5e9  # bytes in a ms; an H200 stays below it
+
+
+def host_ms(call: Call) -> float:
+    """The median time that the host needs to queue the call's launches."""
+    times = []
+    for _ in range(_WARM_UP + _HOST_REPEATS):
+        torch.cuda.synchronize()
+        start = time.perf_counter()
+        call()
+        times.append(1e3 * (time.perf_counter() - start))
+    return statistics.median(times[_WARM_UP:])
 
 
 def device_ms(call: Call) -> float:
     """The median time between two events around the call.
 
-    Before each call the GPU clears a large buffer a few times. That empties L2, and lets the host queue the call's
-    launches ahead, so that nobody's Python is timed.
+    Before each call the GPU clears a large buffer, for twice as long as the host needs to queue the call's launches.
+    That empties L2, and nobody's Python is timed.
     """
-    for _ in range(_WARM_UP):
-        call()
     filler = torch.empty(_FILLER_BYTES, dtype=torch.uint8, device="cuda")
+    clears = max(4, math.ceil(2 * host_ms(call) * _FASTEST_CLEAR / _FILLER_BYTES))
     events = [[torch.cuda.Event(enable_timing=True) for _ in range(2)] for _ in range(_REPEATS)]
     for start, end in events:
-        for _ in range(4):
+        for _ in range(clears):
             filler.zero_()
         start.record()
         call()

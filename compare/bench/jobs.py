@@ -17,7 +17,7 @@ from ..result import Row
 from ..runner import check_trial
 from ..trial import KernelFailure, Trial
 from . import clock
-from .tables import FIRST_CALL, FLOOR, MEMORY, OURS, PEER_GATE, TIME
+from .tables import FIRST_CALL, FLOOR, HOST, MEMORY, OURS, PEER_GATE, TIME
 
 Kernel = Callable[..., Any]
 
@@ -63,6 +63,8 @@ def _measured(trial: Trial, who: str, kernels: Mapping[str, Kernel]) -> Iterator
             with trial.calling_kernel():
                 once = _one_call(trial, kernel, backward)
                 figures = {TIME: timer(once), MEMORY: clock.peak_mib(once)}
+                if trial.op.stepper is None:
+                    figures[HOST] = clock.host_ms(once)
             for check, value in figures.items():
                 yield trial.row(check, who, "info", stage=name, reason=setting, value=value)
 

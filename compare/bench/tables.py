@@ -10,6 +10,7 @@ from ..result import Row, Table
 
 OURS = "ours"
 TIME, MEMORY, FLOOR, FIRST_CALL, PEER_GATE = "time", "peak memory", "floor", "first call", "peer's gate"
+HOST = "host time"
 _COLUMNS = ["case", "ms", "x floor", "MiB", "peer", "peer's ms", "speed-up", "peer's MiB", "peer's gate"]
 
 
@@ -59,6 +60,14 @@ def _lines(rows: Sequence[Row], floor: Row) -> Iterator[list[Any]]:
         yield [*ours, *[None] * 5]
 
 
+def _host_times(rows: Sequence[Row]) -> dict[tuple[str, str | None, str], list[float]]:
+    times = defaultdict(list)
+    for row in rows:
+        if row.check == HOST and row.value is not None:
+            times[row.op, row.stage, f"{row.tensor} ({row.reason})" if row.reason else row.tensor].append(row.value)
+    return times
+
+
 def tables(rows: Sequence[Row]) -> list[Table]:
     lines: dict[str, list[list[Any]]] = defaultdict(list)
     ratios: dict[tuple[str, str], list[float]] = defaultdict(list)
@@ -73,6 +82,8 @@ def tables(rows: Sequence[Row]) -> list[Table]:
         [row.op, row.case, row.stage, row.value / 1e3] for row in rows if row.check == FIRST_CALL and row.value
     ]:
         made.append(Table("The first call, with an empty Triton cache", ["op", "case", "pass", "seconds"], first))
+    if hosts := [[*key, statistics.median(x)] for key, x in _host_times(rows).items()]:
+        made.append(Table("Host time to queue a call, median over the cases", ["op", "pass", "kernel", "ms"], hosts))
     if means := [[*key, len(x), statistics.geometric_mean(x), min(x)] for key, x in ratios.items()]:
         made.append(Table("Speed-up", ["work", "peer", "cases", "geometric mean", "least"], means))
     return made

@@ -54,6 +54,13 @@ def test_a_peer_gets_its_best_setting_and_an_absent_one_is_shown():
     assert means.rows == [["op, forward", "peer", 2, pytest.approx(4.0), 2.0]]
 
 
+def test_the_hosts_time_is_a_median_over_the_cases():
+    rows = [
+        Row("op", f"{ms}", "host time", "peer", "info", "fast", stage="forward", value=ms) for ms in (1.0, 9.0, 2.0)
+    ]
+    assert [table.rows for table in tables(rows)] == [[["op", "forward", "peer (fast)", 2.0]]]
+
+
 @pytest.mark.parametrize("verdicts", [("pass", "fail"), ("pass", "inconclusive"), ("unsupported",), ()])
 def test_a_result_that_did_not_pass_gets_no_time(verdicts):
     rows = only_verified(rows_of("a", 1.0, 2.0, *verdicts))
@@ -108,6 +115,7 @@ def test_a_run_times_the_right_kernel_and_not_the_wrong_one(tmp_path):
     assert result.returncode == 1, result.stdout + result.stderr
     report = Report.load(tmp_path / "out.json")
     timed = {(row.case, row.check, row.stage) for row in report.rows if row.tensor == "ours"}
-    passes = [(check, stage) for check in ("time", "peak memory") for stage in ("forward", "forward and backward")]
+    figures = ("time", "peak memory", "host time")
+    passes = [(check, stage) for check in figures for stage in ("forward", "forward and backward")]
     assert timed == {("right", *each) for each in [*passes, ("first call", "forward and backward")]}
     assert all(text in result.stdout for text in ("not verified", "absent", "passes", "geometric mean"))
