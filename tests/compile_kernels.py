@@ -46,7 +46,7 @@ def stand_in(capability):
     triton.runtime.driver.set_active(Driver())
     triton.JITFunction.run = compile_only
     interpreter.require = lambda dtype: None
-    launch.Card = lambda *_, card=launch.Card: card(132, SHARED_BYTES[capability])
+    launch.Card = lambda *_, card=launch.Card: card(132, SHARED_BYTES[capability], capability == 90)
 
 
 def kda(dtype, size):

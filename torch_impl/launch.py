@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import math
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple, TypeVar
 
@@ -21,15 +22,17 @@ MMA_SYNC: dict[str, str] = {} if torch.version.hip else {"arch": "sm80"}
 class Card(NamedTuple):
     multiprocessors: int
     shared_bytes: int
+    hopper: bool
 
 
 @functools.cache
 def card(device: torch.device) -> Card:
     """The device's size. The interpreter stands in for an H100, so that it picks the same configs."""
     if device.type != "cuda":
-        return Card(132, 232_448)
+        return Card(132, 232_448, True)
     properties: Any = torch.cuda.get_device_properties(device)
-    return Card(properties.multi_processor_count, properties.shared_memory_per_block_optin)
+    hopper = properties.major == 9 and not torch.version.hip
+    return Card(properties.multi_processor_count, properties.shared_memory_per_block_optin, hopper)
 
 
 def stages_that_fit(device: torch.device, wanted: int, bytes_per_stage: int, other_bytes: int = 0) -> int:
@@ -66,6 +69,12 @@ def ceil_div(a: int, b: int) -> int:
 def strided(x: torch.Tensor) -> tuple[Any, ...]:
     """A tensor as one kernel argument: its pointer, then its strides. Kernels read it in place."""
     return (x, *x.stride())
+
+
+def aligned(x: torch.Tensor) -> bool:
+    """Whether every row of x is dense, and can be copied 16 bytes at a time."""
+    *outer, last = x.stride()
+    return last == 1 and x.data_ptr() % 16 == 0 and math.gcd(*outer) * x.element_size() % 16 == 0
 
 
 def pick(table: Sequence[Config], best: int) -> Config:

@@ -5,8 +5,9 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
+from triton.tools.tensor_descriptor import TensorDescriptor
 
-from ..launch import ceil_div, dot_precision, on_device_of, pick, stages_that_fit, strided, tile_for
+from ..launch import aligned, card, ceil_div, dot_precision, on_device_of, pick, stages_that_fit, strided, tile_for
 from .combine import combine_kernel
 from .project import low_rank_kernel, project_kernel
 from .route import route
@@ -62,9 +63,13 @@ def _project(
         low_rank_kernel[(row_tiles(64),)](*operands, low, *routing, E, BM=64, BD=depth, num_stages=3, **shared)
     BN, BD = tile_for(N, columns // ways), tile_for(D, BD)
     stages = stages_that_fit(rows.device, stages, (BM + ways * BN + ALL_R * (low is None)) * BD * item, 8192)
+    bulk: list[TensorDescriptor | None] = [None, None]
+    if apart and item == 2 and card(rows.device).hopper and all(aligned(W) for W, _, _ in projections):
+        bulk[:ways] = (TensorDescriptor.from_tensor(W, [1, BN, BD]) for W, _, _ in projections)
     project_kernel[(row_tiles(BM) * ceil_div(N, BN),)](
-        *operands, low, out, *own, *routing, E, N=N, BM=BM, BN=BN, BD=BD, num_warps=warps, num_stages=stages, **shared
-    )
+        *operands, *bulk, low, out, *own, *routing, E, N=N, BM=BM, BN=BN, BD=BD, num_warps=warps, num_stages=stages,
+        **shared,
+    )  # fmt: skip
 
 
 def forward(x: Operands, lora_alpha: float, trace: bool = False) -> dict[str, Tensor]:

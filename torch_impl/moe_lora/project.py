@@ -30,8 +30,14 @@ def weight_columns(
 
 @triton.jit
 def load_columns(weights: tl.tuple, first: tl.tensor, d: tl.tensor, m_d: tl.tensor):
-    p, step, m_n = weights
-    return tl.load(p + d[:, None] * step + first * step, mask=m_n & m_d[:, None], other=0.0)
+    """A tile [d, columns] from `weight_columns`, or by a bulk copy from (descriptor, expert, first column)."""
+    if isinstance(weights[0], tl.tensor_descriptor):
+        rows = weights[0].load([weights[1].to(tl.int32), weights[2], first])
+        tile = tl.trans(rows.reshape(rows.shape[1], rows.shape[2]))
+    else:
+        p, step, m_n = weights
+        tile = tl.load(p + d[:, None] * step + first * step, mask=m_n & m_d[:, None], other=0.0)
+    return tile
 
 
 @triton.jit
@@ -75,6 +81,30 @@ def load_ranks(B: tl.tuple, way_n: tl.tensor, way_r: tl.tensor, r: tl.tensor, R:
     return tl.load(p + r[:, None] * step, mask=m_n & (r[:, None] < R) & (way_r[:, None] == way_n[None, :]), other=0.0)
 
 
+@triton.jit
+def lora_from_low(
+    p_low: tl.tensor,
+    m_rows: tl.tensor,
+    projections: tl.tuple,
+    way_n: tl.tensor,
+    expert: tl.tensor,
+    n: tl.tensor,
+    scaling: tl.tensor,
+    N: tl.constexpr,
+    R: tl.constexpr,
+    ALL_R: tl.constexpr,
+    PRECISION: tl.constexpr,
+):
+    """The LoRA term of columns n of the projections way_n, from the rows of x A^T that `low_rank_kernel` left."""
+    B, total = weight_columns(projections, 2, way_n, expert, n, N), tl.zeros([p_low.shape[0], n.shape[0]], tl.float32)
+    for first in range(0, ALL_R, 16):
+        ranks = first + tl.arange(0, 16)
+        way_r, r = shared_out(ranks, ALL_R, len(projections))
+        b_low = tl.load(p_low + ranks[None, :], mask=m_rows, other=0.0)
+        total = add_lora(total, b_low, load_ranks(B, way_n, way_r, r, R), scaling, PRECISION)
+    return total
+
+
 @triton.jit(do_not_specialize=["pairs_per_row"])
 def low_rank_kernel(
     x: tl.tuple,
@@ -108,6 +138,8 @@ def low_rank_kernel(
 def project_kernel(
     x: tl.tuple,
     projections: tl.tuple,
+    first_W: tl.tensor_descriptor,
+    second_W: tl.tensor_descriptor,
     low: tl.tensor,
     out: tl.tensor,
     trace: tl.tensor,
@@ -130,6 +162,7 @@ def project_kernel(
     """out[pair] = down(x) for one projection, and silu(gate(x)) * up(x) for two, with x = x[pair // pairs_per_row].
 
     With `keep`, gate and up go to trace [pairs, 2, N]. It is a run-time value, so a trace runs the binary that ships.
+    `first_W` and `second_W` are None, or read each projection's W by bulk copies, which needs `low`.
     """
     WAYS: tl.constexpr = len(projections)
     DTYPE: tl.constexpr = out.dtype.element_ty
@@ -139,32 +172,41 @@ def project_kernel(
     places = start + tl.arange(0, BM)[:, None]
     m_rows = places < end
     pairs = tl.load(order + places, mask=m_rows, other=0)
-    way_n, n = shared_out(tl.arange(0, BN * WAYS), BN * WAYS, WAYS)
-    W = weight_columns(projections, 0, way_n, expert, i_columns * BN + n, N)
-    B = weight_columns(projections, 2, way_n, expert, i_columns * BN + n, N)
+    sources, corner = pairs // pairs_per_row, i_columns * BN
+    columns = corner + tl.arange(0, BN)
 
-    total = tl.zeros([BM, BN * WAYS], tl.float32)
-    if low is None:
-        way_r, r = shared_out(tl.arange(0, ALL_R), ALL_R, WAYS)
-        A, b_low = weight_columns(projections, 1, way_r, expert, r, R), tl.zeros([BM, ALL_R], tl.float32)
-        total, b_low = products(x, pairs // pairs_per_row, m_rows, W, total, A, b_low, D, BD, PRECISION)
-        total = add_lora(total, b_low, load_ranks(B, way_n, way_r, r, R), scaling, PRECISION)
+    if first_W is not None:  # A bulk copy fills a tile from one tensor, so each projection has its own product.
+        p_low, way, W = low + places.to(tl.int64) * ALL_R, tl.zeros([BN], tl.int32), (first_W, expert, corner)
+        total = lora_from_low(p_low, m_rows, projections, way, expert, columns, scaling, N, R, ALL_R, PRECISION)
+        if WAYS == 2:
+            up = lora_from_low(p_low, m_rows, projections, way + 1, expert, columns, scaling, N, R, ALL_R, PRECISION)
+            gate, up = products(x, sources, m_rows, W, total, (second_W, expert, corner), up, D, BD, PRECISION)
+        else:
+            total, _none = products(x, sources, m_rows, W, total, None, 0, D, BD, PRECISION)
     else:
-        for first in range(0, ALL_R, 16):
-            ranks = first + tl.arange(0, 16)
-            way_r, r = shared_out(ranks, ALL_R, WAYS)
-            b_low = tl.load(low + places.to(tl.int64) * ALL_R + ranks[None, :], mask=m_rows, other=0.0)
+        way_n, n = shared_out(tl.arange(0, BN * WAYS), BN * WAYS, WAYS)
+        n += corner
+        W = weight_columns(projections, 0, way_n, expert, n, N)
+        if low is None:
+            way_r, r = shared_out(tl.arange(0, ALL_R), ALL_R, WAYS)
+            A, B = (
+                weight_columns(projections, 1, way_r, expert, r, R),
+                weight_columns(projections, 2, way_n, expert, n, N),
+            )
+            total, b_low = tl.zeros([BM, BN * WAYS], tl.float32), tl.zeros([BM, ALL_R], tl.float32)
+            total, b_low = products(x, sources, m_rows, W, total, A, b_low, D, BD, PRECISION)
             total = add_lora(total, b_low, load_ranks(B, way_n, way_r, r, R), scaling, PRECISION)
-        total, _none = products(x, pairs // pairs_per_row, m_rows, W, total, None, 0, D, BD, PRECISION)
+        else:
+            p_low = low + places.to(tl.int64) * ALL_R
+            total = lora_from_low(p_low, m_rows, projections, way_n, expert, n, scaling, N, R, ALL_R, PRECISION)
+            total, _none = products(x, sources, m_rows, W, total, None, 0, D, BD, PRECISION)
+        if WAYS == 2:
+            gate, up = tl.split(total.reshape(BM, 2, BN).permute(0, 2, 1))
 
-    columns = i_columns * BN + tl.arange(0, BN)[None, :]
-    rows, mask = pairs.to(tl.int64) * N, m_rows & (columns < N)
+    rows, mask = pairs.to(tl.int64) * N, m_rows & (columns[None, :] < N)
     if WAYS == 2:
-        gate, up = tl.split(total.reshape(BM, 2, BN).permute(0, 2, 1))
         if keep != 0:
-            tl.store(trace + 2 * rows + columns, gate, mask=mask)
-            tl.store(trace + 2 * rows + N + columns, up, mask=mask)
-        result = gate * sigmoid(gate) * up
-    else:
-        result = total
-    tl.store(out + rows + columns, result.to(DTYPE), mask=mask)
+            tl.store(trace + 2 * rows + columns[None, :], gate, mask=mask)
+            tl.store(trace + 2 * rows + N + columns[None, :], up, mask=mask)
+        total = gate * sigmoid(gate) * up
+    tl.store(out + rows + columns[None, :], total.to(DTYPE), mask=mask)
