@@ -12,11 +12,12 @@ SHARED = ["numpy==2.4.6", "scipy==1.17.1", "click==8.5.1", "rich==15.0.0", "safe
 GPU_PYTHON = "3.12"
 GPU = ["torch==2.11.0", "triton==3.6.0", "jax[cuda13]==0.11.2", *SHARED]
 CPU = ["torch==2.13.0", "triton==3.7.1", "jax==0.10.2", *SHARED]
-TESTS = ["pytest==9.2.0", "pytest-xdist==3.9.0", "hypothesis==6.177.3"]
+TESTS = ["pytest==9.2.0", "pytest-xdist==3.9.0", "hypothesis==6.177.3", "nvidia-cuda-nvrtc==13.0.88"]
 FLA = ["fla-core==0.6.0", "einops==0.8.2"]
 PEERS = [*FLA, "transformers==5.17.0", "peft==0.22.0"]  # code that we did not write
-LINT = ["ruff==0.17.8", "mypy==2.5.0", "nox==2026.10.20", TESTS[0]]
+LINT = ["ruff==0.17.8", "clang-format==23.1.5", "mypy==2.5.0", "nox==2026.10.20", TESTS[0]]
 BUILD = ["build==1.6.1"]
+CPP = (".cu", ".cuh", ".h")
 
 nox.options.sessions = ["lint", "tests"]
 nox.options.default_venv_backend = "venv"
@@ -92,10 +93,12 @@ def gpu_tests(session: nox.Session) -> None:
 
 @nox.session
 def lint(session: nox.Session) -> None:
-    """ruff on everything, mypy on the source."""
+    """ruff on all Python, clang-format on all C++, and mypy on the source."""
     python = _python(session, *CPU, *LINT)
     session.run(python, "-m", "ruff", "check", ".", external=True)
     session.run(python, "-m", "ruff", "format", "--check", ".", external=True)
+    cpp = [str(x) for folder in ("torch_impl", "tests") for x in Path(folder).rglob("*") if x.suffix in CPP]
+    session.run("clang-format", "--dry-run", "--Werror", *cpp, external=True)
     session.run(python, "-m", "mypy", external=True)
 
 

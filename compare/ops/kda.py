@@ -116,6 +116,14 @@ KDA_CHUNK = Op(
         _case("steep-T20", FP32, X("steep", 20, 1, 16, 16), quick=True, tf32=True),
         *_BOTH,
         _case("model-ragged", FP32, X("model", 470, 4, 128, 128, lengths=_RAGGED), tf32=True),
+        # Hopper has kernels of its own for bf16 with heads of 128.
+        _case("tuned-spike", BF16, X("spike", 140, 1, 128, 128, group=2, v_first=True, scale=0.5)),
+        _case("tuned-bare", BF16, X("model", 65, 2, 128, 128, B=2, state=False, negative=True, bare_gate=True)),
+        _case("tuned-bounded", BF16, X("bounded", 90, 1, 128, 128, lengths=(67, 0, 20))),
+        _case("tuned-given", BF16, X("unnormed", 40, 2, 128, 128, B=2)),
+        _case(
+            "tuned-past-2-GiB", BF16, X("plain", 128, 32, 128, 128, B=2049, state=False), gpu_gib=44, window=_FAR_END
+        ),
         _case("kimi-linear-T32768", BF16, X("model", 32768, 32, 128, 128), gpu_gib=54),
     ),
     **_COMMON,

@@ -11,7 +11,7 @@ from ..op import Benchmark, Case, Inputs, Peer
 from .kda_inputs import KdaInputs
 from .naming import BF16, named
 
-_GATES = {"softplus": "model", "bounded": "bounded"}
+_REGIMES = {"softplus": "model", "bounded": "bounded", "steep": "steep", "given": "plain"}
 _PACK = (2900, 47, 1300, 1, 640, 2048, 193, 1063)
 _LAST_HEAD = {"head": slice(-1, None), "head*key": slice(-128, None)}
 
@@ -40,7 +40,7 @@ def _chunk(
     gate: str, B: int, T: int, H: int, gib: float, *, backward: bool = True, pack: tuple[int, ...] | None = None
 ) -> Benchmark:
     name = named(f"{gate}-{'ragged' if pack else f'B{B}'}-T{T}-H{H}", BF16, False)
-    inputs = KdaInputs(_GATES.get(gate, gate), T, H, 128, 128, B=B, lengths=pack, state=False)
+    inputs = KdaInputs(_REGIMES[gate], T, H, 128, 128, B=B, lengths=pack, state=False)
     scaling = T > 32768  # These show how time and memory grow. The reference has room for one head of them.
     case = Case(name, inputs, BF16, gradients=backward, gpu_gib=gib, window=_LAST_HEAD if scaling else {})
     peers = [] if scaling else [Peer("fla-core", _chunk_settings)]
@@ -50,7 +50,7 @@ def _chunk(
 CHUNK = [
     *(
         benchmark
-        for gate in _GATES
+        for gate in ("softplus", "bounded")
         for benchmark in (
             _chunk(gate, 1, 8192, 32, 16),
             _chunk(gate, 4, 4096, 32, 30),
@@ -59,7 +59,8 @@ CHUNK = [
             _chunk(gate, 1, 8192, 32, 24, backward=False, pack=_PACK),
         )
     ),
-    _chunk("steep", 1, 8192, 32, 16),  # our slowest gate: every block is halved down to single tokens
+    _chunk("steep", 1, 8192, 32, 16),  # our slowest gate
+    _chunk("given", 1, 8192, 32, 16),  # nothing fused, and the log decay in fp32
     _chunk("softplus", 1, 81920, 32, 20),
     _chunk("softplus", 1, 327680, 32, 62),
 ]

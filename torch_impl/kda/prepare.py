@@ -9,6 +9,7 @@ from torch import Tensor
 
 from ..launch import ceil_div, dot_precision, strided, tile_for
 from ..tile_math import dot
+from . import hopper
 from .decays import decays_kernel, load_factors
 from .problem import Problem
 from .scores import add_scores
@@ -97,8 +98,8 @@ def prepare_kernel(
 
 def prepare(p: Problem, chunks: Chunks, keep: int) -> Prepared:
     _, T, H, HV, K, V = p.sizes
-    C, single = chunks.size, torch.float32
-    W, high = p.scratch(chunks, K), p.scratch(chunks, K, torch.float16)
+    C, single, fused = chunks.size, torch.float32, hopper.suits(p)
+    W, high = p.scratch(chunks, K), p.scratch(chunks, 0 if fused else K, torch.float16)
     out = Prepared(
         q_in=p.scratch(chunks, K),
         k_in=p.scratch(chunks, K) if keep == FOR_TRACE else W,
@@ -114,6 +115,9 @@ def prepare(p: Problem, chunks: Chunks, keep: int) -> Prepared:
         inverse=p.scratch(chunks, C if keep >= FOR_BACKWARD else 0),
         g=p.scratch(chunks, K if keep == FOR_TRACE else 0, single),
     )
+    if fused:
+        hopper.prepare(p, chunks, out, keep)
+        return out
     tiles, where = tiling(p), (chunks.table, chunks.sequences, T, HV)
     shared = {"GROUP": HV // H, "K": K, "C": C, "LEVELS": C.bit_length() - 1}
     decays_kernel[(out.halvings.numel(),)](

@@ -64,3 +64,8 @@ class Problem(NamedTuple):
     def scratch(self, chunks: Chunks, width: int, dtype: torch.dtype | None = None) -> Tensor:
         """Blocks [chunks, HV, C, width]."""
         return self.q.new_empty((chunks.slots, self.v.shape[2], chunks.size, width), dtype=dtype)
+
+    def new_gate_sums(self, chunks: Chunks) -> Tensor:
+        """Room for each chunk's share of the gradients of A_log and dt_bias, by channel: [chunks, HV, 2, K]."""
+        slots = 0 if self.gate == "given" else chunks.slots
+        return self.q.new_empty((slots, self.v.shape[2], 2, self.q.shape[3]), dtype=torch.float32)

@@ -1,0 +1,125 @@
+// torch_impl/kda/hopper/ptx.cuh for a CPU, written from the PTX manual. Shared memory starts as NaN, and so does the
+// target of a copy until its thread has waited for it.
+#pragma once
+#include <cmath>
+
+#include "threads.h"
+
+#define DEVICE inline
+#define KERNEL(threads, programs) void
+
+#include "vec.cuh"
+
+alignas(128) inline char dynamic_shared[SHARED_BYTES];
+inline char* shared_memory() { return dynamic_shared; }
+
+template <class Arguments>
+int run_kernel(void (*kernel)(Arguments), unsigned programs, unsigned count, const char* bytes, size_t size) {
+  Arguments arguments;
+  if (size != sizeof(arguments)) return 1;
+  memcpy(&arguments, bytes, size);
+  body = [&] { kernel(arguments); };
+  for (gridDim.x = programs, blockIdx.x = 0; blockIdx.x < programs; ++blockIdx.x) {
+    memset(dynamic_shared, 0xff, SHARED_BYTES);
+    if (!run_program(count)) return 2;
+  }
+  return 0;
+}
+
+inline void sync_warp() { wait_as(Thread::AT_WARP); }
+inline void sync_block() { wait_as(Thread::AT_BLOCK); }
+inline float from_lane(float x, int lane) { return from_all_lanes(x)[lane]; }
+inline float exchange(float x, int bits) { return from_lane(x, threadIdx.x % 32 ^ bits); }
+inline bool in_any_lane(bool x) { return memchr(from_all_lanes(x), true, 32); }
+
+inline float as_float(u32 x) { return at<float>(&x); }
+inline u32 as_bits(float x) { return at<u32>(&x); }
+inline float flushed(float x) { return fabsf(x) < 0x1p-126f ? 0 * x : x; }
+inline float two_to(float x) { return flushed(exp2f(x)); }
+inline float reciprocal(float x) { return flushed(1 / flushed(x)); }
+inline float inverse_root(float x) { return 1 / sqrtf(flushed(x)); }
+inline float max_or_nan(float x, float y) { return x != x || x > y ? x : y; }
+
+inline u32 without_bits(float x, int count) {  // to the nearest, ties to even
+  const u32 bits = as_bits(x);
+  return (x != x ? 0x7fffffff : bits + (1u << (count - 1)) - 1 + (bits >> count & 1)) >> count << count;
+}
+inline float to_tf32(float x) { return as_float(without_bits(x, 13)); }
+inline float from_bf16(u16 x) { return as_float(u32(x) << 16); }
+inline float from_fp16(u16 x) { return at<_Float16>(&x); }
+inline u32 pair(float first, float second) { return without_bits(first, 16) >> 16 | without_bits(second, 16); }
+inline u32 pair_fp16(float first, float second) {
+  const _Float16 x[2] = {_Float16(first), _Float16(second)};
+  return at<u32>(x);
+}
+inline u32 multiply_pairs(u32 x, u32 y) {
+  return pair(from_bf16(x) * from_bf16(y), from_bf16(x >> 16) * from_bf16(y >> 16));
+}
+
+inline void prefetch(const void*) {}
+inline void start_copy(void* to, const void* from, bool present) {
+  Copy copy = {to};
+  const Words source = present ? at<Words>(from) : Words{};  // The build traps an access that is not aligned.
+  memcpy(copy.bytes, &source, 16);
+  at<Words>(to) = {~0u, ~0u, ~0u, ~0u};
+  self().groups.back().push_back(copy);
+}
+inline void end_copy_group() { self().groups.emplace_back(); }
+template <int PENDING>
+void finish_copies() {
+  for (auto& groups = self().groups; groups.size() > PENDING + 1; groups.pop_front())
+    for (const Copy& copy : groups.front()) memcpy(copy.to, copy.bytes, 16);
+}
+
+// Half `i` of word `m` of this lane's matrices.
+inline u16& matrix_entry(Words* const* rows, int m, int i, bool transposed) {
+  const int row = threadIdx.x % 32 / 4, column = threadIdx.x % 4 * 2 + i;
+  return at<u16>(rows[8 * m + (transposed ? column : row)], transposed ? row : column);
+}
+inline Words move_matrices(const void* row, bool transposed, const Words* stored) {
+  Words* const* rows = from_all_lanes(&at<Words>(row));
+  Words x;
+  EACH(i, 8) {
+    u16& entry = matrix_entry(rows, i / 2, i % 2, transposed);
+    if (stored) entry = at<u16>(stored, i);
+    at<u16>(&x, i) = entry;
+  }
+  from_all_lanes(0);
+  return x;
+}
+inline Words load_matrices(const void* row) { return move_matrices(row, false, nullptr); }
+inline Words load_transposed(const void* row) { return move_matrices(row, true, nullptr); }
+inline void store_matrices(void* row, Words x) { move_matrices(row, false, &x); }
+inline void store_transposed(void* row, Words x) { move_matrices(row, true, &x); }
+
+// A word holds `PER_WORD` neighbouring terms of the sum, and `decode` gives one of them.
+template <int PER_WORD, class Decode>
+void multiply(float* c, Words a, u32 b0, u32 b1, Decode decode) {
+  struct Operands {
+    float a[4][PER_WORD], b[2][PER_WORD];
+  } mine;
+  EACH(i, PER_WORD) {
+    EACH(w, 4) mine.a[w][i] = decode(a[w], i);
+    mine.b[0][i] = decode(b0, i), mine.b[1][i] = decode(b1, i);
+  }
+  const Operands* all = from_all_lanes(mine);
+  EACH(e, 4) {
+    const int row = threadIdx.x % 32 / 4, column = threadIdx.x % 4 * 2 + e % 2;
+    double sum = c[e];
+    EACH(half, 2)
+      EACH(t, 4)
+        EACH(i, PER_WORD) {
+          sum += double(all[4 * row + t].a[e / 2 + 2 * half][i]) * all[4 * column + t].b[half][i];
+        }
+    c[e] = sum;
+  }
+}
+inline void mma(float* c, Words a, u32 b0, u32 b1) {
+  multiply<2>(c, a, b0, b1, [](u32 x, int i) { return from_bf16(x >> 16 * i); });
+}
+inline void mma_fp16(float* c, Words a, u32 b0, u32 b1) {
+  multiply<2>(c, a, b0, b1, [](u32 x, int i) { return from_fp16(x >> 16 * i); });
+}
+inline void mma_tf32(float* c, Words a, u32 b0, u32 b1) {
+  multiply<1>(c, a, b0, b1, [](u32 x, int) { return as_float(x & ~0x1fffu); });
+}

@@ -1,0 +1,85 @@
+// The activations, and q and k decayed. A lane takes four channels of its warp's tokens.
+#pragma once
+#include "prepare.cuh"
+
+// The running sums of the gates. Rows past the end do not decay.
+DEVICE void Warp::sum_gates(Floats* L, const Gate* gates) const {
+  const auto log_decay = [&](int i) {
+    Floats x = widened(at<RawGates>(s.g.rows[top + i], lane()));
+    EACH(d, 4) x[d] = gates[d].log_decay(x[d]);
+    return x;
+  };
+  EACH(i, 16) {
+    const Floats x = log_decay(i);
+    EACH(d, 4) {
+      const float before = i ? L[i - 1][d] : 0, sum = before + exponent_of(x[d]);
+      L[i][d] = top + i < c.count ? sum : before;
+    }
+  }
+  s.totals[block][lane()] = L[15];
+  if (args.keep != FOR_TRACE) return;
+  UNROLLED(1)
+  for (int i = 0; i < 16; ++i) at<Floats>(scratch(args.g, 4 * D)[i], lane()) = log_decay(i);
+}
+
+DEVICE void Warp::find_factors(float raw_strength) const {
+  Block q, k;
+  EACH(j, D / 16) {
+    const Words b_q = load_matrices(s.q.down(top, 16 * j)), b_k = load_matrices(s.k.down(top, 16 * j));
+    q.add_row_products(b_q, b_q);
+    k.add_row_products(b_k, b_k);
+  }
+  const float squares[2][2] = {{q.diagonal(0), k.diagonal(0)}, {q.diagonal(1), k.diagonal(1)}};
+  const auto norm = [&](int i) {
+    return p.l2norm ? inverse_root((lane() % 2 ? squares[1][i] : squares[0][i]) + 1e-6f) : 1;
+  };
+  const Factors x = {p.beta_max ? int(p.beta_max) * sigmoid(raw_strength) : raw_strength, float(p.scale) * norm(0),
+                     norm(1)};
+  if (lane() % 4 < 2) {
+    s.factors[own_token()] = x;
+    float* scalars = (float*)args.scalars + c.block * 3 * C + own_token();
+    scalars[0] = x.beta, scalars[C] = x.q, scalars[2 * C] = x.k;
+  }
+}
+
+// Write q_in, k_in, k_out and the three operands of the scores. Returns whether the block is steep in any channel.
+DEVICE bool Warp::decay_operands(const Floats* L) const {
+  Frame frames[4];
+  Floats total = {}, after = {}, start, step, end;
+  EACH(b, BLOCKS) {
+    const Floats x = s.totals[b][lane()];
+    EACH(d, 4) {
+      total[d] += x[d];
+      if (b == 0 || b <= block) frames[d].enter(x[d]);
+      else after[d] += x[d];
+    }
+  }
+  bool steep = false;
+  EACH(d, 4) {
+    start[d] = two_to(frames[d].start), step[d] = two_to(frames[d].step), end[d] = two_to(frames[d].end + after[d]);
+    total[d] = two_to(total[d]);
+    steep |= frames[d].steep;
+  }
+  s.steps[block][lane()] = packed(step);
+  if (block == 0) at<Floats>(args.decay + c.block * 4 * D, lane()) = total;
+
+  EACH(i, 16) {
+    const Factors f = s.factors[top + i];
+    Pairs &tile_q = at<Pairs>(s.q.rows[top + i], lane()), &tile_k = at<Pairs>(s.k.rows[top + i], lane());
+    Floats q = widened(tile_q), k = widened(tile_k), columns, in, out;
+    EACH(d, 4) {
+      const float decay = two_to(frames[d].row + L[i][d]), unit_k = k[d] * f.k;
+      q[d] *= f.q * decay;
+      k[d] = unit_k * decay;
+      columns[d] = unit_k * two_to(frames[d].column - L[i][d]);
+      in[d] = k[d] * f.beta;
+      out[d] = columns[d] * end[d];
+    }
+    tile_q = packed(q), tile_k = packed(k);
+    at<Pairs>(s.decayed.columns.rows[top + i], lane()) = packed(columns);
+    at<Pairs>(scratch(args.q_in)[i], lane()) = times(packed(q), packed(start));
+    at<Pairs>(scratch(args.k_out)[i], lane()) = packed(out);
+    at<Pairs>(s.decayed.k_in.rows[top + i], lane()) = times(packed(in), packed(start));
+  }
+  return in_any_lane(steep);
+}

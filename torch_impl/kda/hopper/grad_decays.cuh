@@ -1,0 +1,101 @@
+// Backward through the state and the decays to the chunk's two ends.
+#pragma once
+#include "grad_keys.cuh"
+
+// In fp16 a gate errs by 2^-11 of itself, which bf16 cannot see, and the running sum is a product.
+DEVICE Block Warp::running_sums(int b, float* total) const {
+  const u32 ones = pair_fp16(1, 1), triangle = pair_fp16(column_of(0) <= row_of(0), column_of(1) <= row_of(0));
+  Block x = raw_gates(b), sums;
+  EACH(e, 8) x[e] = exponent_of(gates[half_holding(e)].log_decay(x[e]));
+  EACH(e, 8) x[e] = exists(b, e) ? x[e] : 0;
+  Words g;
+  EACH(w, 4) g[w] = pair_fp16(x[2 * w], x[2 * w + 1]);
+  mma_fp16(sums.x, g, triangle, 0);
+  mma_fp16(sums.x + 4, g, ones, triangle);
+  mma_fp16(total, g, ones, ones);
+  return sums;
+}
+
+DEVICE void Warp::sum_gates() {
+  EACH(b, BLOCKS) {
+    float sums[4] = {};
+    L[b] = running_sums(b, sums);
+    totals[b][0] = sums[0], totals[b][1] = sums[2];
+  }
+}
+
+// In a short sequence S . dS is most of ddt_bias, and rounded states would be most of its error.
+DEVICE float Warp::exact_state_product(int key) const {
+  const auto value = [&](State exact, bool use, Tile<D>& rounded, int v) {
+    if (!use || !exact.data) return rounded.number(v, key);
+    return exact.data[c.sequence * exact.sequence + c.head * exact.head + key * exact.key + v * exact.value];
+  };
+  float sum = 0;
+  UNROLLED(4)
+  for (int v = lane() % 4; v < D; v += 4) {
+    sum += value(args.initial, c.opens, s.S, v) * value(args.d_final, c.closes, s.dS, v);
+  }
+  return sum_over_tokens(sum);
+}
+
+// q_in reads the state, k_in recalls from it, k_out writes to it and the chunk's decay scales it.
+// This leaves the gradient of q_in in dq, that of k_in, negated and without beta, in dk, and that of k_out in dG.
+DEVICE void Warp::through_state() {
+  Block d_decay;
+  UNROLLED(2)
+  for (int v = 0; v < D; v += 16) {
+    const Words S = load_transposed(s.S.across(v, left)), dS = load_transposed(s.dS.across(v, left));
+    d_decay.add_row_products(S, dS);
+    EACH(b, BLOCKS) {
+      dq[b].add_product(S, load_matrices(s.d_o.across(16 * b, v)));
+      dk[b].add_product(S, load_matrices(s.dR.across(16 * b, v)));
+      dG[b].add_product(dS, load_matrices(s.rows_D.across(16 * b, v)));
+    }
+  }
+  const bool exact = (c.opens && args.initial.data) || (c.closes && args.d_final.data);
+  EACH(h, 2) dG_last[h] *= exact ? exact_state_product(channel(h)) : d_decay.diagonal(h);
+  sync_warp();
+}
+
+// Take those three back to q, k, beta and G, and make the operands of the scores.
+DEVICE void Warp::through_decays() {
+  float dbeta[4 * BLOCKS] = {}, through_out[2] = {};
+  Frame frames[2];
+  EACH(b, BLOCKS) {
+    float start[2], end[2];
+    EACH(h, 2) {
+      float after = 0;
+      EACH(later, BLOCKS)
+        if (later > b) after += totals[later][h];
+      frames[h].enter(totals[b][h]);
+      start[h] = two_to(frames[h].start), end[h] = two_to(frames[h].end + after);
+      steps[b][h] = two_to(frames[h].step);
+    }
+    steep |= u32(in_any_lane(frames[0].steep || frames[1].steep)) << b;
+    const Words raw_q = block_of(s.q, b), raw_k = block_of(s.k, b);
+    const PerToken beta(s.factors[BETA], b), q_factor(s.factors[Q], b), k_factor(s.factors[K], b);
+    const PerToken diagonal(s.factors[DIAGONAL], b);
+    Block decay, growth, q, k, columns;
+    EACH(e, 8) {
+      const int h = half_holding(e);
+      const Frame& f = frames[h];
+      const float unit_q = entry(raw_q, e) * q_factor[e], unit_k = entry(raw_k, e) * k_factor[e];
+      decay[e] = two_to(f.row + L[b][e]), growth[e] = two_to(f.column - L[b][e]);
+      q[e] = unit_q * decay[e], k[e] = unit_k * decay[e], columns[e] = unit_k * growth[e];
+
+      const float since_start = decay[e] * start[h], dq_in = dq[b][e] * since_start, dk_in = -dk[b][e] * since_start;
+      const float dk_out = dG[b][e] * (growth[e] * end[h]);
+      // The last token's k_out and Aqk's diagonal have no decay. They stay out of dG, where they would only cancel.
+      const float leaving = 16 * b + column_of(e) + 1 < c.count ? dk_out * unit_k : 0;
+      through_out[h] += leaving;
+      dbeta[4 * b + token_of(e)] += dk_in * unit_k;
+      dG[b][e] = dq_in * unit_q + (dk_in * beta[e] * unit_k - leaving);
+      dq[b][e] = dq_in + diagonal[e] * unit_k;
+      dk[b][e] = dk_in * beta[e] + dk_out + diagonal[e] * unit_q;
+    }
+    q_rows[b] = q.packed(), k_rows[b] = k.packed(), k_columns[b] = columns.packed();
+    set_aside(s.S, b, decay), set_aside(s.dS, b, growth);
+    if (b % 2) share(BETA, b - 1, dbeta + 4 * (b - 1));
+  }
+  EACH(h, 2) dG_last[h] += sum_over_tokens(through_out[h]);
+}

@@ -1,0 +1,70 @@
+// Backward through the gates' running sum and all the activations.
+#pragma once
+#include "grad_keys.cuh"
+
+DEVICE void Warp::through_gates() {
+  const float odd_follows = lane() % 2 == 0, pair_follows = lane() % 4 < 2;
+  float later[2] = {dG_last[0], dG_last[1]}, dA_log[2] = {}, ddt_bias[2] = {};
+  EACH(done, BLOCKS) {
+    const int b = BLOCKS - 1 - done;
+    const Block raw = raw_gates(b);
+    Block dg;
+    EACH(back, 4) {  // Four lanes hold eight tokens of a channel.
+      const int e = 6 - 2 * back, h = half_holding(e);
+      const float two = dG[b][e] + dG[b][e + 1], other_two = exchange(two, 1);
+      const float four = two + other_two, other_four = exchange(four, 2);
+      dg[e + 1] = later[h] + pair_follows * other_four + odd_follows * other_two + dG[b][e + 1];
+      dg[e] = dg[e + 1] + dG[b][e];
+      later[h] += four + other_four;
+    }
+    EACH(e, 8) {
+      const int h = half_holding(e);
+      dg[e] = gates[h].backward(exists(b, e) ? dg[e] : 0, raw[e], dA_log[h]);
+      ddt_bias[h] += dg[e];
+      if (WIDE_GATE && exists(b, e)) wide_entry(args.dg, b, e) = dg[e];
+    }
+    if (!WIDE_GATE) store_transposed(s.g.across(16 * b, left), dg.packed());
+  }
+  EACH(h, 2) {
+    const float sums[2] = {sum_over_tokens(dA_log[h]), sum_over_tokens(ddt_bias[h])};
+    if (GATE != GIVEN && lane() % 4 == 0)
+      EACH(i, 2) args.gate_sums[(c.block * 2 + i) * D + channel(h)] = sums[i];
+  }
+}
+
+DEVICE void Warp::share_for_norm(int which, Tile<C>& tile, const Block* gradient) const {
+  float dots[4 * BLOCKS] = {};
+  EACH(b, BLOCKS) {
+    const Words raw = block_of(tile, b);
+    EACH(e, 8) dots[4 * b + token_of(e)] += gradient[b][e] * entry(raw, e);
+    if (b % 2) share(which, b - 1, dots + 4 * (b - 1));
+  }
+}
+
+// A thread adds up the warps' shares of one sum for one token.
+DEVICE void gather(const Arguments& args, const Chunk& c, Shared& s, float raw_strength, float dbeta) {
+  const Problem& p = args.p;
+  const int which = threadIdx.x / C, token = threadIdx.x % C;
+  if (which > K) return;
+  float sum = 0;
+  EACH(w, WARPS) sum += s.partial[which][w][token];
+  const float factor = s.factors[which][token];
+  if (which == BETA) {
+    const float slope = p.beta_max ? factor * sigmoid(-raw_strength) : 1;
+    if (token < c.count) args.dbeta.set((c.batch * p.T + c.first + token) * p.HV + c.head, (sum + dbeta) * slope);
+  } else {
+    const float inverse_norm = which == Q && p.scale != 0 ? factor / float(p.scale) : factor;
+    s.along[which][token] = p.l2norm ? sum * inverse_norm * inverse_norm * factor : 0;
+  }
+}
+
+// The gradient takes the place of the raw input in its tile.
+DEVICE void Warp::through_norm(int which, Tile<C>& tile, const Block* gradient) const {
+  EACH(b, BLOCKS) {
+    const Words raw = block_of(tile, b);
+    const PerToken factor(s.factors[which], b), along(s.along[which], b);
+    Block x;
+    EACH(e, 8) x[e] = gradient[b][e] * factor[e] - entry(raw, e) * along[e];
+    store_transposed(tile.across(16 * b, left), x.packed());
+  }
+}

@@ -1,0 +1,69 @@
+// All that decays.py and prepare.py do, in one pass over memory. A program takes a chunk of one head, and each of its
+// four warps a block of 16 tokens. Two tiles are used again and again:
+//
+//        at first    for the scores    for the solve    for W and U
+//   q    raw q       q, as it reads    Aqk              beta * v
+//   k    raw k       k, as it reads    Akk, inverses    the result on its way out
+#include "decays.cuh"
+#include "scores.cuh"
+#include "values.cuh"
+
+KERNEL(128, 3) prepare(const Arguments args) {
+  const Problem& p = args.p;
+  const Chunk c(p, blockIdx.x);
+  if (c.count <= 0) return;
+  Shared& s = at<Shared>(shared_memory());
+  // Later blocks have more work, so the schedulers take turns at them.
+  const int block = (threadIdx.x / 32 + blockIdx.x) % BLOCKS, top = 16 * block;
+  const Warp warp = {args, p, c, s, block, top};
+
+  const Rows v = warp.tokens(p.v, c.head);
+  start_loading<32, 16>(s.g, top, warp.tokens(p.g, c.head));
+  end_copy_group();
+  Gate gates[4];
+  EACH(d, 4) gates[d] = Gate(p, c.head, 4 * lane() + d);
+  const float raw_strength = raw_beta(p, c, warp.own_token());
+  sync_warp();  // ptxas would put those loads off until the copies have arrived.
+  start_loading<32, 16>(s.q, top, warp.tokens(p.q, c.key_head));
+  start_loading<32, 16>(s.k, top, warp.tokens(p.k, c.key_head));
+  end_copy_group();
+  finish_copies<1>();
+  sync_warp();
+  Floats L[16];
+  warp.sum_gates(L, gates);
+  finish_copies<0>();
+  sync_warp();
+  warp.find_factors(raw_strength);
+  sync_block();
+
+  if (lane() / 2 < v.count) prefetch(v[lane() / 2] + lane() % 2 * 128);
+  const bool steep = warp.decay_operands(L);
+  sync_block();
+
+  UNROLLED(1)
+  for (int i = 0; i < 2; ++i) warp.score(i ? s.k : s.q);
+  sync_warp();
+  if (steep) warp.score_exactly();
+  sync_warp();
+  warp.finish_scores();
+  sync_warp();
+  start_loading<32, 16>(s.q, top, v);
+  end_copy_group();
+  if (args.keep == FOR_TRACE) store_rows<32, 16>(warp.scratch(args.k_in), s.decayed.k_in, top);
+  invert_diagonal(s.k, top);
+  sync_block();
+
+  Words inverse[BLOCKS];
+  invert_row(inverse, s.k, block);
+  if (args.keep >= FOR_BACKWARD) {
+    const Rows out = warp.scratch(args.inverse, 2 * C);
+    EACH(b, BLOCKS) {
+      EACH(w, 4) at<u32>(out[row_of(2 * w)], 8 * b + column_of(2 * w) / 2) = inverse[b][w];
+    }
+  }
+  finish_copies<0>();
+  warp.scale_values();
+  sync_block();
+  UNROLLED(1)
+  for (int i = 0; i < 2; ++i) warp.apply_inverse(inverse, i ? s.q : s.decayed.k_in, i ? args.U : args.W);
+}

@@ -1,0 +1,116 @@
+// A KDA call as launch.py passes it, the chunk that a program takes, and the activations of the raw inputs.
+// The build defines GATE and each DTYPE. Every field of an argument takes 8 bytes.
+#pragma once
+#include "tiles.cuh"
+
+constexpr float LOG2_E = 1.4426950408889634f;
+enum { GIVEN, SOFTPLUS, BOUNDED };
+enum { ABSENT, FP32, BF16, FP16 };
+constexpr bool WIDE_GATE = G_DTYPE == FP32;
+
+template <int DTYPE>
+struct Numbers {
+  char* data;
+  DEVICE float operator[](i64 i) const {
+    if (DTYPE == ABSENT) return 0;
+    if (DTYPE == FP32) return ((float*)data)[i];
+    return DTYPE == BF16 ? half_of(((u16*)data)[i], 0) : from_fp16(((u16*)data)[i]);
+  }
+  DEVICE void set(i64 i, float x) const {
+    if (DTYPE == FP32) ((float*)data)[i] = x;
+    else ((u16*)data)[i] = u16(DTYPE == BF16 ? pair(x, 0) : pair_fp16(x, 0));
+  }
+};
+
+struct Strides {
+  i64 batch, token, head;
+};
+struct View {  // [B, T, heads, D] with dense channels, and strides in bytes
+  char* data;
+  Strides strides;
+};
+
+struct Problem {
+  View q, k, v, g;
+  Numbers<BETA_DTYPE> beta;
+  Strides beta_strides;
+  Numbers<A_LOG_DTYPE> A_log;
+  Numbers<DT_BIAS_DTYPE> dt_bias;
+  double scale, lower_bound;
+  i64 l2norm, beta_max;
+  const i64* table;  // see sequences.py
+  i64 N, T, HV, group;
+};
+
+struct Chunk {
+  i64 block, sequence, batch, first;  // `block` numbers the scratch, and `first` is a token
+  int head, key_head, count;          // An unused slot has no tokens.
+  bool opens, closes;                 // its sequence
+
+  DEVICE Chunk(const Problem& p, u32 program) : block(program) {
+    const u32 chunk = program / u32(p.HV);
+    head = program % u32(p.HV);
+    key_head = u32(head) / u32(p.group);
+    i64 start = 0, end = p.T, n;
+    if (p.table) {
+      sequence = p.table[2 * (p.N + 1) + chunk];
+      if (sequence == p.N) sequence -= 1;
+      batch = 0, start = p.table[sequence], end = p.table[sequence + 1];
+      n = chunk - p.table[p.N + 1 + sequence];
+    } else {
+      const u32 per_sequence = u32((p.T + C - 1) / C);
+      batch = sequence = chunk / per_sequence, n = chunk % per_sequence;
+    }
+    first = start + n * C;
+    opens = n == 0, closes = end - first <= C;
+    count = closes ? int(end - first) : C;
+  }
+  // For loads past the end: behind a branch, each would wait for the one before.
+  DEVICE int nearest(int token) const { return token < count ? token : count - 1; }
+  DEVICE i64 offset(Strides s, int of_head) const { return batch * s.batch + first * s.token + of_head * s.head; }
+  DEVICE Rows tokens(View x, int of_head) const {
+    return {x.data + offset(x.strides, of_head), x.strides.token, count};
+  }
+  DEVICE Rows scratch(char* x, int bytes, int rows = C) const { return {x + block * rows * bytes, bytes, rows}; }
+};
+
+DEVICE float sigmoid(float x) { return reciprocal(1 + two_to(-LOG2_E * x)); }
+DEVICE float raw_beta(const Problem& p, const Chunk& c, int token) {
+  return p.beta[c.offset(p.beta_strides, c.head) + c.nearest(token) * p.beta_strides.token];
+}
+
+// The gate of one channel, as in gate.py.
+struct Gate {
+  float A_log, bias, lower_bound;
+
+  Gate() = default;
+  DEVICE Gate(const Problem& p, int head, int channel)
+      : A_log(p.A_log[head]), bias(p.dt_bias[head * D + channel]), lower_bound(p.lower_bound) {}
+
+  DEVICE float rate() const { return two_to(LOG2_E * A_log); }
+  DEVICE static float softplus(float x) {
+    const float y = two_to(-LOG2_E * fabsf(x));
+    const float tail = -0.137537871f + y * (0.0792043506f + y * (-0.0300656755f + y * 0.00536479444f));
+    const float fit = 1 + y * (-0.49999648f + y * (0.333213224f + y * (-0.24857162f + y * (0.19153648f + y * tail))));
+    return fmaxf(x, 0) + y * fit;
+  }
+  DEVICE float log_decay(float raw) const {
+    if (GATE == SOFTPLUS) return -rate() * softplus(raw + bias);
+    return GATE == BOUNDED ? lower_bound * sigmoid(rate() * (raw + bias)) : raw;
+  }
+  // The raw gate's gradient. Its share of A_log's gradient is added to `dA_log`.
+  DEVICE float backward(float dg, float raw, float& dA_log) const {
+    if (GATE == GIVEN) return dg;
+    const float x = raw + bias, y = two_to(-LOG2_E * fabsf(GATE == SOFTPLUS ? x : rate() * x)), r = reciprocal(1 + y);
+    if (GATE == SOFTPLUS) {
+      dA_log += dg * -rate() * softplus(x);
+      return dg * -rate() * (x < 0 ? y * r : r);
+    }
+    const float d_raw = dg * (lower_bound * rate()) * (y * r * r);
+    dA_log += d_raw * x;
+    return d_raw;
+  }
+};
+
+// To base 2, above a floor at which fp32 has long underflowed and sums still keep their fractions.
+DEVICE float exponent_of(float log_decay) { return max_or_nan(log_decay, -170) * LOG2_E; }

@@ -1,0 +1,120 @@
+// Every instruction that plain C++ lacks. tests/emulator has this same interface for a CPU.
+#pragma once
+
+#define DEVICE __device__ __forceinline__
+#define KERNEL(threads, programs) extern "C" __global__ void __launch_bounds__(threads, programs)
+
+#include "vec.cuh"
+
+extern __shared__ __align__(128) char dynamic_shared[];
+DEVICE char* shared_memory() { return dynamic_shared; }
+DEVICE u32 shared_address(const void* p) { return u32(__cvta_generic_to_shared(p)); }
+
+DEVICE void sync_warp() { __syncwarp(); }
+DEVICE void sync_block() { __syncthreads(); }
+DEVICE bool in_any_lane(bool x) { return __any_sync(~0u, x); }
+DEVICE float from_lane(float x, int lane) { return __shfl_sync(~0u, x, lane); }
+DEVICE float exchange(float x, int bits) { return __shfl_xor_sync(~0u, x, bits); }
+
+DEVICE float as_float(u32 x) { return __uint_as_float(x); }
+DEVICE u32 as_bits(float x) { return __float_as_uint(x); }
+
+// These three flush subnormals, and are good to about 2 ulp.
+DEVICE float two_to(float x) {
+  asm("ex2.approx.ftz.f32 %0, %0;" : "+f"(x));
+  return x;
+}
+DEVICE float reciprocal(float x) {
+  asm("rcp.approx.ftz.f32 %0, %0;" : "+f"(x));
+  return x;
+}
+DEVICE float inverse_root(float x) {
+  asm("rsqrt.approx.ftz.f32 %0, %0;" : "+f"(x));
+  return x;
+}
+
+DEVICE float max_or_nan(float x, float y) {
+  asm("max.NaN.f32 %0, %0, %1;" : "+f"(x) : "f"(y));
+  return x;
+}
+DEVICE float to_tf32(float x) {
+  u32 bits;
+  asm("cvt.rn.tf32.f32 %0, %1;" : "=r"(bits) : "f"(x));
+  return as_float(bits);
+}
+DEVICE float from_fp16(u16 x) {
+  float wide;
+  asm("cvt.f32.f16 %0, %1;" : "=f"(wide) : "h"(x));
+  return wide;
+}
+
+// A pair is two 16-bit floats in one word: bf16, unless a name says fp16.
+DEVICE u32 pair(float first, float second) {
+  u32 x;
+  asm("cvt.rn.bf16x2.f32 %0, %2, %1;" : "=r"(x) : "f"(first), "f"(second));
+  return x;
+}
+DEVICE u32 pair_fp16(float first, float second) {
+  u32 x;
+  asm("cvt.rn.f16x2.f32 %0, %2, %1;" : "=r"(x) : "f"(first), "f"(second));
+  return x;
+}
+DEVICE u32 multiply_pairs(u32 x, u32 y) {
+  asm("mul.rn.bf16x2 %0, %0, %1;" : "+r"(x) : "r"(y));
+  return x;
+}
+
+DEVICE void prefetch(const void* p) { asm volatile("prefetch.global.L2 [%0];" ::"l"(p)); }
+
+// Start to copy 16 bytes to shared memory, or to clear them if the source is not `present`.
+DEVICE void start_copy(void* to, const void* from, bool present) {
+  asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(shared_address(to)), "l"(from),
+               "r"(present ? 16 : 0)
+               : "memory");
+}
+DEVICE void end_copy_group() { asm volatile("cp.async.commit_group;" ::: "memory"); }
+
+// Wait for this thread's copies, except its latest `PENDING` groups.
+template <int PENDING>
+DEVICE void finish_copies() {
+  asm volatile("cp.async.wait_group %0;" ::"n"(PENDING) : "memory");
+}
+
+// Four 8 x 8 matrices of 16-bit floats in shared memory. Lane l points to row l % 8 of matrix l / 8.
+DEVICE Words load_matrices(const void* row) {
+  Words x;
+  asm volatile("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {%0, %1, %2, %3}, [%4];"
+               : "=r"(x[0]), "=r"(x[1]), "=r"(x[2]), "=r"(x[3])
+               : "r"(shared_address(row))
+               : "memory");
+  return x;
+}
+DEVICE Words load_transposed(const void* row) {
+  Words x;
+  asm volatile("ldmatrix.sync.aligned.m8n8.x4.trans.shared.b16 {%0, %1, %2, %3}, [%4];"
+               : "=r"(x[0]), "=r"(x[1]), "=r"(x[2]), "=r"(x[3])
+               : "r"(shared_address(row))
+               : "memory");
+  return x;
+}
+DEVICE void store_matrices(void* row, Words x) {
+  asm volatile("stmatrix.sync.aligned.m8n8.x4.shared.b16 [%0], {%1, %2, %3, %4};" ::"r"(shared_address(row)), "r"(x[0]),
+               "r"(x[1]), "r"(x[2]), "r"(x[3])
+               : "memory");
+}
+DEVICE void store_transposed(void* row, Words x) {
+  asm volatile("stmatrix.sync.aligned.m8n8.x4.trans.shared.b16 [%0], {%1, %2, %3, %4};" ::"r"(shared_address(row)),
+               "r"(x[0]), "r"(x[1]), "r"(x[2]), "r"(x[3])
+               : "memory");
+}
+
+// c [16, 8] += a [16, 16] b [16, 8]. In tf32 the sum has 8 terms.
+#define MMA(name, instruction)                                                         \
+  DEVICE void name(float* c, Words a, u32 b0, u32 b1) {                                \
+    asm(instruction " {%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};" \
+        : "+f"(c[0]), "+f"(c[1]), "+f"(c[2]), "+f"(c[3])                               \
+        : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b0), "r"(b1));               \
+  }
+MMA(mma, "mma.sync.aligned.m16n8k16.row.col.f32.bf16.bf16.f32")
+MMA(mma_fp16, "mma.sync.aligned.m16n8k16.row.col.f32.f16.f16.f32")
+MMA(mma_tf32, "mma.sync.aligned.m16n8k8.row.col.f32.tf32.tf32.f32")

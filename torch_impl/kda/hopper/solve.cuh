@@ -1,0 +1,50 @@
+// X = (I + A)^-1 for a strictly lower fp32 tile [C, C], by substitution. A warp takes a row of blocks.
+#pragma once
+#include "tiles.cuh"
+
+// Replace the diagonal block at row `top` by its own inverse. A lane takes a column.
+DEVICE void invert_diagonal(Tile<C>& A, int top) {
+  float x[16];
+  EACH(i, 16) {
+    x[i] = i == lane();
+    EACH(piece, (i + 3) / 4) {
+      const Floats row = at<Floats>(A.rows[top + i], top / 4 + piece);
+      EACH(j, 4)
+        if (4 * piece + j < i) x[i] -= row[j] * x[4 * piece + j];
+    }
+  }
+  sync_warp();
+  if (lane() < 16)
+    EACH(i, 16) at<float>(A.rows[top + i], top + lane()) = to_tf32(x[i]);
+}
+
+// sum += left A[row, column], for a block of A. The order of the terms is the one in which a lane holds `left`.
+DEVICE void add_in_tf32(Block& sum, const Block& left, Tile<C>& A, int row, int column) {
+  EACH(h, 2) {
+    const auto bits = [&](int e) { return as_bits(to_tf32(left[4 * h + e])); };
+    const Words a = {bits(0), bits(2), bits(1), bits(3)};
+    EACH(n, 2) {
+      const auto right = [&](int e) {
+        return at<u32>(A.rows[16 * row + column_of(4 * h + e)], 16 * column + row_of(2 * n));
+      };
+      mma_tf32(sum.x + 4 * n, a, right(0), right(1));
+    }
+  }
+}
+
+// Row `block` of X in bf16, once all diagonal blocks are inverted: X (I + A) = I, from right to left.
+DEVICE void invert_row(Words* X, Tile<C>& A, int block) {
+  Block rest[BLOCKS];  // of the identity, less the terms so far
+  EACH(b, BLOCKS)
+    EACH(e, 8) rest[b][e] = b == block && row_of(e) == column_of(e);
+  EACH(done, BLOCKS) {
+    const int b = BLOCKS - 1 - done;
+    X[b] = {};
+    if (b > block) continue;
+    Block x;
+    add_in_tf32(x, rest[b], A, b, b);
+    X[b] = x.packed();
+    EACH(e, 8) x[e] = -x[e];
+    EACH(earlier, b) add_in_tf32(rest[earlier], x, A, b, earlier);
+  }
+}

@@ -1,0 +1,96 @@
+// A chunk in shared memory, and its blocks of 16 x 16 in a warp's registers.
+#pragma once
+#include "ptx.cuh"
+
+constexpr int C = 64;      // tokens in a chunk
+constexpr int D = 128;     // channels, of keys and of values
+constexpr int BLOCKS = 4;  // of 16 tokens
+
+DEVICE int lane() { return threadIdx.x % 32; }
+DEVICE float half_of(u32 pair, int which) { return as_float(which ? pair & 0xffff0000u : pair << 16); }
+
+// Rows are 16 bytes longer than their data, so that eight of them cover all banks.
+template <int ROWS, int BYTES = 256>
+struct alignas(16) Tile {
+  char rows[ROWS][BYTES + 16];
+
+  DEVICE float number(int row, int column) const { return half_of(at<u16>(rows[row], column), 0); }
+
+  // What this lane gives `load_matrices` or `load_transposed` for the block at a row and a 16-bit column.
+  // Its four quarters come down the rows first, or across the columns first.
+  DEVICE char* down(int row, int column) { return rows[row + lane() % 16] + 2 * column + lane() / 16 * 16; }
+  DEVICE char* across(int row, int column) {
+    return rows[row + lane() % 8 + lane() / 16 * 8] + 2 * column + lane() / 8 % 2 * 16;
+  }
+};
+
+// Rows in global memory, of which the first `count` exist.
+struct Rows {
+  char* first;
+  i64 stride;
+  int count;
+  DEVICE char* operator[](int row) const { return first + row * stride; }
+  DEVICE Rows from(int row) const { return {(*this)[row], stride, count - row}; }
+};
+
+// `THREADS` neighbours move `ROWS` rows between global memory and a tile, from its row `to` or `from` on.
+template <int THREADS, int ROWS, int HEIGHT, int BYTES>
+DEVICE void start_loading(Tile<HEIGHT, BYTES>& tile, int to, Rows source) {
+  constexpr int PIECES = BYTES / 16, STEP = THREADS / PIECES;
+  const int row = threadIdx.x % THREADS / PIECES, offset = threadIdx.x % PIECES * 16;
+  const char* p = source[row] + offset;
+  EACH(i, ROWS / STEP) {
+    start_copy(tile.rows[to + row + i * STEP] + offset, p, row + i * STEP < source.count);
+    p += STEP * source.stride;
+  }
+}
+template <int THREADS, int ROWS>
+DEVICE void store_rows(Rows target, Tile<C>& tile, int from) {
+  constexpr int STEP = THREADS / 16;
+  const int row = threadIdx.x % THREADS / 16, piece = threadIdx.x % 16;
+  EACH(i, ROWS / STEP) {
+    const Words x = at<Words>(tile.rows[from + row + i * STEP], piece);
+    if (row + i * STEP < target.count) at<Words>(target[row + i * STEP], piece) = x;
+  }
+}
+
+// fp32 [16, 16] as the tensor cores return it. A lane has entry e at row `row_of(e)` and column `column_of(e)`.
+// Packed in pairs, in this order, the entries are the left operand of another product.
+struct Block {
+  float x[8] = {};
+  DEVICE float& operator[](int e) { return x[e]; }
+  DEVICE float operator[](int e) const { return x[e]; }
+  DEVICE Words packed() const { return {pair(x[0], x[1]), pair(x[2], x[3]), pair(x[4], x[5]), pair(x[6], x[7])}; }
+
+  // Words 0 and 1 of `right` make columns 0 to 7.
+  DEVICE void add_product(Words left, Words right) {
+    mma(x, left, right[0], right[1]);
+    mma(x + 4, left, right[2], right[3]);
+  }
+  // Add x y^T where only the diagonal matters, for two left operands.
+  DEVICE void add_row_products(Words left, Words other) { add_product(left, {other[0], other[2], other[1], other[3]}); }
+  // Entry (r, r) for this lane's row r in the upper (0) or lower (1) half.
+  DEVICE float diagonal(int half) const {
+    const int r = lane() / 4;
+    return from_lane(r % 2 ? x[6 * half + 1] : x[6 * half], 4 * r + r / 2);
+  }
+};
+DEVICE int half_holding(int e) { return e / 2 % 2; }
+DEVICE int row_of(int e) { return lane() / 4 + 8 * half_holding(e); }
+DEVICE int column_of(int e) { return lane() % 4 * 2 + e % 2 + e / 4 * 8; }
+DEVICE float entry(Words packed, int e) { return half_of(packed[e / 2], e % 2); }
+
+// Sum each of N values over the N lanes that differ in the bits from `BIT` up. Those bits say which sum a lane gets.
+template <int N, int BIT = 1>
+DEVICE float sum_across_lanes(float* x) {
+  if constexpr (N == 1) {
+    return x[0];
+  } else {
+    const bool upper = lane() & (BIT * N / 2);
+    EACH(i, N / 2) {
+      const float low = x[i], high = x[i + N / 2];
+      x[i] = (upper ? high : low) + exchange(upper ? low : high, BIT * N / 2);
+    }
+    return sum_across_lanes<N / 2, BIT>(x);
+  }
+}
