@@ -22,6 +22,7 @@ class KdaInputs:
         repeated    nearly identical keys, beta near 1 and slow decay: an inverse by repeated squaring fails here
         expanding   the same, but beta comes as it is, from 3 to 6: the inverse soon outgrows fp16
         decay5      a constant log decay of -5: the gate's gradient is small beside the terms that could form it
+        bend        a slow softplus gate whose inputs lie about 0, where a fit to softplus errs most
         steep       gates 100 times the usual: any exponent that can be positive overflows
     Regimes that hand over finished values:
         plain       unit keys and a log-sigmoid gate in fp32
@@ -97,6 +98,8 @@ class KdaInputs:
             made |= self._constant_gate(draw.uniform(*gates, low=-4.6, high=-3.5), made)  # log decay -0.03 to -0.01
         elif self.regime == "decay5":
             made |= self._constant_gate(torch.full_like(made["g"], 5.0), made)
+        elif self.regime == "bend":
+            made |= {"A_log": made["A_log"] - 4, "dt_bias": made["dt_bias"] / 8 + 0.6}
         elif self.regime == "steep":
             made["A_log"] += math.log(100)
         elif self.regime != "model":
