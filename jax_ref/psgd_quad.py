@@ -93,6 +93,13 @@ def _norm_bound(A: Array, probe: Array, tiny: float, marks: Marks) -> Array:
     return s * marks.stored(jnp.linalg.norm(V, axis=1).max())
 
 
+def _running_bound(L: Array, latest: Array, betaL: float, marks: Marks) -> Array:
+    """In a near tie, rounding can make `latest` the result, which then has its precision and not L's."""
+    blended = betaL * L + (1 - betaL) * latest
+    lifted = (blended > latest) & (marks.sign(blended - latest, latest) < 0)
+    return marks.single(jnp.where(lifted, marks.stored(blended), jnp.maximum(blended, latest)))
+
+
 def _fit(X: Array, state: PSGDState, draws: PSGDDraws, o: PSGDOptions, marks: Marks) -> PSGDState:
     Y = _precondition(
         marks.stored(X + (o.damping + o.eps * jnp.abs(X)) * wide(draws.noise).reshape(X.shape)), state.Q, marks
@@ -103,7 +110,7 @@ def _fit(X: Array, state: PSGDState, draws: PSGDDraws, o: PSGDOptions, marks: Ma
         n, c = Z.shape
         A = marks.stored(marks.dot("ic,jc->ij", Z, Z) if Q.ndim == 2 else (Z * Z).sum(1), c)
         latest = marks.stored((_norm_bound(A, wide(probe), o.tiny, marks) if Q.ndim == 2 else A.max()) + c)
-        L = marks.single(jnp.maximum(o.betaL * L + (1 - o.betaL) * latest, latest))
+        L = _running_bound(L, latest, o.betaL, marks)
         h = o.lr_preconditioner / (2 * L)
         if Q.ndim == 2:
             F = jnp.eye(n) - h * (A - c * jnp.eye(n))

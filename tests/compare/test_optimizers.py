@@ -9,6 +9,9 @@ from eager_psgd import EagerPSGD
 from helpers import failed, one_case
 
 import compare
+import jax_ref
+from compare.budget import Budget
+from compare.metrics import Tiling
 from compare.noise import noise_draws
 from compare.ops.psgd_quad import psgd_inputs
 from compare.report.terminal import as_text
@@ -115,6 +118,32 @@ def test_a_near_tie_in_the_norm_bound_raises_no_false_alarm(seed):
         return psgd_inputs([(8, 8)], 2)(draw) | {"steps": 1, "gradients": lambda draw, t: [gradient]}
 
     assert compare.verify(one_case("psgd_quad", tied), seed=seed).ok
+
+
+def test_rounding_may_lift_the_latest_bound_over_the_running_one():
+    """Below L, a tenth of the latest bound's error reaches the new L. Above it, all does."""
+    gradient, options = np.random.default_rng(0).normal(size=3) * 3, jax_ref.PSGDOptions()
+    (start,) = jax_ref.psgd_quad_init([gradient], options)
+    coins = jax_ref.PSGDDraws(True, False, np.zeros(3), (None,))
+
+    def budget(L):
+        def new_L(**marks):
+            _, state = jax_ref.psgd_quad_step(gradient, gradient, start._replace(L=(L,)), coins, options, **marks)
+            return torch.tensor([float(state.L[0])], dtype=torch.float64)
+
+        made = Budget(new_L(), Tiling((1,), None, {}))
+        made.add(torch.stack([new_L(marks=noise) for noise in noise_draws(0, 16, torch.bfloat16)]))
+        return made
+
+    def status(L, latest):
+        return budget(L).judge(torch.tensor([max(0.9 * L + 0.1 * latest, latest)], dtype=torch.float64)).status
+
+    first = budget(0.0)
+    latest, spread = float(first.truth), first.judge(first.truth).figures["relative_spread"]
+    for gap in np.linspace(0, 3, 13) * spread:
+        assert status(latest * (1 + gap), latest * (1 + 3 * spread)) == "pass"
+        assert status(latest * (1 + gap), latest * (1 + 12 * spread)) == "fail"
+    assert status(1.2 * latest, latest * (1 + 12 * spread)) == "fail"
 
 
 def test_our_own_draws_may_not_repeat():
