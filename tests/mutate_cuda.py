@@ -1,8 +1,11 @@
 """Plant single faults in the CUDA kernels, and list those that the gate's own cases miss.
 
 `python tests/mutate_cuda.py SAMPLE SEED [I/N]`, with the checkout on PYTHONPATH. I/N takes every Nth mutant.
+It exits with 1 if a survivor has no reason in emulator/survivors.json.
 """
 
+import dataclasses
+import json
 import os
 import random
 import re
@@ -20,7 +23,7 @@ from compare.machine import choose_device, require_dtype, worker_environment
 
 os.environ.update(worker_environment(choose_device("cpu")))
 
-from emulator import BuildError, emulating
+from emulator import HERE, BuildError, emulating
 
 from compare.ops import OPS
 from compare.trial import Trial
@@ -46,11 +49,13 @@ CAUGHT, SURVIVED, INVALID = "caught", "survived", "invalid"
 
 
 class Mutant(NamedTuple):
-    where: str
+    file: str
+    line: int
     edit: tuple[str, str]  # the file up to the end of the line, before and after
 
-    def __str__(self):
-        return f"{self.where}: " + "  ->  ".join(text.rsplit("\n", 1)[-1].strip() for text in self.edit)
+    @property
+    def text(self):
+        return self.edit[1].rsplit("\n", 1)[-1].split("//")[0].strip()
 
 
 def mutants():
@@ -62,7 +67,7 @@ def mutants():
                 for match in re.finditer(pattern, code):
                     changed = line[: match.start()] + new + line[match.end() :]
                     edit = tuple("\n".join([*lines[:number], x]) for x in (line, changed))
-                    yield Mutant(f"{path.name}:{number + 1}", edit)
+                    yield Mutant(path.name, number + 1, edit)
 
 
 def fails(trial):
@@ -86,23 +91,31 @@ def outcome(trials, edit):
         os._exit(2 if isinstance(error.__cause__, BuildError) else 1)
 
 
+def cases(op):
+    """The gate's small cases that take the CUDA kernels. Its steep one is cut down, or it would take minutes."""
+    steep = next(case for case in op.cases if case.name == "steep-ragged-bf16")
+    short = dataclasses.replace(steep, draw=dataclasses.replace(steep.draw, T=40, H=1, lengths=None))
+    return [*(case for case in op.cases if case.name.startswith("tuned-") and not case.gpu_gib), short]
+
+
 def main(sample, seed, shard="1/1"):
     torch.set_num_threads(1)  # Its threads would hang a forked process.
     warnings.filterwarnings("ignore", r"os\.fork")  # That is about JAX, which no child calls.
     op, (index, count) = OPS["kda_chunk"], map(int, shard.split("/"))
-    trials = [
-        Trial(op, case, "cpu", int(seed)) for case in op.cases if case.name.startswith("tuned-") and not case.gpu_gib
-    ]
-    assert not require_dtype("cpu", trials[0].case.dtype)
+    trials = [Trial(op, case, "cpu", int(seed)) for case in cases(op)]
+    assert not require_dtype("cpu", torch.bfloat16)
     with emulating():  # This also computes the budgets, which a forked process could not.
         assert not any(map(fails, trials)), "a case fails with no mutant planted"
     assert outcome(trials, ("", "")) == SURVIVED, "a case fails in a process of its own"
-    found, counts = list(mutants()), Counter()
+    found, counts, reasons = list(mutants()), Counter(), json.loads((HERE / "survivors.json").read_text())
     for mutant in random.Random(int(seed)).sample(found, int(sample))[index - 1 :: count]:
-        counts[result := outcome(trials, mutant.edit)] += 1
-        print(result, mutant, flush=True)
+        if (result := outcome(trials, mutant.edit)) == SURVIVED:
+            result = reasons.get(mutant.text, result)
+        counts[result.split(":")[0]] += 1
+        print(f"{mutant.file}:{mutant.line}: {mutant.text}  {result}", flush=True)
     print(f"{dict(counts)}, of {len(found)} mutants in all")
+    return SURVIVED in counts
 
 
 if __name__ == "__main__":
-    main(*sys.argv[1:])
+    sys.exit(main(*sys.argv[1:]))
