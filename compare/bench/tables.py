@@ -28,6 +28,10 @@ def _best(rows: Sequence[Row], check: str, who: str, stage: str | None) -> Row |
     return min(found, key=lambda row: row.value or 0, default=None)
 
 
+def _with_setting(row: Row) -> str:
+    return f"{row.tensor} ({row.reason})" if row.reason else row.tensor
+
+
 def _lines(rows: Sequence[Row], floor: Row) -> Iterator[list[Any]]:
     """One line for each peer, with its least time and its least memory over its settings."""
 
@@ -51,8 +55,7 @@ def _lines(rows: Sequence[Row], floor: Row) -> Iterator[list[Any]]:
     for peer in peers:
         if best := _best(rows, TIME, peer, floor.stage):
             gate = next((row.reason for row in rows if (row.check, row.tensor) == (PEER_GATE, peer)), "not verified")
-            name = f"{peer} ({best.reason})" if best.reason else peer
-            yield [*ours, name, best.value, ms and (best.value or 0) / ms, mib(peer), gate]
+            yield [*ours, _with_setting(best), best.value, ms and (best.value or 0) / ms, mib(peer), gate]
         else:
             why = next(row.reason for row in rows if (row.check, row.tensor, row.value) == (TIME, peer, None))
             yield [*ours, peer, "absent" if why.startswith("absent") else "failed", None, None, why]
@@ -64,7 +67,7 @@ def _host_times(rows: Sequence[Row]) -> dict[tuple[str, str | None, str], list[f
     times = defaultdict(list)
     for row in rows:
         if row.check == HOST and row.value is not None:
-            times[row.op, row.stage, f"{row.tensor} ({row.reason})" if row.reason else row.tensor].append(row.value)
+            times[row.op, row.stage, _with_setting(row)].append(row.value)
     return times
 
 

@@ -19,7 +19,7 @@ int run_kernel(void (*kernel)(Arguments), unsigned programs, unsigned count, con
   if (size != sizeof(arguments)) return 1;
   memcpy(&arguments, bytes, size);
   body = [&] { kernel(arguments); };
-  for (gridDim.x = programs, blockIdx.x = 0; blockIdx.x < programs; ++blockIdx.x) {
+  for (blockIdx.x = 0; blockIdx.x < programs; ++blockIdx.x) {
     memset(dynamic_shared, 0xff, SHARED_BYTES);
     if (!run_program(count)) return 2;
   }

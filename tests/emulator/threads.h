@@ -13,7 +13,7 @@
 struct Index {
   unsigned x;
 };
-inline Index threadIdx, blockIdx, gridDim;
+inline Index threadIdx, blockIdx;
 
 struct Copy {
   void* to;
