@@ -121,6 +121,7 @@ KDA_CHUNK = Op(
         _case("tuned-bare", BF16, X("model", 65, 2, 128, 128, B=2, state=False, negative=True, bare_gate=True)),
         _case("tuned-bounded", BF16, X("bounded", 90, 1, 128, 128, lengths=(67, 0, 20))),
         _case("tuned-bend", BF16, X("bend", 70, 1, 128, 128, lengths=(6, 64))),
+        _case("tuned-whole-chunks", BF16, X("model", 64, 2, 128, 128, B=2)),
         _case("tuned-given", BF16, X("unnormed", 40, 2, 128, 128, B=2)),
         _case(
             "tuned-past-2-GiB", BF16, X("plain", 128, 32, 128, 128, B=2049, state=False), gpu_gib=44, window=_FAR_END
