@@ -18,10 +18,10 @@ _HOMES = {
     "Row": "result",
     "assert_matches": "api",
     "verify": "api",
-    "capture": "capturing",
-    "load_dump": "dumps",
-    "replay_dump": "replay.session",
-    "check_shards": "ops.moe_shards",
+    "capture": "dumps.capturing",
+    "load_dump": "dumps.reading",
+    "replay_dump": "commands.replay.session",
+    "check_shards": "ops.moe_lora.shards",
 }
 __all__ = list(_HOMES)
 

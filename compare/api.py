@@ -4,11 +4,11 @@ import time
 from collections.abc import Callable
 from typing import Any
 
-from .machine import choose_device, describe_machine, require_backends
+from .harness.device import choose_device, describe_machine, require_backends
 from .op import Op
+from .ops.selection import find_op, select
 from .report.terminal import as_text
 from .result import Report
-from .selection import find_op, select
 
 
 def verify(
@@ -22,7 +22,7 @@ def verify(
 ) -> Report:
     """Check `kernel`, or else the op's own. `op` is an `Op`, or a name that `kerntwin run` takes."""
     start, device = time.monotonic(), choose_device(device)
-    from .runner import check_case  # This imports triton, which must wait until the device is chosen.
+    from .checks.runner import check_case  # This imports triton, which must wait until the device is chosen.
 
     require_backends(device)
     op = find_op(op) if isinstance(op, str) else op

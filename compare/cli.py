@@ -108,11 +108,11 @@ def _pairs(ctx: click.Context, param: click.Parameter, texts: tuple[str, ...]) -
 @click.argument("ops", nargs=-1, metavar="[OP]...")
 def list_ops(ops: tuple[str, ...]) -> None:
     """List the ops, or the cases of the named ones."""
-    from .machine import choose_device
+    from .harness.device import choose_device
 
     choose_device("auto")
     from .ops import OPS
-    from .selection import find_op
+    from .ops.selection import find_op
 
     for op in map(find_op, ops or OPS):
         quick = sum(case.quick for case in op.cases)
@@ -139,7 +139,7 @@ def run(ops: tuple[str, ...], **options: Any) -> Report:
 
     OP is a name from `kerntwin list`, MODULE:NAME of your own compare.Op, or a dump. The default is every op.
     """
-    from .suite import run_suite
+    from .commands.run import run_suite
 
     return run_suite(ops, **options)
 
@@ -149,7 +149,7 @@ def run(ops: tuple[str, ...], **options: Any) -> Report:
 @_outputs
 def merge(files: tuple[Path, ...]) -> Report:
     """Join the JSON reports of a run's shards into one verdict. A missing shard is an error."""
-    from .merge import merge
+    from .commands.merge import merge
 
     return merge(files)
 
@@ -164,10 +164,10 @@ def merge(files: tuple[Path, ...]) -> Report:
 @_outputs
 def mutate(ops: tuple[str, ...], **options: Any) -> Report:
     """Plant single faults in the kernels' source, run the gate on each in the interpreter, and list the survivors."""
-    from .machine import choose_device
+    from .harness.device import choose_device
 
     choose_device("cpu")
-    from .mutate.campaign import run_campaign
+    from .commands.mutate.campaign import run_campaign
     from .ops import OPS
 
     return run_campaign(ops or list(OPS), **options)
@@ -185,7 +185,7 @@ def mutate(ops: tuple[str, ...], **options: Any) -> Report:
 @_outputs
 def alarms(ops: tuple[str, ...], **options: Any) -> Report:
     """Count false alarms: run each op's own kernel, and an honest one in plain torch, over many seeds."""
-    from .alarms import count_alarms
+    from .commands.alarms import count_alarms
 
     return count_alarms(ops, **options)
 
@@ -200,7 +200,7 @@ def alarms(ops: tuple[str, ...], **options: Any) -> Report:
 @_outputs
 def bench(ops: tuple[str, ...], **options: Any) -> Report:
     """Time the kernels beside their peers on this GPU. A kernel that fails the gate on that input gets no time."""
-    from .bench.session import run_benchmarks
+    from .commands.bench.session import run_benchmarks
 
     return run_benchmarks(ops, **options)
 
@@ -227,8 +227,8 @@ def report(file: Path) -> Report:
 @_outputs
 def replay(dump: Path, settings: dict[str, str], shrink: str | None, **options: Any) -> Report:
     """Say why a dump of real tensors went wrong: its input, the maths, the dtype, or the kernel."""
-    from .dumps import parse_scalar
-    from .replay.session import replay_dump
+    from .commands.replay.session import replay_dump
+    from .dumps.reading import parse_scalar
 
     small = None if shrink is None else Path(shrink or dump.with_suffix(".small.pt"))
     return replay_dump(
@@ -241,12 +241,12 @@ def replay(dump: Path, settings: dict[str, str], shrink: str | None, **options: 
 @_device
 def demo(folder: Path, device: str) -> None:
     """Write three small dumps into FOLDER, and replay each."""
-    from .machine import choose_device
+    from .harness.device import choose_device
 
     check_writable(folder / "dump.pt")
     chosen = choose_device(device)
-    from .replay.demo import write_dumps
-    from .replay.session import replay_dump
+    from .commands.replay.demo import write_dumps
+    from .commands.replay.session import replay_dump
 
     for path in write_dumps(folder, chosen):
         click.echo(plain(f"$ kerntwin replay {path}"))

@@ -54,8 +54,8 @@ def pytest_generate_tests(metafunc: pytest.Metafunc) -> None:
         return
     if "kerntwin_case" not in metafunc.fixturenames or not marker.args:
         raise pytest.UsageError(f"{metafunc.definition.nodeid}: kerntwin needs an op, and a kerntwin_case argument")
-    from .machine import choose_device
-    from .selection import find_kernel, find_op, select
+    from .harness.device import choose_device
+    from .ops.selection import find_kernel, find_op, select
 
     option = metafunc.config.option
     device = choose_device(option.kerntwin_device)

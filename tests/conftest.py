@@ -5,7 +5,7 @@ import os
 
 import pytest
 
-from compare.machine import choose_device, worker_environment
+from compare.harness.device import choose_device, worker_environment
 
 DEVICE = choose_device("auto")
 os.environ.update(worker_environment(DEVICE))

@@ -1,6 +1,6 @@
 """A stranger's optimizer: an opaque state, and draws from the global generator."""
 
-from compare.ops import psgd_eager
+from compare.ops.psgd_quad import plain as psgd_eager
 
 
 class EagerPSGD(psgd_eager.EagerPSGD):

@@ -19,14 +19,14 @@ from typing import NamedTuple
 
 import torch
 
-from compare.machine import choose_device, require_dtype, worker_environment
+from compare.harness.device import choose_device, require_dtype, worker_environment
 
 os.environ.update(worker_environment(choose_device("cpu")))
 
 from emulator import HERE, BuildError, emulating
 
+from compare.checks.trial import Trial
 from compare.ops import OPS
-from compare.trial import Trial
 from torch_impl.kda.hopper import launch
 
 OPERAND = r"[\w.]+(?:\[\w+\])*(?![\w.(\[])"

@@ -82,7 +82,7 @@ def settings():
     return (dict(os.environ), dict(jax.config.values), torch.get_default_dtype(), torch.get_float32_matmul_precision(),
             torch.get_rng_state().tolist(), dict(vars(InterpreterBuilder)))
 before = settings()
-import torch_impl, jax_ref, compare.api, compare.ops, compare.runner
+import torch_impl, jax_ref, compare.api, compare.ops, compare.checks.runner
 assert settings() == before
 """
     result = python("-c", script)

@@ -8,11 +8,11 @@ from helpers import one_case, python
 
 import compare
 from compare import Benchmark, Case, Op, Peer, Report, Row
-from compare.bench.jobs import verification
-from compare.bench.tables import only_verified, tables
+from compare.commands.bench.jobs import verification
+from compare.commands.bench.tables import only_verified, tables
 from compare.ops import OPS
-from compare.ops.moe_bench import grouped_mm
 from compare.ops.moe_lora import MoeInputs
+from compare.ops.moe_lora.bench import grouped_mm
 
 THEIRS = """
 from compare import Benchmark, Case, Op, Peer

@@ -3,7 +3,7 @@ import numpy as np
 import pytest
 import torch
 
-from compare.bridge import to_jax, to_torch
+from compare.budget.bridge import to_jax, to_torch
 
 VIEWS = {
     "dense": lambda x: x,

@@ -5,8 +5,8 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from compare.budget import Budget
-from compare.metrics import Tiling
+from compare.budget.tiles import Tiling
+from compare.budget.verdict import Budget
 from compare.result import fold
 
 SHAPES = st.lists(st.integers(1, 40), max_size=3)

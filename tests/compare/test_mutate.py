@@ -5,8 +5,8 @@ import pytest
 from helpers import ROOT, python
 
 from compare import Report
-from compare.mutate.campaign import EQUIVALENT
-from compare.mutate.rules import mutations
+from compare.commands.mutate.campaign import EQUIVALENT
+from compare.commands.mutate.rules import mutations
 
 SOURCE = """
 @triton.jit

@@ -10,9 +10,9 @@ from helpers import failed, one_case
 
 import compare
 import jax_ref
-from compare.budget import Budget
-from compare.metrics import Tiling
-from compare.noise import noise_draws
+from compare.budget.noise import noise_draws
+from compare.budget.tiles import Tiling
+from compare.budget.verdict import Budget
 from compare.ops.psgd_quad import psgd_inputs
 from compare.report.terminal import as_text
 from torch_impl import PSGDQuad

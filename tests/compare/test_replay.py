@@ -13,7 +13,7 @@ import compare
 import torch_impl
 from compare import Draw
 from compare.cli import main
-from compare.ops.kda_inputs import KdaInputs
+from compare.ops.kda.inputs import KdaInputs
 from compare.ops.moe_lora import MoeInputs
 from compare.report.terminal import as_text
 
@@ -247,7 +247,7 @@ def test_tp_catches_a_kernel_that_takes_a_shard_for_contiguous(replay):
 
 @pytest.mark.interpreter
 def test_a_large_dump_is_diagnosed_without_the_interpreter_and_says_so(tmp_path, monkeypatch):
-    monkeypatch.setattr("compare.replay.session.INTERPRETER_ELEMENTS", 100)
+    monkeypatch.setattr("compare.commands.replay.session.INTERPRETER_ELEMENTS", 100)
     torch.save(moe(), tmp_path / "dump.pt")
     result = command("replay", tmp_path / "dump.pt")
     assert (result.exit_code, "the kernel was not judged" in result.output.splitlines()[0]) == (3, True)

@@ -8,7 +8,7 @@ from helpers import failed, one_case
 
 import compare
 import torch_impl
-from compare.ops.kda_inputs import KdaInputs
+from compare.ops.kda.inputs import KdaInputs
 from compare.ops.moe_lora import MoeInputs
 from compare.report.digest import headline
 from compare.report.terminal import as_text

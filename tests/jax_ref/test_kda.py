@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 
 import jax_ref
 from compare import Draw
-from compare.ops.kda_inputs import KdaInputs
+from compare.ops.kda.inputs import KdaInputs
 
 BOTH_FORMS = pytest.mark.parametrize("kda", [jax_ref.kda_recurrent, jax_ref.kda_chunkwise])
 

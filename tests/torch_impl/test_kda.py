@@ -7,7 +7,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import compare
-from compare.ops.kda_inputs import KdaInputs
+from compare.ops.kda.inputs import KdaInputs
 from torch_impl import chunk_kda, fused_recurrent_kda, solve_tril
 from torch_impl.kda import ops
 from torch_impl.kda.validate import validate

@@ -12,7 +12,7 @@ from emulator import emulating
 from helpers import on, one_case, relative_error
 
 import compare
-from compare.ops.kda_inputs import KdaInputs
+from compare.ops.kda.inputs import KdaInputs
 from torch_impl import chunk_kda, nvrtc
 from torch_impl.kda.hopper import launch
 

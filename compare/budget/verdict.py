@@ -1,0 +1,130 @@
+"""The verdict: a kernel's error, divided by the error that rounding alone explains.
+
+These constants are the only ones, and they are the same for every op. docs/verdict.md gives their calibration.
+"""
+
+import functools
+import math
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import scipy.special
+import torch
+from torch import Tensor
+
+from ..result import Status, finite
+from .tiles import Tiling
+
+WHOLE_LIMIT = 2.0  # error / spread over a whole tensor
+TILE_LIMIT = 3.0  # and over its worst tile, which is the largest of many
+TILE_FLOOR = 0.25  # No tile's spread is below this share of the tensor's average.
+CHANCE = 1e-3  # A ratio that rests on few numbers gets the room that chance fills this rarely.
+
+
+@dataclass(frozen=True)
+class Verdict:
+    status: Status
+    figures: dict[str, Any]  # fields of a Row
+    tiles: Tensor | None = None  # the share of its budget that each tile used
+
+
+@functools.cache
+def _widening_table(draws: int) -> np.ndarray:
+    """The ratio's quantile for 2^(i/4) independent numbers: its square has an F distribution."""
+    freedom = 2.0 ** (np.arange(81) / 4)
+    return np.sqrt(scipy.special.fdtri(freedom, draws * freedom, 1 - CHANCE))
+
+
+def _widening(variance: Tensor, squared: Tensor, energies: Tensor) -> Tensor:
+    """The factor for chance. Numbers count as few if a few hold the variance, or if they move together over draws."""
+    together = 2 * energies.mean(0) ** 2 / energies.var(0)
+    freedom = torch.minimum((variance**2 / squared).nan_to_num(math.inf), together.nan_to_num(math.inf))
+    table = torch.from_numpy(_widening_table(len(energies))).to(variance.device)
+    return table[(4 * freedom.clamp(1, 2**20).log2()).long()]
+
+
+def _rounding_variance(truth: Tensor, dtype: torch.dtype) -> Tensor:
+    """Of storing a result in `dtype`, after a last fp32 operation that may flush subnormals."""
+    info, size = torch.finfo(dtype), truth.abs()
+    ulp = info.eps * torch.exp2(size.log2().floor()).clamp(min=info.tiny)
+    last = torch.where(size < 2.0**-126, size, size * 2.0**-23)
+    return torch.minimum(size, ulp / math.sqrt(12)).square_() + last.square_()
+
+
+class Budget:
+    """A tensor's truth, and the spread around it of the noisy runs that are added."""
+
+    def __init__(self, truth: Tensor, tiling: Tiling) -> None:
+        self.truth, self.tiling = truth, tiling
+        self._finite = truth.isfinite()
+        self._sum = torch.zeros_like(truth)
+        self._energies: list[Tensor] = []
+
+    def add(self, noisy: Tensor) -> None:
+        """Add runs [draws, *shape]."""
+        squared = torch.where(self._finite, noisy - self.truth, 0).square_()
+        self._sum += squared.sum(0)
+        self._energies.append(self.tiling.sums(squared))
+
+    def judge(self, got: Tensor, origin: Mapping[str, int] | None = None, dtype: torch.dtype | None = None) -> Verdict:
+        """Judge a tensor of the truth's shape. `dtype` is what it was rounded to, if that is not its own."""
+        if got.numel() == 0:
+            return Verdict("pass", {"reason": "no elements"})
+        sums, dtype, energies = self.tiling.sums, dtype or got.dtype, torch.cat(self._energies)
+        truth = torch.where(self._finite, self.truth, 0)
+        variance = self._sum / len(energies) + _rounding_variance(truth, dtype)
+        got = got.detach().double()
+
+        # Equal infinities agree, as do NaNs. So does an infinity for a value that the dtype cannot hold.
+        overflow = (truth.abs() + WHOLE_LIMIT * variance.sqrt() > torch.finfo(dtype).max) & (got * truth == math.inf)
+        agreed = overflow | (~self._finite & ((got == self.truth) | (got.isnan() & self.truth.isnan())))
+        mismatched = ~agreed & ~(self._finite & got.isfinite())
+        error = torch.where(agreed | mismatched, 0, got - truth)
+        del got, overflow, agreed
+
+        signal, spread = sums(truth.square()), sums(variance)
+        total = spread.sum()
+        squared = sums((variance / total).square_())
+        sizes = self.tiling.sizes(truth.device)
+        # A few draws can understate one tile's spread, so it also gets the tensor's relative spread, and a floor.
+        floor = torch.maximum(
+            signal * (total / signal.sum()).nan_to_num(0, 0), TILE_FLOOR**2 * total * sizes / sizes.sum()
+        )
+        tile_budget = (
+            torch.maximum(spread, floor) * (TILE_LIMIT * _widening(spread / total, squared, energies / total)) ** 2
+        )
+        whole = _widening(total / total, squared.sum(), energies.reshape(len(energies), -1).sum(1) / total)
+        whole_budget = total * (WHOLE_LIMIT * whole) ** 2
+
+        def used(energy: Tensor) -> tuple[Tensor, float]:
+            tiles = torch.where(energy == 0, 0, energy / tile_budget).sqrt()
+            return tiles, float(
+                torch.maximum(tiles.max(), torch.where(energy.sum() == 0, 0, energy.sum() / whole_budget).sqrt())
+            )
+
+        energy = sums(error.square())
+        tiles, share = used(energy)
+        norm = float(signal.sum().sqrt())
+        status: Status = "pass"
+        reason = ""
+        if wrong := int(mismatched.sum()):
+            tiles = torch.where(sums(mismatched.double()) > 0, math.inf, tiles)
+            status, share = "fail", math.inf
+            reason = f"{wrong:,} of {truth.numel():,} values differ from the reference in being NaN or infinite"
+        elif share > 1:
+            status, reason = "fail", "the error is over its budget" if total > 0 else "expected exact zeros"
+        elif not total.isfinite():
+            status, reason = "inconclusive", "rounding alone makes the reference overflow"
+        elif norm > 0 and used(signal)[1] <= 1:
+            status, reason = "inconclusive", "rounding alone explains so much that all zeros would pass"
+        figures = {
+            "reason": reason,
+            "relative_error": finite(float(energy.sum().sqrt()) / norm) if norm > 0 and not wrong else None,
+            "max_error": None if wrong else finite(float(error.abs().max())),
+            "relative_spread": finite(float(total.sqrt()) / norm) if norm > 0 else None,
+            "budget_used": finite(share),
+            "worst_tile": self.tiling.coordinates(int(tiles.nan_to_num(0, math.inf).argmax()), origin or {}),
+        }
+        return Verdict(status, figures, tiles)

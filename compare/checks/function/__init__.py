@@ -1,0 +1,1 @@
+"""The checks of a function from tensors to tensors, one file each."""

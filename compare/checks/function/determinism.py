@@ -1,0 +1,40 @@
+"""The same inputs must give the same bits, from the first call on."""
+
+from collections.abc import Iterator
+
+import torch
+from torch import Tensor
+
+from ...result import Row
+from ..trial import Run, Trial
+
+
+def same_bits(a: Tensor, b: Tensor) -> bool:
+    return (
+        a.dtype == b.dtype
+        and a.shape == b.shape
+        and torch.equal(*(x.reshape(-1).contiguous().view(torch.uint8) for x in (a, b)))
+    )
+
+
+def compare_runs(trial: Trial, check: str, earlier: Run, later: Run, tensor: str = "") -> Row | None:
+    """A row if the runs differ. A kernel that is not held to equal bits may vary within its budget."""
+    if later.backward_failure and not earlier.backward_failure:
+        return trial.failure_row(check, later.backward_failure, tensor)
+    changed = ", ".join(
+        n for n, x in later.results.items() if n in earlier.results and not same_bits(x, earlier.results[n])
+    )
+    if not changed:
+        return None
+    if trial.op.strict:
+        return trial.row(check, tensor or changed, "fail", reason=f"a repeat changed the bits of {changed}")
+    return trial.worst_row(
+        check, later, f"a repeat changed {changed}, within the budget", "a repeat went wrong", tensor
+    )
+
+
+def determinism(trial: Trial) -> Iterator[Row]:
+    repeats = 1 if trial.device == "cpu" else 4  # The interpreter has no races.
+    rows = [row for _ in range(repeats) if (row := compare_runs(trial, "determinism", trial.first, trial.run()))]
+    equal = trial.row("determinism", "results", "pass", reason=f"{repeats + 1} calls gave equal bits")
+    yield max(rows, key=lambda row: row.status == "fail", default=equal)

@@ -1,0 +1,45 @@
+"""What the kernel does to memory that is not its own, and what it takes from memory that it never wrote."""
+
+from collections.abc import Iterator
+
+from torch import Tensor
+
+from ...harness.poison import Guarded, overwrite
+from ...result import Row
+from ..trial import Trial
+
+
+def memory(trial: Trial) -> Iterator[Row]:
+    """The first run had its inputs between guard bands, and its outputs and scratch began as NaN."""
+    if trial.case.window:
+        return
+    for name, damage in trial.first.damage.items():
+        yield trial.row("memory", name, "fail", reason=damage)
+    if not trial.first.damage:
+        yield trial.row("memory", "inputs", "pass", reason="unchanged, and so are their guard bands")
+    spoiled = [n for n, x in trial.first.results.items() if (x.isnan() & ~trial.budgets[n].truth.isnan()).any()]
+    if not spoiled:
+        yield trial.row("memory", "results", "pass", reason="no poison reached them")
+        return
+    # Is it the poison, or would they be NaN anyway?
+    clean = trial.run({name: x.clone() if isinstance(x, Tensor) else x for name, x in trial.inputs.items()})
+    for name in spoiled:
+        if name in clean.results and int(clean.results[name].isnan().sum()) < int(
+            trial.first.results[name].isnan().sum()
+        ):
+            reason = "it holds poison: the kernel leaves it unwritten, or reads unwritten memory or outside an input"
+            yield trial.row("memory", name, "fail", reason=reason)
+
+
+def stale(trial: Trial) -> Iterator[Row]:
+    """Call on other values, change every float input in place, and call again."""
+    other = trial.case.draw(trial.draw("other inputs"))
+    inputs = {name: Guarded(x).tensor if isinstance(x, Tensor) else x for name, x in trial.inputs.items()}
+    floats = [name for name, x in inputs.items() if isinstance(x, Tensor) and x.is_floating_point()]
+    for name in floats:
+        overwrite(inputs[name], other[name] / 2 if other[name].shape == inputs[name].shape else inputs[name] / 2)
+    trial.run(inputs, backward=False)
+    for name in floats:
+        overwrite(inputs[name], trial.inputs[name])
+    failed = "after the inputs changed in place, the kernel used a stale copy"
+    yield trial.worst_row("stale", trial.run(inputs, backward=False), "a change in place is seen", failed)

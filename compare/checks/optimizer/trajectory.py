@@ -1,0 +1,146 @@
+"""An optimizer, step by step: its update and every tensor of its state.
+
+Where the state can be read, the gate restarts the reference from it at every step, and a second reference runs free
+to show the drift. Where it cannot, the free one is the gate.
+"""
+
+import functools
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from torch import Tensor
+
+from ...budget.bridge import to_jax, to_torch
+from ...budget.verdict import Budget, Verdict
+from ...result import Row
+from ..trial import Trial, severity
+from .training import Step, Training
+
+_DRAWS = 16
+_SMALL = 2**14  # elements that a CPU judges sooner than a GPU, for which other workers wait too
+State = dict[str, Any]
+
+
+@functools.cache
+def _compiled(reference: Callable[..., Any]) -> tuple[Callable[..., Any], Callable[..., Any]]:
+    """The reference for one run, and for a batch of noisy ones, giving the update and the new state by name."""
+
+    def step(param: Any, grad: Any, lr: Any, settings: Any, state: State, draws: Any, noise: Any = None) -> State:
+        new, state = reference(param, grad, state, draws, settings, **({} if noise is None else {"marks": noise}))
+        return {"update": (param - new) / lr, **state}
+
+    return jax.jit(step), jax.jit(jax.vmap(step, (None, None, None, None, 0, 0, 0)))
+
+
+@jax.jit
+def _stacked(trees: list[Any]) -> Any:
+    return jax.tree.map(lambda *leaves: jnp.stack(leaves), *trees)
+
+
+@jax.jit
+def _repeated(tree: Any) -> Any:
+    return jax.tree.map(lambda x: jnp.broadcast_to(x, (_DRAWS, *jnp.shape(x))), tree)
+
+
+def _as_jax(tree: Any) -> Any:
+    return jax.tree.map(lambda x: to_jax(x) if isinstance(x, Tensor) else x, tree)
+
+
+def _repeating(draws: list[Any], seen: set[tuple[float, ...]]) -> Iterator[int]:
+    """The parameters that have a random tensor whose start is in `seen`, to which all are added."""
+    for i, tree in enumerate(draws):
+        for x in jax.tree.leaves(tree):
+            if isinstance(x, Tensor) and x.numel() >= 4:
+                if (start := tuple(x.flatten()[:4].tolist())) in seen:
+                    yield i
+                seen.add(start)
+
+
+class _Ledger:
+    """For each tensor, its first failing step or else its worst, and its curves."""
+
+    def __init__(self, trial: Trial, check: str) -> None:
+        self._trial, self._check = trial, check
+        self._verdicts: dict[str, list[Verdict]] = {}
+
+    def add(self, index: int, name: str, got: Tensor, truth: State, noisy: State) -> None:
+        got = got.cpu() if got.numel() <= _SMALL else got
+        exact = to_torch(truth[name], got.device)
+        budget = Budget(exact, self._trial.tiling(name, exact.shape))
+        budget.add(to_torch(noisy[name], got.device))
+        if got.shape != exact.shape:
+            verdict = Verdict("fail", {"reason": f"expected shape {list(exact.shape)}, got {list(got.shape)}"})
+        else:
+            verdict = budget.judge(got, dtype=self._trial.case.dtype if name == "update" else None)
+        self._verdicts.setdefault(f"p{index}.{name}", []).append(Verdict(verdict.status, verdict.figures))
+
+    def rows(self, note: str) -> Iterator[Row]:
+        for tensor, verdicts in self._verdicts.items():
+            failed = [t for t, verdict in enumerate(verdicts) if verdict.status == "fail"]
+            passed = [t for t, verdict in enumerate(verdicts) if verdict.status == "pass"]
+            t = failed[0] if failed else max(passed, key=lambda t: severity(verdicts[t]), default=0)
+            first = f"first bad step {t}" if failed else ""
+            reason = "; ".join(filter(None, (first, verdicts[t].figures["reason"], note)))
+            curves = {key: [v.figures.get(key) for v in verdicts] for key in ("relative_error", "relative_spread")}
+            fields = verdicts[t].figures | {"reason": reason, "curves": curves if tensor.endswith("update") else None}
+            yield self._trial.row(self._check, tensor, verdicts[t].status, step=t, **fields)
+
+
+def trajectory(trial: Trial) -> Iterator[Row]:
+    stepper, training = trial.op.stepper, Training(trial)
+    assert stepper is not None
+    exact, noisy = _compiled(trial.op.reference)
+    gate, free = _Ledger(trial, "trajectory"), _Ledger(trial, "drift")
+    violations: dict[int, tuple[int, str]] = {}
+    starts: list[State] = []
+    runs: list[tuple[State, State]] = []
+    note, readable = "", False
+    drawn: set[tuple[float, ...]] = set()
+
+    def draws_of(step: Step, t: int) -> tuple[list[Any], list[Any]]:
+        """The draws for the exact run and for the noisy ones, by parameter."""
+        nonlocal note
+        known = stepper.draws(training.optimizer, t, step.recorded, starts, training.options)
+        if known is not None:
+            # The reference takes these as they come, so it would not notice that they repeat.
+            for i in _repeating(known, drawn) if trial.op.strict else ():
+                violations.setdefault(i, (t, "its random draws repeat earlier ones"))
+            known = _as_jax(known)
+            return known, _repeated(known)
+        note = "its random draws could not be matched, so the budget includes the reference's spread over draws"
+        draw = trial.draw(f"unmatched {t}")
+        own, *others = (_as_jax(stepper.random_draws(draw, starts, training.options)) for _ in range(_DRAWS + 1))
+        return own, _stacked(others)
+
+    for t in range(trial.inputs["steps"]):
+        step = training.step(t)
+        with jax.enable_x64(True):
+            if t == 0:
+                starts = stepper.start(_as_jax(step.before), _as_jax(step.grads), training.options)
+                runs, noise = [(state, _repeated(state)) for state in starts], _stacked(trial.noise(_DRAWS))
+            settings = stepper.settings(training.options, step.lr, trial.case.dtype)
+            for i, (p, one, many) in enumerate(zip(training.params, *draws_of(step, t), strict=True)):
+                common = (to_jax(step.before[i]), to_jax(step.grads[i]), step.lr, settings)
+                truth, spread = exact(*common, runs[i][0], one), noisy(*common, runs[i][1], many, noise)
+                state = stepper.read(training.optimizer, p)
+                readable = state is not None
+                (free if readable else gate).add(i, "update", step.updates[i], truth, spread)
+                del truth["update"], spread["update"]
+                runs[i] = truth, spread
+                if state is not None:
+                    truth, spread = exact(*common, starts[i], one), noisy(*common, _repeated(starts[i]), many, noise)
+                    for name, got in {"update": step.updates[i], **state}.items():
+                        gate.add(i, name, got, truth, spread)
+                    if broken := stepper.violations(state):
+                        violations.setdefault(i, (t, "; ".join(broken)))
+                    del truth["update"]
+                    starts[i] = truth | _as_jax(state)
+
+    yield from gate.rows(note)
+    yield from free.rows(note)
+    for i, (t, what) in violations.items():
+        yield trial.row("properties", f"p{i}", "fail", reason=f"first bad step {t}; {what}", step=t)
+    if readable and not violations:
+        yield trial.row("properties", "state", "pass", reason="they hold at every step")

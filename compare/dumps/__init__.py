@@ -1,0 +1,1 @@
+"""Dumps of real tensors: capturing them, reading them, and naming their entries."""

@@ -1,0 +1,95 @@
+"""The device: choosing it, getting a process ready for it, and describing it."""
+
+import importlib.metadata
+import os
+import platform
+import subprocess
+import sys
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from ..errors import BadInput, CannotJudge
+
+
+def choose_device(asked: str) -> str:
+    """ "cuda" or "cpu". For the CPU this turns Triton's interpreter on, so call it before anything imports triton."""
+    if asked not in ("auto", "cuda", "cpu"):
+        raise BadInput(f"device: expected auto, cuda or cpu, got {asked!r}")
+    interpreting = os.environ.get("TRITON_INTERPRET") == "1"
+    if asked == "cuda" and not torch.cuda.is_available():
+        raise CannotJudge(
+            "no GPU: torch sees no CUDA device. Use --device cpu to run the kernels in Triton's interpreter."
+        )
+    if asked == "cuda" and interpreting:
+        raise CannotJudge(
+            "TRITON_INTERPRET=1 is set, so no kernel would run on the GPU. Unset it, or use --device cpu."
+        )
+    if asked != "cpu" and not interpreting and torch.cuda.is_available():
+        os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")  # torch and JAX share the card.
+        return "cuda"
+    if "triton" not in sys.modules:
+        os.environ["TRITON_INTERPRET"] = "1"
+    return "cpu"
+
+
+def require_backends(device: str) -> None:
+    if device == "cuda":
+        import jax
+
+        try:
+            jax.devices("cuda")
+        except RuntimeError as error:
+            raise CannotJudge("torch has a GPU but JAX has none. Install jax[cuda13], or use --device cpu.") from error
+
+
+def require_dtype(device: str, dtype: torch.dtype) -> str | None:
+    """Correct the interpreter, for anyone's kernel. Returns the reason if it cannot be trusted with this dtype."""
+    from torch_impl import interpreter
+
+    if device == "cpu" and interpreter.is_active():
+        try:
+            interpreter.require(dtype)
+        except RuntimeError as error:
+            return str(error)
+    return None
+
+
+def worker_environment(device: str) -> dict[str, str]:
+    """Settings for a process that does nothing but check cases. The user's own settings win."""
+    cache = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "kerntwin" / "jax"
+    settings = {
+        "JAX_COMPILATION_CACHE_DIR": str(cache),
+        "JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS": "0",
+        "TF_CPP_MIN_LOG_LEVEL": "3",
+        "OMP_NUM_THREADS": "1",
+    }
+    if device == "cpu":  # Compiling takes far longer than running, at these sizes.
+        settings |= {
+            "JAX_PLATFORMS": "cpu",
+            "XLA_FLAGS": "--xla_backend_optimization_level=0",
+        }
+    else:  # JAX's own pool never gives memory back, and other workers need it.
+        settings |= {"XLA_PYTHON_CLIENT_ALLOCATOR": "platform", "XLA_FLAGS": "--xla_gpu_autotune_level=0"}
+    return {name: value for name, value in settings.items() if name not in os.environ}
+
+
+def _commit() -> str | None:
+    """Of the working directory, where the kernel under test lives."""
+    try:
+        command = ["git", "describe", "--always", "--dirty", "--abbrev=40", "--exclude=*"]
+        return subprocess.run(command, capture_output=True, text=True, check=True, timeout=10).stdout.strip()
+    except (OSError, subprocess.SubprocessError):
+        return None
+
+
+def describe_machine(device: str) -> dict[str, Any]:
+    versions = {"python": platform.python_version()}
+    for name in ("kerntwin", "torch", "triton", "jax", "numpy"):
+        try:
+            versions[name] = importlib.metadata.version(name)
+        except importlib.metadata.PackageNotFoundError:
+            versions[name] = "not installed"
+    name = torch.cuda.get_device_name() if device == "cuda" else "CPU, in Triton's interpreter"
+    return {"device": device, "device_name": name, "versions": versions, "commit": _commit()}

@@ -1,0 +1,1 @@
+"""Every patch that the judge applies to Triton."""

@@ -1,0 +1,149 @@
+"""`kda_chunk` and `kda_recurrent`."""
+
+import functools
+from typing import Any
+
+import torch
+
+import jax_ref
+import torch_impl
+from torch_impl.kda.tilings import TUNED
+from torch_impl.launch import forcing
+
+from ...op import EXTRA_CHECKS, Case, Op, Stages
+from ..naming import BF16, DTYPES, FP16, FP32, named
+from . import bench, plain
+from .inputs import KdaInputs as X
+from .replay import STATES, V_FIRST, replay
+
+_KEYS, _VALUES = ("batch", "token", "head", "key"), ("batch", "token", "head", "value")
+AXES = {
+    **dict.fromkeys(("q", "k", "g", "log_decay", "q_in", "k_in", "k_out", "W"), _KEYS),
+    **dict.fromkeys(("v", "o", "U", "D"), _VALUES),
+    **dict.fromkeys(("beta", "strength"), _KEYS[:3]),
+    **dict.fromkeys(("Akk", "Aqk", "inverse"), (*_KEYS[:3], "column")),
+    **dict.fromkeys(STATES, ("sequence", "head", "key", "value")),
+    "A_log": ("head",),
+    "dt_bias": ("head*key",),
+    "decay": ("chunk", "head", "key"),
+    "states": ("chunk", "head", "key", "value"),
+}
+_RAGGED = (200, 1, 0, 64, 63, 129)
+_FAR_END = {"batch": slice(-1, None)}
+
+
+def _case(name: str, dtype: torch.dtype, inputs: X, *checks: str, quick: bool = False, **options: Any) -> Case:
+    axes = V_FIRST if inputs.v_first else {}
+    return Case(named(name, dtype, options.get("tf32", False)), inputs, dtype, quick, checks, axes=axes, **options)
+
+
+def _quick(*args: Any) -> Case:
+    return _case(*args, quick=True)
+
+
+# Shapes are shared where they can be, since compiling the reference is most of a small case's time.
+_BOTH = (
+    _quick("steep-T75", FP16, X("steep", 75, 2, 16, 16, group=2)),
+    _quick("unnormed-batch", FP32, X("unnormed", 33, 1, 16, 16, B=2, state=False, scale=0.7)),
+    *(
+        _case(f"{regime}-ragged", dtype, X(regime, 470, 4, 128, 128, lengths=_RAGGED), *(["stages"] * (dtype != FP16)))
+        for regime in ("model", "bounded", "repeated", "decay5", "steep", "unnormed")
+        for dtype in DTYPES
+    ),
+    _case("every-check", BF16, X("model", 200, 2, 128, 128, B=2, group=2), *EXTRA_CHECKS),
+    _case("one-token", BF16, X("model", 1, 4, 64, 64, B=3)),
+    _case("unstable", FP32, X("unstable", 64, 2, 16, 32, state=False)),
+    _case("negative-eigenvalues", BF16, X("model", 130, 4, 64, 64, negative=True, bare_gate=True)),
+    _case("bounded-bare", FP16, X("bounded", 130, 1, 64, 64, group=4, bare_gate=True, v_first=True), "configs"),
+    _case("K16-V256", BF16, X("plain", 100, 2, 16, 256)),
+    _case("K256-V16", FP16, X("plain", 100, 2, 256, 16)),
+    _case("K256-V256", BF16, X("model", 100, 4, 256, 256), "configs"),
+    _case("K256-V256", FP32, X("plain", 100, 2, 256, 256), "configs"),
+    _case("K60-V100", BF16, X("model", 100, 4, 60, 100), "stages"),
+    _case("K191-V77", BF16, X("bounded", 100, 2, 191, 77, group=2, v_first=True)),
+    _case("2048-sequences", BF16, X("model", 2048, 32, 32, 32, lengths=(1,) * 2048), gpu_gib=14),
+    _case("kimi-linear-T8192", BF16, X("model", 8192, 32, 128, 128), "determinism", gpu_gib=16),
+    _case("kimi-k3-T4096", BF16, X("bounded", 4096, 12, 128, 128, lengths=(3000, 96, 1000)), gpu_gib=9),
+    _case("repeated-T2048", BF16, X("repeated", 2048, 8, 128, 128), gpu_gib=3),
+    _case("model-T2048", FP32, X("model", 2048, 8, 128, 128), gpu_gib=3),
+    _case("keys-past-2^31", BF16, X("plain", 256, 32, 128, 16, B=2049, state=False), gpu_gib=56, window=_FAR_END),
+    _case("values-past-2^31", BF16, X("plain", 256, 32, 16, 128, B=2049, state=False), gpu_gib=46, window=_FAR_END),
+)
+
+_COMMON: dict[str, Any] = {
+    "reference": jax_ref.kda_recurrent,
+    "axes": AXES,
+    "outputs": ("o", "final_state"),
+    "output_dtypes": {"final_state": FP32},
+    "static": ("cu_seqlens",),
+    "tile": {"key": 128, "value": 128},
+    "strict": True,
+}
+
+KDA_CHUNK = Op(
+    name="kda_chunk",
+    summary="Kimi Delta Attention, chunkwise, forward and backward",
+    kernel=torch_impl.chunk_kda,
+    replay=replay(chunked=True),
+    plain=plain.kda_chunk,
+    benchmarks=bench.CHUNK,
+    rounding_model=jax_ref.kda_chunkwise,
+    differentiable=("q", "k", "v", "g", "beta", "A_log", "dt_bias", "initial_state"),
+    stages=Stages(
+        order={
+            "gate": ("log_decay", "strength"),
+            "cumulative sum": ("q_in", "k_in", "k_out", "decay"),
+            "Akk and Aqk": ("Akk", "Aqk"),
+            "solve": ("inverse",),
+            "W and U": ("W", "U"),
+            "state": ("states", "D", "final_state"),
+            "output": ("o",),
+        },
+        reference=jax_ref.kda_stages,
+        trace=torch_impl.chunk_kda_stages,
+    ),
+    configs=[functools.partial(forcing, row) for row in range(len(TUNED.scans))],
+    cases=(
+        _quick("model-T63-K60", BF16, X("model", 63, 1, 60, 40, group=2, negative=True), *EXTRA_CHECKS),
+        _quick("bounded-128-0-128", BF16, X("bounded", 260, 1, 16, 24, group=2, lengths=(128, 0, 128), v_first=True)),
+        _quick("repeated-T75", FP32, X("repeated", 75, 2, 16, 16, group=2)),
+        *(_quick("decay5-T75", dtype, X("decay5", 75, 2, 16, 16, group=2)) for dtype in (BF16, FP16)),
+        _quick("one-token-K16", BF16, X("model", 1, 4, 16, 64, B=3)),
+        _quick("tuned-T70", BF16, X("model", 70, 1, 128, 128), "configs"),
+        *(_quick("spike-T20", dtype, X("spike", 20, 2, 80, 16)) for dtype in (BF16, FP32)),
+        _quick("packed-K5", BF16, X("model", 12, 2, 5, 3, lengths=(4, 1, 6))),
+        _quick("expanding-T14", BF16, X("expanding", 14, 1, 16, 16)),
+        _case("steep-T20", FP32, X("steep", 20, 1, 16, 16), quick=True, tf32=True),
+        *_BOTH,
+        _case("model-ragged", FP32, X("model", 470, 4, 128, 128, lengths=_RAGGED), tf32=True),
+        # Hopper has kernels of its own for bf16 with heads of 128.
+        _case("tuned-spike", BF16, X("spike", 140, 1, 128, 128, group=2, v_first=True, scale=0.5)),
+        _case("tuned-bare", BF16, X("model", 65, 2, 128, 128, B=2, state=False, negative=True, bare_gate=True)),
+        _case("tuned-bounded", BF16, X("bounded", 90, 1, 128, 128, lengths=(67, 0, 20))),
+        _case("tuned-bend", BF16, X("bend", 70, 1, 128, 128, lengths=(6, 64))),
+        _case("tuned-whole-chunks", BF16, X("model", 64, 2, 128, 128, B=2)),
+        _case("tuned-given", BF16, X("unnormed", 40, 2, 128, 128, B=2)),
+        _case(
+            "tuned-past-2-GiB", BF16, X("plain", 128, 32, 128, 128, B=2049, state=False), gpu_gib=44, window=_FAR_END
+        ),
+        _case("kimi-linear-T32768", BF16, X("model", 32768, 32, 128, 128), gpu_gib=54),
+    ),
+    **_COMMON,
+)
+
+KDA_RECURRENT = Op(
+    name="kda_recurrent",
+    summary="Kimi Delta Attention, token by token, for decoding",
+    kernel=torch_impl.fused_recurrent_kda,
+    replay=replay(chunked=False),
+    plain=plain.kda_recurrent,
+    benchmarks=bench.RECURRENT,
+    cases=(
+        _quick("model-T7-K60", BF16, X("model", 7, 1, 60, 40, group=2, negative=True), *EXTRA_CHECKS),
+        _quick("bounded-9-0-9", BF16, X("bounded", 20, 1, 16, 24, group=2, lengths=(9, 0, 9), v_first=True)),
+        _quick("steep-T9", FP16, X("steep", 9, 2, 16, 16)),
+        *(case for case in _BOTH if case.name != "steep-T75-fp16"),
+        _case("decode-B256", BF16, X("model", 1, 32, 128, 128, B=256), "determinism", gpu_gib=20),
+    ),
+    **_COMMON,
+)

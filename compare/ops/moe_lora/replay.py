@@ -1,0 +1,149 @@
+"""Replaying a MoE-LoRA dump, and the analyses behind it. They take the arguments of `moe_lora` as a dict."""
+
+import math
+
+import torch
+from torch import Tensor
+
+from torch_impl import shard_moe_lora
+from torch_impl.moe_lora.api import validate
+
+from ...dumps.entries import Entries
+from ...errors import BadInput
+from ...op import Findings, Inputs, Op, Replay
+from ...result import Row, Table, fold
+from .shards import WEIGHTS, check_shards
+
+
+def _arguments(op: Op, entries: Entries) -> tuple[Op, Inputs]:
+    dtype = entries.working_dtype("input_data")
+    ids = entries.tensor("expert_ids")
+    inputs = {
+        "input_data": entries.tensor("input_data", dtype),
+        "expert_ids": ids if ids.is_floating_point() else ids.long(),
+    }
+    weights = entries.tensor("weights")
+    inputs["weights"] = weights if weights.dtype == dtype else weights.float()
+    inputs |= {name: entries.tensor(name, dtype) for name in WEIGHTS}
+    alpha = entries.scalars(["lora_alpha"], float)
+    validate(*inputs.values(), lora_alpha=alpha.get("lora_alpha", 1.0))
+    actual = dict(zip(("expert_num", "intermediate_size", "hidden_size"), inputs["gate_proj"].shape, strict=True))
+    actual["num_experts_per_tok"] = ids.shape[1]
+    for name, stated in entries.scalars(actual, float).items():
+        if stated != actual[name]:
+            raise BadInput(f"{name} is {stated:g}, but the tensors' shapes give {actual[name]}")
+    if not math.isfinite(alpha.get("lora_alpha", math.nan)):
+        raise BadInput("the dump has no finite lora_alpha, and it cannot be guessed: add --set lora_alpha=VALUE")
+    return op, inputs | alpha
+
+
+def _routed(x: Inputs) -> Tensor:
+    return (x["expert_ids"] >= 0) & (x["expert_ids"] < len(x["gate_proj"]))
+
+
+def _load(x: Inputs) -> Tensor:
+    return torch.bincount(x["expert_ids"][_routed(x)], minlength=len(x["gate_proj"]))
+
+
+def _reads(x: Inputs) -> dict[str, Tensor]:
+    tokens = {"input_data": _routed(x).any(1, keepdim=True), "weights": _routed(x)}
+    return tokens | dict.fromkeys(WEIGHTS, _load(x)[:, None, None] > 0)
+
+
+def tokens_per_expert(x: Inputs) -> Table:
+    load = _load(x).tolist()
+    rows = [[count, fold(e for e, n in enumerate(load) if n == count)] for count in sorted(set(load), reverse=True)]
+    return Table(f"Tokens per expert ({int((~_routed(x)).sum())} slots skipped)", ["tokens", "experts"], rows)
+
+
+def weight_statistics(x: Inputs) -> Table:
+    """For each weight and expert, outliers first: values that are not finite, then a size unlike the other experts'."""
+    rows, load = [], _load(x).tolist()
+    for name in WEIGHTS:
+        figures = []
+        for w in x[name]:
+            finite = w.isfinite()
+            clean = w.float().nan_to_num_(0, 0, 0)
+            deviation, mean = torch.std_mean(clean, correction=0)
+            counts = w.numel() - w.count_nonzero(), w.numel() - finite.count_nonzero()
+            figures.append(torch.stack([y.double() for y in (*clean.aminmax(), mean, deviation, *counts)]))
+        table = torch.stack(figures).cpu()
+        size = torch.maximum(-table[:, 0], table[:, 1]).clamp(min=1e-45).log()
+        oddness = (size - size.median()).abs().tolist()
+        for e, (*moments, zeros, bad) in enumerate(table.tolist()):
+            rows.append(((bad > 0, oddness[e]), [name, e, load[e], *moments, int(zeros), int(bad)]))
+    columns = ["weight", "expert", "tokens", "min", "max", "mean", "deviation", "zeros", "non-finite"]
+    return Table(
+        "Weights by expert, outliers first", columns, [row for _, row in sorted(rows, key=lambda x: x[0], reverse=True)]
+    )
+
+
+def stage_trace(x: Inputs) -> Table:
+    """Each step of the forward in fp64, over the experts in use: its largest value, and where it is not finite."""
+    peaks: dict[str, list[Tensor]] = {}
+
+    def note(step: str, value: Tensor) -> Tensor:
+        peaks.setdefault(step, []).append(value.abs().max())
+        return value
+
+    def project(name: str, rows: Tensor, e: int) -> Tensor:
+        W, A, B = (x[f"{name}_{part}"][e].double() for part in ("proj", "lora_a", "lora_b"))
+        base, low_rank = note(f"{name}: base GEMM", rows @ W.T), note(f"{name}: x A^T", rows @ A.T)
+        return note(f"{name}: sum", base + note(f"{name}: LoRA output", x["lora_alpha"] / len(A) * low_rank @ B.T))
+
+    experts = _load(x).nonzero().flatten().tolist()
+    for e in experts:
+        rows = x["input_data"][(x["expert_ids"] == e).any(1)].double()
+        project(
+            "down", note("activation", torch.nn.functional.silu(project("gate", rows, e)) * project("up", rows, e)), e
+        )
+    table = []
+    for step, values in peaks.items():
+        found = torch.stack(values).cpu()
+        worst = int(found.nan_to_num(-1, -1).argmax())
+        table.append(
+            [
+                step,
+                float(found[worst]),
+                experts[worst],
+                fold(e for e, y in zip(experts, found, strict=True) if not y.isfinite()),
+            ]
+        )
+    return Table("Stages in fp64", ["stage", "largest value", "in expert", "not finite in experts"], table)
+
+
+def _investigate(x: Inputs, evidence: bool) -> Findings:
+    trace = stage_trace(x)
+    # A kernel holds these in the working dtype; the two terms of a projection's sum can stay in fp32.
+    held = [row for row in trace.rows if not row[0].endswith(("GEMM", "output"))]
+    peaks = {
+        f"{step.removesuffix(': sum')} (expert {expert})": math.inf if peak is None else peak
+        for step, peak, expert, _ in held
+    }
+    return Findings(peaks=peaks, tables=[tokens_per_expert(x), weight_statistics(x), trace] if evidence else [])
+
+
+def _mend(before: Inputs, x: Inputs, axis: str, part: slice) -> tuple[Inputs, bool]:
+    if axis != "expert":
+        return x, axis == "token"
+    kept = (x["expert_ids"] >= part.start) & (x["expert_ids"] < part.stop)
+    return x | {"expert_ids": torch.where(kept, x["expert_ids"] - part.start, -1)}, torch.equal(kept, _routed(before))
+
+
+def _partition(x: Inputs, ranks: int) -> tuple[list[Row], list[Inputs]]:
+    """That the weights split over this many ranks, and that every shard is the right slice."""
+    try:
+        shards = [shard_moe_lora(x, rank, ranks) for rank in range(ranks)]
+    except ValueError as error:
+        raise BadInput(f"--tp {ranks}: {error}") from error
+    return check_shards(x, shards).rows, shards
+
+
+REPLAY = Replay(
+    arguments=_arguments,
+    reads=_reads,
+    investigate=_investigate,
+    shrinks=("token", "expert", "slot", "intermediate", "hidden"),
+    mend=_mend,
+    partition=_partition,
+)

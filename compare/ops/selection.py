@@ -1,0 +1,88 @@
+"""From names on a command line to ops, kernels and cases."""
+
+import fnmatch
+import importlib
+import os
+import sys
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from ..errors import BadInput, describe
+from ..op import Case, Op
+
+
+def load(spec: str) -> Any:
+    """The object that MODULE:NAME names. The working directory is searched too."""
+    module, _, name = spec.rpartition(":")
+    if not module or not name:
+        raise BadInput(f"expected MODULE:NAME, got {spec!r}")
+    if os.getcwd() not in sys.path:
+        sys.path.insert(0, os.getcwd())
+    try:
+        found = importlib.import_module(module)
+    except (Exception, SystemExit) as error:
+        raise BadInput(f"cannot import {module!r}: {describe(error)}") from error
+    for part in name.split("."):
+        if not hasattr(found, part):
+            raise BadInput(f"{module!r} has no {name!r}")
+        found = getattr(found, part)
+    return found
+
+
+def find_kernel(kernel: Callable[..., Any] | str) -> Callable[..., Any]:
+    """A callable as it is, or the one that MODULE:NAME names."""
+    function = load(kernel) if isinstance(kernel, str) else kernel
+    if not callable(function):
+        raise BadInput(f"--kernel {kernel}: expected a callable, got {type(function).__name__}")
+    return function
+
+
+def find_op(spec: str, kernel: str | None = None) -> Op:
+    """A built-in op by its name, anyone's as MODULE:NAME, or a dump's with that dump as its case."""
+    if spec.endswith((".pt", ".pth", ".safetensors", ".npz")):
+        from ..dumps.subject import as_regression, open_dump
+        from . import OPS
+
+        op = as_regression(open_dump(spec, OPS), spec)
+    elif ":" in spec:
+        op = load(spec)
+        if not isinstance(op, Op):
+            raise BadInput(f"{spec}: expected a compare.Op, got {type(op).__name__}. For a kernel, use --kernel.")
+    else:
+        from . import OPS
+
+        if spec not in OPS:
+            raise BadInput(f"unknown op {spec!r}: expected one of {', '.join(OPS)}, or MODULE:NAME")
+        op = OPS[spec]
+    if kernel is None:
+        return op
+    function = find_kernel(kernel)
+    return op.with_kernel(op.replay.adapt(function) if op.replay and not op.stepper else function)
+
+
+def find_ops(specs: Sequence[str], kernel: str | None) -> dict[str, Op]:
+    """The named ops, or all built-in ones. This imports triton, so choose the device first."""
+    if kernel and len(specs) != 1:
+        raise BadInput("--kernel stands in for one op's kernel: name exactly one op")
+    from . import OPS
+
+    return {spec: find_op(spec, kernel) for spec in specs or OPS}
+
+
+def select(ops: Sequence[Op], suite: str, pattern: str | None) -> list[tuple[Op, Case]]:
+    """The suite's cases that the pattern picks."""
+    if suite not in ("quick", "full"):
+        raise BadInput(f"suite: expected quick or full, got {suite!r}")
+    return matching([(op, case) for op in ops for case in op.cases if case.quick or suite == "full"], pattern)
+
+
+def matching(cases: list[tuple[Op, Case]], pattern: str | None) -> list[tuple[Op, Case]]:
+    """A pattern picks the case of that very name, or else all that hold it or match it."""
+    if pattern is None:
+        return cases
+    exact = [(op, case) for op, case in cases if case.name == pattern]
+    return exact or [
+        (op, case)
+        for op, case in cases
+        if pattern in f"{op.name}/{case.name}" or fnmatch.fnmatchcase(case.name, pattern)
+    ]
