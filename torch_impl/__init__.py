@@ -2,6 +2,7 @@
 
 from .kda import chunk_kda, chunk_kda_stages, fused_recurrent_kda, solve_tril
 from .moe_lora import moe_lora, moe_lora_stages, shard_moe_lora
+from .patching import patch
 from .psgd_quad import PSGDQuad
 
 __all__ = [
@@ -11,6 +12,7 @@ __all__ = [
     "fused_recurrent_kda",
     "moe_lora",
     "moe_lora_stages",
+    "patch",
     "shard_moe_lora",
     "solve_tril",
 ]
