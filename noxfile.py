@@ -1,6 +1,8 @@
 """The sessions, and the exact version of everything that they install."""
 
+import re
 import shutil
+import signal
 import subprocess
 import sys
 import tempfile
@@ -8,15 +10,25 @@ from pathlib import Path
 
 import nox
 
-SHARED = ["numpy==2.4.6", "scipy==1.17.1", "click==8.5.1", "rich==15.0.0", "safetensors==0.8.0", "jinja2==3.1.6"]
-GPU_PYTHON = "3.12"
+SHARED = [
+    "numpy==2.4.6",
+    "scipy==1.17.1",
+    "click==8.5.1",
+    "rich==15.0.0",
+    "safetensors==0.8.0",
+    "jinja2==3.1.6",
+    "psutil==7.2.2",
+]
+GPU_PYTHON, GPU_DRIVER = "3.12", 580
 GPU = ["torch==2.11.0", "triton==3.6.0", "jax[cuda13]==0.11.2", *SHARED]
 CPU = ["torch==2.13.0", "triton==3.7.1", "jax==0.10.2", *SHARED]
-TESTS = ["pytest==9.2.0", "pytest-xdist==3.9.0", "hypothesis==6.177.3", "nvidia-cuda-nvrtc==13.0.88"]
+NOX = "nox==2026.10.20"
+TESTS = ["pytest==9.2.0", "pytest-xdist==3.9.0", "hypothesis==6.177.3", NOX, "nvidia-cuda-nvrtc==13.0.88"]
 FLA = ["fla-core==0.6.0", "einops==0.8.2"]
 PEERS = [*FLA, "transformers==5.17.0", "peft==0.22.0"]  # code that we did not write
-LINT = ["ruff==0.17.8", "clang-format==23.1.5", "mypy==2.5.0", "nox==2026.10.20", TESTS[0]]
+LINT = ["ruff==0.17.8", "clang-format==23.1.5", "mypy==2.5.0", NOX, TESTS[0]]
 BUILD = ["build==1.6.1"]
+NO_GPU = {"CUDA_VISIBLE_DEVICES": ""}  # PyPI's torch would find a GPU, which the JAX of the CPU pins cannot use.
 CPP = (".cu", ".cuh", ".h")
 
 nox.options.sessions = ["lint", "tests"]
@@ -25,15 +37,19 @@ nox.options.reuse_venv = "yes"
 nox.options.error_on_missing_interpreters = True  # A skipped gate would look like a passed one.
 
 
-def _has_gpu() -> bool:
-    """Asks the driver, since torch is the large download that a machine with no GPU should be spared."""
+def _driver() -> str | None:
+    """The NVIDIA driver's version, if there is a GPU. Asking torch would take the download that this is to spare."""
     try:
-        return "GPU" in subprocess.run(["nvidia-smi", "-L"], capture_output=True, text=True, timeout=60).stdout
+        query = ["nvidia-smi", "--query-gpu=driver_version", "--format=csv,noheader"]
+        found = re.match(r"\d+\.[\d.]+", subprocess.run(query, capture_output=True, text=True, timeout=60).stdout)
     except (OSError, subprocess.SubprocessError):
-        return False
+        return None
+    return found[0] if found else None
 
 
-HAS_GPU = _has_gpu()
+DRIVER = _driver()
+# A GPU session gets an environment only if it can run. Otherwise it starts without one, to say why it cannot.
+ON_GPU: str | bool = GPU_PYTHON if DRIVER and int(DRIVER.split(".")[0]) >= GPU_DRIVER else False
 
 
 def _python(session: nox.Session, *pins: str) -> str:
@@ -45,50 +61,61 @@ def _python(session: nox.Session, *pins: str) -> str:
 
 
 def _require_gpu(session: nox.Session) -> None:
-    if not HAS_GPU:
-        session.error("No GPU: nvidia-smi lists none. `nox -s compare` runs the quick suite in Triton's interpreter")
+    cpu = "`nox -s compare -- --device cpu` runs the quick suite in Triton's interpreter"
+    if not DRIVER:
+        session.error(f"No GPU: nvidia-smi lists none. {cpu}")
+    if not ON_GPU and "--no-venv" not in sys.argv:
+        session.error(f"The GPU pins are built for CUDA 13, which needs driver {GPU_DRIVER}; this is {DRIVER}. {cpu}")
 
 
-def _kerntwin(session: nox.Session, python: str, *args: str) -> None:
-    session.run(python, "-m", "compare", *args, *session.posargs, external=True)
+def _run(session: nox.Session, python: str, *args: str, env: dict[str, str] | None = None) -> None:
+    """After a Ctrl-C, nox would give the command half a second to save its report. A SIGTERM it would not pass on."""
+    signal.signal(signal.SIGTERM, signal.default_int_handler)
+    session.run(python, "-m", *args, *session.posargs, external=True, env=env, terminate_timeout=60)
 
 
-@nox.session(python=GPU_PYTHON if HAS_GPU else False)
+@nox.session(python=ON_GPU)
 def gpu_compare(session: nox.Session) -> None:
     """The full suite on CUDA. Extra arguments go to `kerntwin run`."""
     _require_gpu(session)
-    _kerntwin(session, _python(session, *GPU), "run", "--suite", "full", "--device", "cuda")
+    _run(session, _python(session, *GPU), "compare", "run", "--suite", "full", "--device", "cuda")
 
 
-@nox.session(python=GPU_PYTHON if HAS_GPU else False)
+@nox.session(python=ON_GPU)
 def gpu_bench(session: nox.Session) -> None:
     """Time every kernel beside its peers. Extra arguments go to `kerntwin bench`."""
     _require_gpu(session)
-    _kerntwin(session, _python(session, *GPU, *FLA), "bench")
+    _run(session, _python(session, *GPU, *FLA), "compare", "bench")
 
 
-@nox.session(python=GPU_PYTHON if HAS_GPU else None)
+@nox.session(python=ON_GPU or None)
 def compare(session: nox.Session) -> None:
     """The full suite if there is a GPU, and otherwise the quick one in Triton's interpreter."""
-    if HAS_GPU:
+    if DRIVER and "cpu" not in session.posargs:
         gpu_compare(session)
     else:
-        _kerntwin(session, _python(session, *CPU), "run", "--suite", "quick", "--device", "cpu")
+        _run(session, _python(session, *CPU), "compare", "run", "--suite", "quick", "--device", "cpu", env=NO_GPU)
 
 
 @nox.session
 def tests(session: nox.Session) -> None:
-    """The tests, on the CPU pins. Those that need a GPU skip if there is none."""
-    python = _python(session, *CPU, *TESTS, *PEERS)
-    session.run(python, "-m", "pytest", "-n", "auto", "--maxprocesses", "8", *session.posargs, external=True)
+    """The tests, on the CPU pins. Those that need a GPU skip, also where there is one: see `gpu_tests`."""
+    _run(session, _python(session, *CPU, *TESTS, *PEERS), "pytest", "-n", "auto", "--maxprocesses", "8", env=NO_GPU)
 
 
-@nox.session(python=GPU_PYTHON if HAS_GPU else False)
+@nox.session(python=ON_GPU)
 def gpu_tests(session: nox.Session) -> None:
     """The tests, on the GPU pins, with every kernel on the GPU."""
     _require_gpu(session)
-    python = _python(session, *GPU, *TESTS, *PEERS)
-    session.run(python, "-m", "pytest", "-n", "auto", "--maxprocesses", "12", *session.posargs, external=True)
+    _run(session, _python(session, *GPU, *TESTS, *PEERS), "pytest", "-n", "auto", "--maxprocesses", "12")
+
+
+@nox.session(python=GPU_PYTHON, reuse_venv=False)
+def latest(session: nox.Session) -> None:
+    """The tests, on whatever `pip install .` resolves to today. CI does not run this: its result changes by the day."""
+    python = _python(session, ".", *(pin.partition("==")[0] for pin in (*TESTS, *PEERS)))
+    session.run(python, "-m", "pip", "list", external=True)
+    _run(session, python, "pytest", "-n", "auto", "--maxprocesses", "8", env=NO_GPU)
 
 
 @nox.session
@@ -117,4 +144,4 @@ def package(session: nox.Session) -> None:
         session.install("--force-reinstall", "--no-deps", str(next(Path(folder).glob("*.whl"))))
         session.run("python", "-m", "pip", "check")
         with session.chdir(folder):
-            session.run("kerntwin", "run", "--device", "cpu", *session.posargs)
+            session.run("kerntwin", "run", "--device", "cpu", *session.posargs, env=NO_GPU)

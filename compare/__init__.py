@@ -15,7 +15,7 @@ _HOMES = {
     "Peer": "op",
     "Stages": "op",
     "Report": "result",
-    "Row": "result",
+    "Row": "row",
     "assert_matches": "api",
     "verify": "api",
     "capture": "dumps.capturing",

@@ -4,32 +4,41 @@ import time
 from collections.abc import Callable
 from typing import Any
 
-from .harness.device import choose_device, describe_machine, require_backends
+from .harness.device import choose_device, require_backends
+from .harness.machine import describe_machine
 from .op import Op
-from .ops.selection import find_op, select
+from .ops.selection import find_kernel, find_op, select
 from .report.terminal import as_text
-from .result import Report
+from .result import Report, held_to_own_backward
 
 
 def verify(
     op: Op | str,
-    kernel: Callable[..., Any] | None = None,
+    kernel: Callable[..., Any] | str | None = None,
     *,
     suite: str = "quick",
     device: str = "auto",
     pattern: str | None = None,
     seed: int = 0,
+    strict: bool = False,
+    forward_only: bool = False,
 ) -> Report:
-    """Check `kernel`, or else the op's own. `op` is an `Op`, or a name that `kerntwin run` takes."""
+    """Check `kernel`, or else the op's own. `op` is an `Op`, or a name that `kerntwin run` takes.
+
+    The options are those of `kerntwin run`. A wrong declaration raises a ValueError.
+    """
     start, device = time.monotonic(), choose_device(device)
-    from .checks.runner import check_case  # This imports triton, which must wait until the device is chosen.
+    from .budget.reference import forget_references
+    from .checks.runner import exam_for, examine  # This imports triton, which must wait until the device is chosen.
 
     require_backends(device)
+    forget_references()
     op = find_op(op) if isinstance(op, str) else op
-    op = op if kernel is None else op.with_kernel(kernel)
-    rows = [row for _, case in select([op], suite, pattern) for row in check_case(op, case, device, seed)]
-    run = {"suite": suite, "seed": seed, "pattern": pattern, **describe_machine(device)}
-    return Report([op.name], rows, run, time.monotonic() - start)
+    op = op if kernel is None else op.with_kernel(find_kernel(kernel))
+    op = op.forward_only() if forward_only else op
+    rows = [row for _, case in select([op], suite, pattern) for row in examine(exam_for(op, case, device, seed))]
+    run = {"suite": suite, "seed": seed, "pattern": pattern, "strict": strict, "forward_only": forward_only}
+    return Report([op.name], held_to_own_backward(rows), run | describe_machine(device), time.monotonic() - start)
 
 
 def assert_matches(op: Op | str, kernel: Callable[..., Any] | None = None, **options: Any) -> Report:

@@ -1,81 +1,100 @@
 """The `kerntwin` command. Each subcommand imports torch and JAX only when it runs."""
 
-import dataclasses
 import functools
 import re
 import sys
+import time
+import traceback
 from pathlib import Path
 from typing import Any
 
 import click
 
-from .errors import BadInput, CannotJudge
-from .files import check_writable, write_atomically
+from .commands.outputs import FORMATS, Outputs
+from .errors import BadInput, CannotJudge, describe, is_out_of_room
+from .files import check_writable, is_dump
 from .report.baseline import against
 from .report.digest import plain
-from .report.html import as_html
-from .report.junit import as_junit
-from .report.markdown import as_markdown
-from .report.terminal import new_console, show, show_mutants
+from .report.terminal import new_console, show
 from .result import Report
+from .workers.interrupts import INTERRUPTS
 
-_FORMATS = {
-    "json": (Report.as_json, "every row as JSON"),
-    "junit": (as_junit, "JUnit XML"),
-    "markdown": (as_markdown, "Markdown for a pull request"),
-    "html": (as_html, "one self-contained page"),
-}
+
+def _say(text: object, stderr: bool = True) -> None:
+    new_console(stderr=stderr).print(plain(text), soft_wrap=True)
 
 
 class _Commands(click.Group):
+    """Status 1 means that a kernel failed, so nothing else may end in it, as an uncaught exception would."""
+
     def invoke(self, ctx: click.Context) -> Any:
         try:
-            return super().invoke(ctx)
+            with INTERRUPTS.handled():
+                return super().invoke(ctx)
+        except (click.ClickException, click.exceptions.Exit):
+            raise
+        except KeyboardInterrupt:
+            sys.exit(_interrupted_status())
         except (BadInput, CannotJudge) as error:
-            click.echo(f"kerntwin: {plain(error)}", err=True)
+            _say(f"kerntwin: {error}")
             sys.exit(2 if isinstance(error, BadInput) else 3)
+        except Exception as error:
+            for line in [] if is_out_of_room(error) else traceback.format_exc().splitlines():
+                _say(line)
+            _say(f"kerntwin: the judge could not finish: {describe(error)}")
+            sys.exit(3)
+
+
+def _interrupted_status() -> int:
+    return 128 + (INTERRUPTS.received or 2)
 
 
 @click.group(cls=_Commands, context_settings={"help_option_names": ["-h", "--help"], "show_default": True})
 def main() -> None:
     """Check Triton kernels against independent JAX fp64 references.
 
-    Exit status: 0 every judged row passed; 1 a row failed; 2 bad usage or an unreadable input; 3 an op was not judged.
+    Exit status: 0 every judged row passed; 1 a row failed; 2 bad usage or an unreadable input; 3 there is no verdict.
     """
 
 
-def _writable(ctx: click.Context, param: click.Parameter, path: Path | None) -> Path | None:
-    if path is not None:
-        check_writable(path)
-    return path
-
-
-def _baseline(ctx: click.Context, param: click.Parameter, path: Path | None) -> Report | None:
-    return None if path is None else Report.load(path)
+def _files_read(options: dict[str, Any]) -> list[Path]:
+    """The files that a command's own arguments name."""
+    named = [*(options.get(name) for name in ("dump", "file", "shrink", "equivalent")), *options.get("files", ())]
+    return [Path(name) for name in (*named, *filter(is_dump, options.get("ops", ()))) if name]
 
 
 def _outputs(command: Any) -> Any:
     """Give a command that returns a report the options that write it, and its exit status."""
 
     @functools.wraps(command)
-    def finish(baseline: Report | None, **options: Any) -> None:
-        paths = {name: options.pop(name) for name in _FORMATS}
-        inputs = {Path(x).resolve() for name in ("dump", "file") if (x := options.get(name))}
-        if clash := [path for path in paths.values() if path and path.resolve() in inputs]:
-            raise BadInput(f"{clash[0]}: that is the input, and writing to it would lose it")
-        report = command(**options)
-        if baseline is not None:
-            report.run["evidence"] = [*report.run.get("evidence", []), dataclasses.asdict(against(report, baseline))]
-        (show_mutants if "mutants" in report.run else show)(report, new_console())
-        for name, path in paths.items():
-            if path:
-                write_atomically(path, _FORMATS[name][0](report))
-        sys.exit(130 if report.interrupted else report.exit_status)
+    def finish(baseline: Path | None, **options: Any) -> None:
+        start = time.monotonic()
+        outputs = Outputs({name: options.pop(name) for name in FORMATS}, _files_read(options), baseline)
+        try:
+            earlier = baseline and Report.load(baseline)
+        finally:
+            outputs.prepare()
+        try:
+            if "jobs" in options:  # Such a command takes a while to reach its first result.
+                _say("kerntwin: loading torch, Triton, JAX and the ops")
+            report = command(**options)
+        except KeyboardInterrupt:
+            report = Report([], interrupted=True)
+        INTERRUPTS.defer()
+        if "jobs" in options:
+            report.seconds = round(time.monotonic() - start, 1)
+        for table in against(report, earlier) if earlier else ():
+            report.add_table(table)
+        problems = outputs.write(report)  # The files come first: the terminal may be gone.
+        show(report, new_console())
+        for problem in problems:
+            _say(f"kerntwin: {problem}")
+        sys.exit(_interrupted_status() if report.interrupted else report.exit_status or 3 * bool(problems))
 
-    for name, (_, what) in reversed(_FORMATS.items()):
-        finish = click.option(f"--{name}", type=Path, callback=_writable, metavar="FILE", help=f"Write {what}.")(finish)
+    for name, (_, what) in reversed(FORMATS.items()):
+        finish = click.option(f"--{name}", type=Path, metavar="FILE", help=f"Write {what}.")(finish)
     return click.option(
-        "--baseline", type=Path, callback=_baseline, metavar="OLD.json", help="Show what grew less accurate since then."
+        "--baseline", type=Path, metavar="OLD.json", help="Show what grew less accurate, or vanished, since then."
     )(finish)
 
 
@@ -83,6 +102,7 @@ _device = click.option("--device", type=click.Choice(["auto", "cuda", "cpu"]), d
 _kernel = click.option("--kernel", metavar="MODULE:NAME", help="Check this callable in place of the op's own kernel.")
 _jobs = click.option("--jobs", type=click.IntRange(1), help="Worker processes.  [default: by cores and GPU memory]")
 _suite = click.option("--suite", type=click.Choice(["quick", "full"]), default="quick")
+_strict = click.option("--strict", is_flag=True, help="Exit with 3 if any row was not judged.")
 _seed = click.option("--seed", type=int, default=0)
 _pattern = click.option(
     "-k", "pattern", metavar="PATTERN", help="Only cases with this name, or this text or glob in it."
@@ -116,10 +136,10 @@ def list_ops(ops: tuple[str, ...]) -> None:
 
     for op in map(find_op, ops or OPS):
         quick = sum(case.quick for case in op.cases)
-        click.echo(plain(f"{op.name:<14} {quick:>2} quick, {len(op.cases):>2} full   {op.summary}"))
+        _say(f"{op.name:<17} {quick:>2} quick, {len(op.cases):>2} full   {op.summary}", stderr=False)
         for case in op.cases if ops else ():
             needs = f", needs a GPU with {case.gpu_gib:g} GiB" if case.gpu_gib else ""
-            click.echo(plain(f"  {case.name:<44} {'quick' if case.quick else 'full'}{needs}"))
+            _say(f"  {case.name:<44} {'quick' if case.quick else 'full'}{needs}", stderr=False)
 
 
 @main.command()
@@ -130,6 +150,8 @@ def list_ops(ops: tuple[str, ...]) -> None:
 @_pattern
 @_seed
 @click.option("--shard", callback=_shard, metavar="I/N", help="Run part I of N. `kerntwin merge` joins the JSON files.")
+@_strict
+@click.option("--forward-only", is_flag=True, help="The kernel has no backward: ask for no gradient.")
 @click.option("--sanitize", is_flag=True, help="Run each small case again under compute-sanitizer.")
 @_jobs
 @_timeout
@@ -146,20 +168,23 @@ def run(ops: tuple[str, ...], **options: Any) -> Report:
 
 @main.command()
 @click.argument("files", nargs=-1, required=True, type=Path)
+@_strict
 @_outputs
-def merge(files: tuple[Path, ...]) -> Report:
+def merge(files: tuple[Path, ...], strict: bool) -> Report:
     """Join the JSON reports of a run's shards into one verdict. A missing shard is an error."""
     from .commands.merge import merge
 
-    return merge(files)
+    return merge(files, strict)
 
 
 @main.command()
 @click.argument("ops", nargs=-1, metavar="[OP]...")
 @_suite
+@_kernel
 @click.option("--sample", type=click.IntRange(1), help="Try this many mutants, chosen by the seed.  [default: all]")
 @_seed
 @_jobs
+@click.option("--equivalent", type=Path, metavar="FILE", help="Your own JSON file of mutants that are no faults.")
 @click.option("--timeout", type=click.FloatRange(0, min_open=True), default=900, help="Seconds for one mutant.")
 @_outputs
 def mutate(ops: tuple[str, ...], **options: Any) -> Report:
@@ -168,9 +193,8 @@ def mutate(ops: tuple[str, ...], **options: Any) -> Report:
 
     choose_device("cpu")
     from .commands.mutate.campaign import run_campaign
-    from .ops import OPS
 
-    return run_campaign(ops or list(OPS), **options)
+    return run_campaign(ops, **options)
 
 
 @main.command()
@@ -249,6 +273,6 @@ def demo(folder: Path, device: str) -> None:
     from .commands.replay.session import replay_dump
 
     for path in write_dumps(folder, chosen):
-        click.echo(plain(f"$ kerntwin replay {path}"))
+        _say(f"$ kerntwin replay {path}", stderr=False)
         show(replay_dump(path, device=chosen), new_console())
-        click.echo()
+        _say("", stderr=False)

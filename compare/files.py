@@ -8,11 +8,17 @@ from pathlib import Path
 from .errors import BadInput
 
 
+def is_dump(spec: str) -> bool:
+    """Whether an OP on the command line is a dump's path."""
+    return spec.endswith((".pt", ".pth", ".safetensors", ".npz"))
+
+
 def check_writable(path: str | Path) -> None:
     """Refuse a path before the work whose result it is to hold."""
     path = Path(path)
     folder = next(parent for parent in path.absolute().parents if parent.exists())
-    if path.is_dir() or not folder.is_dir() or not os.access(folder, os.W_OK):
+    special = path.exists() and not path.is_file()  # such as /dev/stdout, which is written in place
+    if path.is_dir() or not folder.is_dir() or not os.access(path if special else folder, os.W_OK):
         raise BadInput(f"{path}: cannot write a file there")
 
 

@@ -1,14 +1,18 @@
-"""One pytest test for each case of an op. Until a test asks for it, this imports neither torch nor JAX.
+"""The cases that the pytest plugin hands to a test. `kerntwin_pytest.py` has the hooks; `-p` may name either module."""
 
-@pytest.mark.kerntwin("kda_chunk", kernel="my_kernels:chunk_kda")
-def test_my_kernel(kerntwin_case):
-    kerntwin_case.check()
-"""
-
-from dataclasses import dataclass
-from typing import TYPE_CHECKING
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, Any
 
 import pytest
+
+from kerntwin_pytest import (  # noqa: F401
+    pytest_addoption,
+    pytest_configure,
+    pytest_generate_tests,
+    pytest_runtest_call,
+    pytest_terminal_summary,
+)
 
 if TYPE_CHECKING:
     from .op import Op
@@ -21,6 +25,8 @@ class GateCase:
     case: str
     device: str
     seed: int
+    strict: bool = False
+    judged: list[str] = field(default_factory=list, compare=False)  # for each check: "whole", "partial" or "not"
 
     def check(self) -> "Report":
         """Fail the test if a row fails, and skip it if the case could not be judged: that is never a pass."""
@@ -29,40 +35,29 @@ class GateCase:
         from .report.digest import notes
         from .report.terminal import as_text
 
-        report = verify(self.op, suite="full", device=self.device, pattern=self.case, seed=self.seed)
-        if report.failures:
+        report = verify(
+            self.op, suite="full", device=self.device, pattern=self.case, seed=self.seed, strict=self.strict
+        )
+        self.judged.append("not" if report.unjudged else "partial" if report.partial else "whole")
+        if not report.ok and (self.strict or any(row.status == "fail" or row.is_trouble for row in report.rows)):
             pytest.fail(as_text(report), pytrace=False)
         if not report.ok:
             pytest.skip("; ".join(notes(report)))
         return report
 
 
-def pytest_addoption(parser: pytest.Parser) -> None:
-    group = parser.getgroup("kerntwin")
-    group.addoption("--kerntwin-suite", choices=["quick", "full"], default="quick")
-    group.addoption("--kerntwin-device", choices=["auto", "cuda", "cpu"], default="auto")
-    group.addoption("--kerntwin-seed", type=int, default=0)
-
-
-def pytest_configure(config: pytest.Config) -> None:
-    config.addinivalue_line("markers", "kerntwin(op, kernel=None): run the test once for each case of the op")
-
-
-def pytest_generate_tests(metafunc: pytest.Metafunc) -> None:
-    marker = metafunc.definition.get_closest_marker("kerntwin")
-    if marker is None:
-        return
-    if "kerntwin_case" not in metafunc.fixturenames or not marker.args:
-        raise pytest.UsageError(f"{metafunc.definition.nodeid}: kerntwin needs an op, and a kerntwin_case argument")
+def gate_cases(
+    option: Any, op: "Op | str", kernel: Callable[..., Any] | str | None = None, forward_only: bool = False
+) -> list[GateCase]:
+    """`option` has pytest's command line, and the other arguments are the marker's."""
     from .harness.device import choose_device
     from .ops.selection import find_kernel, find_op, select
 
-    option = metafunc.config.option
     device = choose_device(option.kerntwin_device)
-    op = find_op(marker.args[0]) if isinstance(marker.args[0], str) else marker.args[0]
-    if kernel := marker.args[1] if len(marker.args) > 1 else marker.kwargs.get("kernel"):
-        op = op.with_kernel(find_kernel(kernel))
-    names = [case.name for _, case in select([op], option.kerntwin_suite, None)]
-    metafunc.parametrize(
-        "kerntwin_case", [GateCase(op, name, device, option.kerntwin_seed) for name in names], ids=names
-    )
+    op = find_op(op) if isinstance(op, str) else op
+    op = op if kernel is None else op.with_kernel(find_kernel(kernel))
+    op = op.forward_only() if forward_only else op
+    chosen = select([op], option.kerntwin_suite, None)
+    if not chosen:  # pytest would skip the test in silence.
+        raise pytest.UsageError(f"kerntwin: {op.name} has no case in the {option.kerntwin_suite} suite")
+    return [GateCase(op, case.name, device, option.kerntwin_seed, option.kerntwin_strict) for _, case in chosen]

@@ -1,48 +1,40 @@
-"""Rows and reports, as plain data, and their JSON form."""
+"""A report: the rows of a run, its verdict, and its JSON form."""
 
 import dataclasses
 import json
 import math
+import typing
 from collections import Counter
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any, NamedTuple
 
 from .errors import BadInput
 from .files import write_atomically
+from .row import Kind, Row
+from .stored import check_fields
 
 SCHEMA = 1
-Status = Literal["pass", "fail", "inconclusive", "unsupported", "info"]
-
-
-@dataclass(frozen=True)
-class Row:
-    """One check of one tensor in one case. A figure that is not finite, or does not apply, is None."""
-
-    op: str
-    case: str
-    check: str
-    tensor: str
-    status: Status
-    reason: str = ""
-    relative_error: float | None = None
-    max_error: float | None = None
-    relative_spread: float | None = None  # the relative error that rounding alone explains
-    budget_used: float | None = None  # the larger share, of the whole tensor's budget and its worst tile's; 1 is all
-    worst_tile: dict[str, list[int]] | None = None  # axis: [first, last]
-    stage: str | None = None
-    step: int | None = None
-    value: float | None = None  # of an "info" row
-    groups: dict[str, list[int]] | None = None  # such as {"expert": [17, 18]}: those that explain the failure
-    curves: dict[str, list[float | None]] | None = None  # figures by step or by group
-    error_map: dict[str, Any] | None = None  # the budget used, over two axes: {"axes", "extents", "values"}
-    repeat: str = ""  # the command that runs this case again
-
-    @property
-    def decides(self) -> bool:
-        """Whether it shows a result to be right or wrong. Leaving its inputs alone earns a kernel nothing."""
-        return self.status == "fail" or (self.status == "pass" and self.check in _DECISIVE)
+_DERIVED = ("schema", "ok", "partial", "counts")
+# The entries of `run` that a view or `merge` reads.
+_RUN = {
+    **dict.fromkeys(("suite", "device", "device_name", "diagnosis", "sentence"), str),
+    **dict.fromkeys(("asked", "expected", "notes"), list[str]),
+    "versions": dict[str, str],
+    "shard": list[int] | None,
+    "mutants": int,
+    "evidence": list[dict[str, Any]],
+    "durations": dict[str, dict[str, float]],
+}
+_ERROR_MAP = {"axes": list[str], "extents": list[int], "values": list[list[float | None]]}
+# Before rows had a kind, that of a mutant was the start of its reason.
+_OLD_MUTANTS = {
+    "survived": Kind.SURVIVED,
+    "equivalent": Kind.EQUIVALENT,
+    "Within rounding": Kind.WITHIN_ROUNDING,
+    "invalid": Kind.INVALID,
+}
 
 
 @dataclass(frozen=True)
@@ -73,6 +65,31 @@ def fold(numbers: Iterable[int]) -> str:
     return ", ".join(str(first) if first == last else f"{first}-{last}" for first, last in runs)
 
 
+def by_case(rows: Iterable[Row]) -> dict[tuple[str, str], list[Row]]:
+    cases: dict[tuple[str, str], list[Row]] = {}
+    for row in rows:
+        cases.setdefault((row.op, row.case), []).append(row)
+    return cases
+
+
+def held_to_own_backward(rows: list[Row]) -> list[Row]:
+    """A kernel may have no backward at all. One that has it in some cases, and silently not in others, fails those."""
+    with_gradients = {row.op for row in rows if row.check == "gradients" and row.worst_tile is not None}
+    more = ". In other cases it does give gradients."
+    return [
+        dataclasses.replace(row, status="fail", reason=row.reason + more)
+        if (row.kind, row.status) == (Kind.NO_BACKWARD, "unsupported") and row.op in with_gradients
+        else row
+        for row in rows
+    ]
+
+
+class Coverage(NamedTuple):
+    cases: int
+    judged: int  # those in which some result was shown to be right or wrong
+    whole: int  # those of them that have no unjudged row
+
+
 @dataclass
 class Report:
     ops: list[str]  # every op that was asked for, with or without rows
@@ -97,20 +114,36 @@ class Report:
         judged = {row.op for row in self.rows if row.decides}
         return [op for op in self.ops if op not in judged]
 
+    def coverage(self, op: str | None = None) -> Coverage:
+        cases = by_case(row for row in self.rows if op in (None, row.op)).values()
+        judged = [rows for rows in cases if any(row.decides for row in rows)]
+        return Coverage(len(cases), len(judged), sum(not any(row.unjudged for row in rows) for rows in judged))
+
+    @property
+    def partial(self) -> bool:
+        """Whether some rows were judged, and others could not be."""
+        return any(row.decides for row in self.rows) and any(row.unjudged for row in self.rows)
+
     @property
     def exit_status(self) -> int:
         if self.failures or self.run.get("diagnosis", "ok") != "ok":
             return 1
-        return 3 if self.unjudged or self.interrupted or not (self.ops or self.run.get("shard")) else 0
+        # A shard may get no case, as long as the run that it is a part of has some.
+        empty = not (self.ops or (self.run.get("shard") and self.run.get("expected", True)))
+        cut_short = self.interrupted or any(row.is_trouble for row in self.rows)
+        return 3 if self.unjudged or empty or cut_short or (self.run.get("strict") and self.partial) else 0
 
     @property
     def ok(self) -> bool:
         return self.exit_status == 0
 
+    def add_table(self, table: Table) -> None:
+        self.run["evidence"] = [*self.run.get("evidence", []), dataclasses.asdict(table)]
+
     def to_json(self) -> dict[str, Any]:
-        head = {"schema": SCHEMA, "ok": self.ok, "counts": dict(self.counts()), **self.run}
+        head = {"schema": SCHEMA, "ok": self.ok, **({"partial": True} if self.partial else {})}
         tail = {"seconds": self.seconds, "interrupted": self.interrupted, "ops": self.ops}
-        return head | tail | {"rows": [dataclasses.asdict(row) for row in self.rows]}
+        return head | {"counts": dict(self.counts())} | self.run | tail | {"rows": [x.to_json() for x in self.rows]}
 
     def as_json(self) -> str:
         return json.dumps(self.to_json(), indent=1, allow_nan=False) + "\n"
@@ -121,21 +154,35 @@ class Report:
     @classmethod
     def load(cls, path: str | Path) -> "Report":
         try:
-            data = json.loads(Path(path).read_bytes())
+            data = json.loads(Path(path).read_bytes(), parse_constant=lambda name: None)
+            check_fields("", data, {"schema": int})
             if data["schema"] > SCHEMA:
                 raise BadInput(
                     f"{path}: expected report schema {SCHEMA} or older, got {data['schema']}. Upgrade kerntwin."
                 )
-            rows = [Row(**row) for row in data.pop("rows")]
+            check_fields("", data, _RUN | {"ops": list[str], "rows": list[Any], "seconds": float, "interrupted": bool})
+            for i, table in enumerate(data.get("evidence", [])):
+                check_fields(f"table {i}: ", table, typing.get_type_hints(Table))
+                Table(**table)
+            hints = typing.get_type_hints(Row)
+            rows = [_stored_row(f"row {i}: ", row, hints) for i, row in enumerate(data.pop("rows"))]
             ops, seconds, interrupted = (data.pop(name) for name in ("ops", "seconds", "interrupted"))
         except OSError as error:
             raise BadInput(f"{path}: {error.strerror}") from error
         except BadInput:
             raise
-        except (ValueError, KeyError, TypeError, AttributeError) as error:
-            raise BadInput(f"{path}: not a kerntwin JSON report ({type(error).__name__}: {error})") from error
-        run = {name: x for name, x in data.items() if name not in ("schema", "ok", "counts")}
-        return cls(ops, rows, run, seconds, interrupted)
+        except (ValueError, KeyError, TypeError) as error:
+            what = f"it has no {error}" if isinstance(error, KeyError) else error
+            raise BadInput(f"{path}: not a kerntwin JSON report ({what})") from error
+        return cls(ops, rows, {name: x for name, x in data.items() if name not in _DERIVED}, seconds, interrupted)
 
 
-_DECISIVE = ("accuracy", "gradients", "trajectory", "convergence", "shards", "mutant", "recorded")
+def _stored_row(where: str, fields: Any, hints: dict[str, Any]) -> Row:
+    check_fields(where, fields, hints)
+    check_fields(f"{where}error_map: ", fields.get("error_map") or {}, _ERROR_MAP)
+    row = Row(**fields)
+    if row.kind is None and row.check == "mutant":
+        kind = next((kind for start, kind in _OLD_MUTANTS.items() if row.reason.startswith(start)), None)
+    else:
+        kind = row.kind and Kind(row.kind)
+    return dataclasses.replace(row, kind=kind)

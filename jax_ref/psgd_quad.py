@@ -63,7 +63,8 @@ def psgd_quad_init(
         if scale is None:
             if first_grads is None:
                 raise ValueError("first_grads: expected the first gradients, since preconditioner_init_scale is None")
-            scale = float((max(jnp.mean(wide(G) ** 4) for G in first_grads) + options.damping**4) ** (-1 / 8))
+            moment = jnp.stack([jnp.mean(wide(G) ** 4) for G in first_grads]).max()
+            scale = float((moment + options.damping**4) ** (-1 / 8))
         states = []
         for p in params:
             sizes = [n for n in p.shape if n != 1]

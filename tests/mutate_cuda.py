@@ -25,7 +25,7 @@ os.environ.update(worker_environment(choose_device("cpu")))
 
 from emulator import HERE, BuildError, emulating
 
-from compare.checks.trial import Trial
+from compare.checks.function.trial import FunctionTrial as Trial
 from compare.ops import OPS
 from torch_impl.kda.hopper import launch
 
@@ -74,7 +74,7 @@ def fails(trial):
     run = trial.run(poison=True)
     if run.backward_failure:
         raise run.backward_failure
-    return bool(run.damage) or any(trial.judge(name, x).status == "fail" for name, x in run.results.items())
+    return bool(run.damage) or any(trial.oracle.judge(name, x).status == "fail" for name, x in run.results.items())
 
 
 def outcome(trials, edit):

@@ -1,23 +1,17 @@
 """The import rules. A helper that both sides shared would be a bug that both sides shared."""
 
 import ast
+import graphlib
 import sys
 
 import pytest
 from helpers import ROOT, python
 
-# Inside `compare`, a module may import only from its own layer and the ones below it.
-LAYERS = [
-    {"errors", "files"},
-    {"op", "result"},
-    {"dumps", "entries", "capturing"},
-    {"bridge", "noise", "metrics", "budget", "poison", "bounds", "report", "machine", "ops"},
-    {"oracle", "trial", "groups"},
-    {"checks"},
-    {"runner", "selection", "sanitize", "merge", "replay"},
-    {"worker", "pool", "api", "suite", "mutate", "bench", "alarms", "pytest_plugin"},
-    {"cli", "__main__", "__init__"},
-]
+# The parts of `compare`, from the top down. Each may import only from those after it.
+ORDER = """
+    __main__ __init__ cli pytest_plugin api commands workers ops dumps checks harness budget op
+    report result row stored files errors
+""".split()
 
 
 def imports(package):
@@ -33,17 +27,36 @@ def imports(package):
                 yield from ((module, (*base, alias.name)) for alias in node.names)
 
 
-@pytest.mark.parametrize(("package", "allowed"), [("torch_impl", {"torch", "triton"}), ("jax_ref", {"jax"})])
-def test_each_side_needs_only_its_own_framework(package, allowed):
-    assert {target[0] for _, target in imports(package)} - sys.stdlib_module_names == allowed | {package, "numpy"}
+@pytest.mark.parametrize(("package", "needed"), [("torch_impl", {"torch", "triton"}), ("jax_ref", {"jax"})])
+def test_each_side_needs_only_its_own_framework(package, needed):
+    when_used = {"cuda", "peft", "transformers"} if package == "torch_impl" else set()
+    found = {target[0] for _, target in imports(package)} - sys.stdlib_module_names - when_used
+    assert found == needed | {package, "numpy"}
 
 
-def test_imports_inside_compare_run_one_way():
-    layer = {name: i for i, names in enumerate(LAYERS) for name in names}
+def test_each_folder_imports_only_those_below_it():
+    assert {path.stem for path in (ROOT / "compare").iterdir()} - {"__pycache__"} == set(ORDER)
     inner = [(module, target) for module, target in imports("compare") if target[0] == "compare"]
-    assert inner
-    assert [(m, t) for m, t in inner if layer[t[1]] > layer[m[1]]] == []
-    assert {t[1] for m, t in inner if m[1] == "report"} <= {"report", "result"}
+    assert [(m, t) for m, t in inner if ORDER.index(t[1]) < ORDER.index(m[1])] == []
+
+
+@pytest.mark.parametrize("package", ["compare", "torch_impl", "jax_ref"])
+def test_no_import_cycle(package):
+    def module_of(target):
+        while not ((path := ROOT.joinpath(*target)).with_suffix(".py").is_file() or path.is_dir()):
+            target = target[:-1]
+        return (*target, "__init__") if path.is_dir() else target
+
+    graph = graphlib.TopologicalSorter()
+    for module, target in imports(package):
+        if target[0] == package:
+            graph.add(module, module_of(target))
+    assert len(list(graph.static_order())) > 5  # A cycle raises.
+
+
+def test_the_judge_patches_triton_in_one_place():
+    private = [module for module, target in imports("compare") if target[0] == "triton" and len(target) > 1]
+    assert {module[:3] for module in private} == {("compare", "harness", "patches")}
 
 
 def test_only_the_declarations_import_both_sides():
@@ -53,7 +66,7 @@ def test_only_the_declarations_import_both_sides():
 
 
 def test_no_check_names_an_op_and_only_the_bridge_uses_dlpack():
-    for path in (ROOT / "compare" / "checks").glob("*.py"):
+    for path in (ROOT / "compare" / "checks").rglob("*.py"):
         assert not [word for word in ("kda", "moe", "psgd", "solve_tril") if word in path.read_text().lower()], path
     assert [path.name for path in (ROOT / "compare").rglob("*.py") if "from_dlpack" in path.read_text()] == [
         "bridge.py"
@@ -67,6 +80,8 @@ def test_no_check_names_an_op_and_only_the_bridge_uses_dlpack():
         ("jax_ref", ["torch", "triton", "compare"]),
         ("compare.cli", ["torch", "jax"]),
         ("compare.pytest_plugin", ["torch", "jax"]),
+        ("kerntwin_pytest", ["torch", "jax", "compare"]),
+        ("compare.api, compare.commands.run, compare.commands.alarms, compare.commands.bench.session", ["triton"]),
     ],
 )
 def test_importing_loads_nothing_else(module, absent):
@@ -82,7 +97,7 @@ def settings():
     return (dict(os.environ), dict(jax.config.values), torch.get_default_dtype(), torch.get_float32_matmul_precision(),
             torch.get_rng_state().tolist(), dict(vars(InterpreterBuilder)))
 before = settings()
-import torch_impl, jax_ref, compare.api, compare.ops, compare.checks.runner
+import torch_impl, jax_ref, compare.api, compare.ops.registry, compare.checks.runner
 assert settings() == before
 """
     result = python("-c", script)

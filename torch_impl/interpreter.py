@@ -126,16 +126,34 @@ def _probe(x: tl.tensor, out: tl.tensor):
     tl.store(out + tile, half.to(tl.float32))
     tl.store(out + 256 + tile, (half * half + half).to(tl.float32))
     tl.store(out + 512 + tile, tl.dot(half, half))
+    tl.store(out + 768 + tile, tl.sum(half, 1)[:, None].to(tl.float32) + tl.max(-half, 0).to(tl.float32))
+
+
+@triton.jit
+def _tf32_probe(x: tl.tensor, steps: tl.tensor):
+    tile = tl.arange(0, 16)[:, None] * 16 + tl.arange(0, 16)[None, :]
+    for _ in range(steps):
+        tl.store(x + tile, tl.dot(tl.load(x + tile), tl.load(x + tile), input_precision="tf32"))
 
 
 def bf16_is_right() -> bool:
-    """Whether the interpreter, as it stands, rounds, multiplies and adds bf16 as torch does."""
+    """Whether the interpreter, as it stands, rounds, multiplies, adds and reduces bf16 as torch does."""
     x = torch.linspace(1, 2, 256, dtype=torch.float32, device="cpu").reshape(16, 16)
-    out = x.new_zeros(3, 16, 16)
+    out = x.new_zeros(4, 16, 16)
     _probe[(1,)](x, out)
     half = x.bfloat16()
     elementwise = torch.equal(out[0], half.float()) and torch.equal(out[1], (half * half + half).float())
-    return elementwise and torch.allclose(out[2].double(), half.double() @ half.double(), rtol=1e-5)
+    reduced = torch.allclose(out[3], half.float().sum(1, keepdim=True) - half.float().amin(0), rtol=1e-2)
+    return elementwise and reduced and torch.allclose(out[2].double(), half.double() @ half.double(), rtol=1e-5)
+
+
+@functools.cache
+def tf32_is_right() -> bool:
+    """Whether the corrected interpreter drops the bits that tf32 lacks, in a loop to a run-time bound."""
+    install()
+    x = torch.full((16, 16), 1 + 2.0**-11, dtype=torch.float32, device="cpu")
+    _tf32_probe[(1,)](x, 1)
+    return bool((x == 16).all())
 
 
 def is_active() -> bool:

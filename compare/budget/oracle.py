@@ -1,141 +1,134 @@
 """Running a reference: once for the truth, and several times with noise for the spread."""
 
-import dataclasses
+import contextlib
 import functools
-import inspect
-from collections.abc import Callable, Hashable, Mapping, Sequence
+import zlib
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 import jax
 import torch
 from torch import Tensor
 
-from ..op import Inputs, Op
+from ..errors import describe, is_out_of_room, origin
+from ..op.drawn import Drawn
+from ..op.names import check_ranks
 from .bridge import to_jax, to_torch
-from .noise import Noise
+from .models import model_for
+from .noise import Noise, noise_draws
+from .reference import Arrays, Reference, current, with_gradients
 from .tiles import Tiling
-from .verdict import Budget
+from .verdict import Budget, Verdict
 
-Arrays = dict[str, Any]
 _COMPILED_KEPT = 32
 
 
-def draws_for(elements: int) -> int:
-    """A small tensor needs many draws to show its spread, and can afford them."""
-    return 16 if elements < 2**22 else 4
+def noise_for(drawn: Drawn, count: int) -> list[Noise]:
+    case = drawn.case
+    return noise_draws(zlib.crc32(f"{drawn.seed} {case.name}".encode()), count, case.dtype, case.tf32)
 
 
-def required(function: Callable[..., Any]) -> tuple[str, ...]:
-    """The names of the arguments that have no default and can be given by position."""
-    parameters = inspect.signature(function).parameters.values()
-    return tuple(p.name for p in parameters if p.kind is p.POSITIONAL_OR_KEYWORD and p.default is p.empty)
-
-
-def call(function: Callable[..., Any], like: Callable[..., Any], inputs: Inputs) -> Any:
-    """Call with the arguments that `like` requires by position, and the others by name."""
-    rest = dict(inputs)
-    return function(*[rest.pop(name) for name in required(like) if name in rest], **rest)
-
-
-def by_name(op: Op, result: Any) -> dict[str, Any]:
-    """A kernel's or a reference's results by name, without those that are None."""
-    results = tuple(result) if isinstance(result, tuple | list) else (result,)
-    if len(results) != len(op.outputs):
-        raise TypeError(f"expected {len(op.outputs)} result(s) ({', '.join(op.outputs)}), got {len(results)}")
-    return {name: x for name, x in zip(op.outputs, results, strict=True) if x is not None}
-
-
-def has_marks(function: Callable[..., Any]) -> bool:
-    return "marks" in inspect.signature(function).parameters
-
-
-@dataclasses.dataclass(frozen=True)
-class _Form:
-    """All that a reference's computation depends on beside its arrays. Equal forms share their compiled code."""
-
-    key: Hashable
-    op: Op = dataclasses.field(compare=False)
-    constants: Inputs = dataclasses.field(compare=False)
-
-    def forward(self, arrays: Arrays, noise: Noise | None) -> Arrays:
-        op = self.op
-        function = op.reference if noise is None else op.rounding_model or op.reference
-        if noise is None:
-            return by_name(op, call(function, op.reference, self.constants | arrays))
-        if has_marks(function):
-            return by_name(op, call(function, op.reference, self.constants | arrays | {"marks": noise}))
-        # With nothing marked, a kernel may round its inputs once more, and sum along any axis in fp32.
-        terms = max((n for x in arrays.values() for n in x.shape), default=1)
-        rounded = {name: noise.stored(x, terms) if x.dtype == "float64" else x for name, x in arrays.items()}
-        outputs = by_name(op, call(function, op.reference, self.constants | rounded))
-        return {name: noise.stored(x) for name, x in outputs.items()}
-
-
-def _form(op: Op, constants: Inputs) -> _Form:
-    """A constant that is not plain data may change between two calls, so its form equals no other."""
-    leaves = jax.tree.leaves(constants)
-    plain = all(isinstance(x, bool | int | float | str | torch.dtype) for x in leaves)
-    key = (id(op.reference), id(op.rounding_model), tuple(op.outputs), repr(constants)) if plain else object()
-    return _Form(key, op, constants)
+def tiling_for(drawn: Drawn, name: str, shape: Sequence[int]) -> Tiling:
+    return Tiling(shape, drawn.axes(name), drawn.op.tile)
 
 
 @functools.lru_cache(_COMPILED_KEPT)
-def _results(form: _Form, differentiable: tuple[str, ...]) -> Callable[..., Arrays]:
+def _results(reference: Reference, differentiable: tuple[str, ...]) -> Callable[..., Arrays]:
     def evaluate(arrays: Arrays, cotangents: Arrays, noise: Noise | None) -> Arrays:
-        if not differentiable:
-            return form.forward(arrays, noise)
-        outputs, pull_back = jax.vjp(lambda x: form.forward(arrays | x, noise), {n: arrays[n] for n in differentiable})
-        return outputs | {f"d{name}": x for name, x in pull_back(cotangents)[0].items()}
+        def forward(x: Arrays) -> Arrays:
+            if noise is None:
+                return reference.outputs(reference.op.reference, x)
+            return model_for(reference)(reference, x, noise)
+
+        return with_gradients(forward, arrays, cotangents, differentiable)
 
     return jax.jit(evaluate)
 
 
 @functools.lru_cache(_COMPILED_KEPT)
-def _stages(form: _Form, reference: Callable[..., Any]) -> Callable[..., Arrays]:
+def _stages(reference: Reference, function: Callable[..., Arrays]) -> Callable[..., Arrays]:
     def evaluate(arrays: Arrays, given: Arrays, noise: Noise | None) -> Arrays:
-        stages = reference(**form.constants, **arrays, given=given, **({} if noise is None else {"marks": noise}))
+        stages = function(**reference.constants, **arrays, given=given, **({} if noise is None else {"marks": noise}))
         return {name: stages[name] for name in given}
 
     return jax.jit(evaluate)
 
 
 class Oracle:
-    """An op's reference on its own copy of one case's inputs."""
+    """The reference's side of one case: its own copy of the inputs, and a budget for each result."""
 
-    def __init__(
-        self,
-        op: Op,
-        inputs: Inputs,
-        noise: Sequence[Noise],
-        tiling: Callable[[str, Sequence[int]], Tiling],
-        share: bool,
-    ) -> None:
+    def __init__(self, drawn: Drawn, share: bool = False) -> None:
+        """With `share`, the caller promises that no kernel will run, so large inputs need not be copied."""
+        op, inputs = drawn.op, {name: drawn.windowed(name, x) for name, x in drawn.inputs.items()}
         constants = {name: x for name, x in inputs.items() if not isinstance(x, Tensor)}
-        constants |= {name: tuple(inputs[name].tolist()) for name in op.static if inputs.get(name) is not None}
-        self._form, self._noise, self._tiling = _form(op, constants), noise, tiling
+        constants |= {name: tuple(inputs[name].tolist()) for name in op.static if isinstance(inputs.get(name), Tensor)}
+        largest = max((x.numel() for x in inputs.values() if isinstance(x, Tensor)), default=0)
+        self._drawn, self._reference = drawn, Reference.of(op, constants)
+        self._noise = noise_for(drawn, 16 if largest < 2**22 else 4)  # A small tensor needs many, and can afford them.
         self._arrays = {n: to_jax(x, n not in op.narrow, share) for n, x in inputs.items() if n not in constants}
 
+    @contextlib.contextmanager
+    def _tracing(self) -> Iterator[None]:
+        op = self._drawn.op
+        with jax.enable_x64(True), current(op.reference, op.rounding_model, op.stages.reference if op.stages else None):
+            yield
+
+    @functools.cached_property
     def shapes(self) -> dict[str, tuple[int, ...]]:
-        with jax.enable_x64(True):
-            found = jax.eval_shape(_results(self._form, ()), self._arrays, {}, None)
-        return {name: found[name].shape for name in self._form.op.outputs if name in found}
+        """Of the outputs that the kernel must return."""
+        drawn, window = self._drawn, self._drawn.case.window
+        try:
+            with self._tracing():
+                found = jax.eval_shape(_results(self._reference, ()), self._arrays, {}, None)
+        except Exception as error:
+            if is_out_of_room(error):
+                raise
+            where = origin(error)["location"]
+            raise drawn.refuse(
+                f"JAX cannot trace the reference{f' ({where})' if where else ''}. It gets JAX arrays, so write it with "
+                f"jax.numpy, not numpy or torch, and use jnp.where in place of an `if` on values. "
+                f"{describe(error).splitlines()[0]}"
+            ) from error
+        shapes = {name: found[name].shape for name in drawn.op.outputs if name in found}
+        check_ranks(drawn, shapes)
+        for name, shape in shapes.items() if window else ():
+            pairs = zip(drawn.axes(name) or (), shape, strict=True)
+            shapes[name] = tuple(drawn.axis_size(axis) if axis in window else n for axis, n in pairs)
+        return shapes
+
+    @functools.cached_property
+    def cotangents(self) -> dict[str, Tensor]:
+        """By output. Both sides pull these back."""
+        drawn = self._drawn
+        draw, shapes = drawn.draw("cotangents"), self.shapes if drawn.differentiable else {}
+        if given := drawn.case.cotangents:
+            whole = {name: given.get(name, torch.zeros(shape)) for name, shape in shapes.items()}
+            return {name: x.to(drawn.device, drawn.output_dtype(name)) for name, x in whole.items()}
+        return {name: draw.normal(*shape, dtype=drawn.output_dtype(name)) for name, shape in shapes.items()}
 
     def _budgets(self, jitted: Callable[..., Arrays], extra: Mapping[str, Tensor]) -> dict[str, Budget]:
         budgets, given = {}, {name: to_jax(x) for name, x in extra.items()}
-        with jax.enable_x64(True):
+        with self._tracing():
             for name, x in jitted(self._arrays, given, None).items():
                 if x.dtype != "float64":
-                    raise TypeError(f"expected the reference to give {name} in float64, got {x.dtype}")
-                budgets[name] = Budget(to_torch(x), self._tiling(name, x.shape))
+                    raise self._drawn.refuse(f"expected the reference to give {name} in float64, got {x.dtype}")
+                budgets[name] = Budget(to_torch(x), tiling_for(self._drawn, name, x.shape))
             for noise in self._noise:
                 for name, x in jitted(self._arrays, given, noise).items():
                     budgets[name].add(to_torch(x)[None])
         return budgets
 
-    def results(self, cotangents: Mapping[str, Tensor], differentiable: Sequence[str]) -> dict[str, Budget]:
-        """A budget for each output, and for the gradient of each differentiable input x under the name "dx"."""
-        return self._budgets(_results(self._form, tuple(differentiable)), cotangents)
+    @functools.cached_property
+    def budgets(self) -> dict[str, Budget]:
+        """For each output, and for the gradient of each differentiable input x under the name "dx"."""
+        cotangents = {name: self._drawn.windowed(name, x) for name, x in self.cotangents.items()}
+        return self._budgets(_results(self._reference, tuple(self._drawn.differentiable)), cotangents)
+
+    def judge(self, name: str, x: Tensor) -> Verdict:
+        drawn = self._drawn
+        corner = {axis: part.indices(drawn.axis_size(axis))[0] for axis, part in drawn.case.window.items()}
+        return self.budgets[name].judge(x, corner)
 
     def stages(self, reference: Callable[..., Any], trace: Mapping[str, Tensor]) -> dict[str, Budget]:
         """A budget for each traced tensor, computed from the kernel's own inputs to that stage."""
-        return self._budgets(_stages(self._form, reference), trace)
+        return self._budgets(_stages(self._reference, reference), trace)

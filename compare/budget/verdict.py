@@ -1,20 +1,21 @@
 """The verdict: a kernel's error, divided by the error that rounding alone explains.
 
-These constants are the only ones, and they are the same for every op. docs/verdict.md gives their calibration.
+These constants are the only ones, and they are the same for every op. docs/verdict.md explains them.
 """
 
 import functools
 import math
 from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import scipy.special
 import torch
 from torch import Tensor
 
-from ..result import Status, finite
+from ..result import finite
+from ..row import Kind, Status
 from .tiles import Tiling
 
 WHOLE_LIMIT = 2.0  # error / spread over a whole tensor
@@ -28,6 +29,25 @@ class Verdict:
     status: Status
     figures: dict[str, Any]  # fields of a Row
     tiles: Tensor | None = None  # the share of its budget that each tile used
+
+    @property
+    def severity(self) -> tuple[bool, float]:
+        """For picking the worst of several. A share that is not finite is past every other."""
+        used = self.figures.get("budget_used", 0.0)
+        return self.status == "fail", math.inf if used is None else used
+
+
+class _Limits(NamedTuple):
+    """The most squared error that is allowed."""
+
+    tiles: Tensor
+    whole: Tensor
+
+    def used(self, energy: Tensor) -> tuple[Tensor, float]:
+        """For a squared error by tile: the share of its limit that each tile uses, and the largest share of any."""
+        tiles = torch.where(energy == 0, 0, energy / self.tiles).sqrt()
+        whole = torch.where(energy.sum() == 0, 0, energy.sum() / self.whole).sqrt()
+        return tiles, float(torch.maximum(tiles.max(), whole))
 
 
 @functools.cache
@@ -72,59 +92,69 @@ class Budget:
         """Judge a tensor of the truth's shape. `dtype` is what it was rounded to, if that is not its own."""
         if got.numel() == 0:
             return Verdict("pass", {"reason": "no elements"})
-        sums, dtype, energies = self.tiling.sums, dtype or got.dtype, torch.cat(self._energies)
+        sums, dtype = self.tiling.sums, dtype or got.dtype
         truth = torch.where(self._finite, self.truth, 0)
-        variance = self._sum / len(energies) + _rounding_variance(truth, dtype)
-        got = got.detach().double()
+        signal = sums(truth.square())
 
-        # Equal infinities agree, as do NaNs. So does an infinity for a value that the dtype cannot hold.
-        overflow = (truth.abs() + WHOLE_LIMIT * variance.sqrt() > torch.finfo(dtype).max) & (got * truth == math.inf)
-        agreed = overflow | (~self._finite & ((got == self.truth) | (got.isnan() & self.truth.isnan())))
-        mismatched = ~agreed & ~(self._finite & got.isfinite())
-        error = torch.where(agreed | mismatched, 0, got - truth)
-        del got, overflow, agreed
-
-        signal, spread = sums(truth.square()), sums(variance)
-        total = spread.sum()
-        squared = sums((variance / total).square_())
-        sizes = self.tiling.sizes(truth.device)
-        # A few draws can understate one tile's spread, so it also gets the tensor's relative spread, and a floor.
-        floor = torch.maximum(
-            signal * (total / signal.sum()).nan_to_num(0, 0), TILE_FLOOR**2 * total * sizes / sizes.sum()
-        )
-        tile_budget = (
-            torch.maximum(spread, floor) * (TILE_LIMIT * _widening(spread / total, squared, energies / total)) ** 2
-        )
-        whole = _widening(total / total, squared.sum(), energies.reshape(len(energies), -1).sum(1) / total)
-        whole_budget = total * (WHOLE_LIMIT * whole) ** 2
-
-        def used(energy: Tensor) -> tuple[Tensor, float]:
-            tiles = torch.where(energy == 0, 0, energy / tile_budget).sqrt()
-            return tiles, float(
-                torch.maximum(tiles.max(), torch.where(energy.sum() == 0, 0, energy.sum() / whole_budget).sqrt())
-            )
-
+        variance = self._variance(truth, dtype)
+        error, mismatched = self._error(got, truth, variance, dtype)
+        spread, limits = self._limits(variance, signal)
         energy = sums(error.square())
-        tiles, share = used(energy)
+        tiles, share = limits.used(energy)
+        wrong = int(mismatched.sum())
         norm = float(signal.sum().sqrt())
-        status: Status = "pass"
-        reason = ""
-        if wrong := int(mismatched.sum()):
-            tiles = torch.where(sums(mismatched.double()) > 0, math.inf, tiles)
-            status, share = "fail", math.inf
-            reason = f"{wrong:,} of {truth.numel():,} values differ from the reference in being NaN or infinite"
-        elif share > 1:
-            status, reason = "fail", "the error is over its budget" if total > 0 else "expected exact zeros"
-        elif not total.isfinite():
-            status, reason = "inconclusive", "rounding alone makes the reference overflow"
-        elif norm > 0 and used(signal)[1] <= 1:
-            status, reason = "inconclusive", "rounding alone explains so much that all zeros would pass"
+        status, kind, reason = self._decide(wrong, share, spread, zeros_pass=norm > 0 and limits.used(signal)[1] <= 1)
+
+        if wrong:
+            tiles, share = torch.where(sums(mismatched.double()) > 0, math.inf, tiles), math.inf
         figures = {
+            "kind": kind,
             "reason": reason,
             "relative_error": finite(float(energy.sum().sqrt()) / norm) if norm > 0 and not wrong else None,
             "max_error": None if wrong else finite(float(error.abs().max())),
-            "relative_spread": finite(float(total.sqrt()) / norm) if norm > 0 else None,
+            "relative_spread": finite(spread / norm) if norm > 0 else None,
             "budget_used": finite(share),
             "worst_tile": self.tiling.coordinates(int(tiles.nan_to_num(0, math.inf).argmax()), origin or {}),
         }
         return Verdict(status, figures, tiles)
+
+    def _variance(self, truth: Tensor, dtype: torch.dtype) -> Tensor:
+        """Step 1. What rounding explains, by element: the noisy runs' mean squared error, and the result's own."""
+        return self._sum / sum(map(len, self._energies)) + _rounding_variance(truth, dtype)
+
+    def _error(self, got: Tensor, truth: Tensor, variance: Tensor, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
+        """Step 2. The error where both sides are finite, and a mask of where they disagree about being so.
+
+        Equal infinities agree, as do NaNs. So does an infinity for a value that the dtype cannot hold.
+        """
+        got = got.detach().double()
+        overflow = (truth.abs() + WHOLE_LIMIT * variance.sqrt() > torch.finfo(dtype).max) & (got * truth == math.inf)
+        agreed = overflow | (~self._finite & ((got == self.truth) | (got.isnan() & self.truth.isnan())))
+        mismatched = ~agreed & ~(self._finite & got.isfinite())
+        return torch.where(agreed | mismatched, 0, got - truth), mismatched
+
+    def _limits(self, variance: Tensor, signal: Tensor) -> tuple[float, _Limits]:
+        """Step 3. The spread of the whole tensor, and the limits that follow from it. Step 4 is `_Limits.used`."""
+        spread, sizes = self.tiling.sums(variance), self.tiling.sizes(variance.device)
+        total = spread.sum()
+        squared, energies = self.tiling.sums((variance / total).square_()), torch.cat(self._energies)
+        # A few draws can understate one tile's spread, so it also gets the tensor's relative spread, and a floor.
+        floor = torch.maximum(
+            signal * (total / signal.sum()).nan_to_num(0, 0), TILE_FLOOR**2 * total * sizes / sizes.sum()
+        )
+        tiles = TILE_LIMIT * _widening(spread / total, squared, energies / total)
+        whole = _widening(total / total, squared.sum(), energies.reshape(len(energies), -1).sum(1) / total)
+        return float(total.sqrt()), _Limits(torch.maximum(spread, floor) * tiles**2, total * (WHOLE_LIMIT * whole) ** 2)
+
+    def _decide(self, wrong: int, share: float, spread: float, zeros_pass: bool) -> tuple[Status, Kind | None, str]:
+        """Step 5 fails what is over a limit. Step 6 withholds a pass that all zeros would get too."""
+        if wrong:
+            reason = f"{wrong:,} of {self.truth.numel():,} values differ from the reference in being NaN or infinite"
+            return "fail", Kind.NOT_FINITE, reason
+        if share > 1:
+            return "fail", Kind.OVER_BUDGET, "the error is over its budget" if spread > 0 else "expected exact zeros"
+        if not (math.isfinite(spread) and share <= 1):
+            return "inconclusive", Kind.TOO_NOISY, "rounding alone makes the reference overflow"
+        if zeros_pass:
+            return "inconclusive", Kind.TOO_NOISY, "rounding alone explains so much that all zeros would pass"
+        return "pass", None, ""

@@ -1,1 +1,1 @@
-"""One file a check. Each takes a `Trial` and yields rows; none names an op."""
+"""One file a check. Each takes a trial and yields rows; none names an op. `runner.py` runs them."""

@@ -1,49 +1,51 @@
 """One `kerntwin alarms`: run kernels that are known to be right over many seeds, and count what does not pass."""
 
-import contextlib
 import dataclasses
-import shlex
-import time
 from collections.abc import Iterator, Sequence
 from typing import Any
 
-from ..harness.device import choose_device, describe_machine
-from ..op import Case, Op
+from ..harness.device import choose_device
+from ..harness.machine import describe_machine
+from ..op import Op
 from ..ops.selection import find_ops, select
-from ..report.terminal import progress
-from ..result import Report, Row, Table
-from ..workers.pool import default_jobs, run_tasks
-from ..workers.worker import Task
+from ..report.digest import percent
+from ..result import Report, Table
+from ..row import Row
+from ..workers.gather import gather
+from .tasks import CaseTask
 
 OWN, PLAIN = "own", "plain torch"
 _COLUMNS = ["op", "kernel", "runs of a case", "rows", "failed", "unjudged", "most budget used", "in"]
 
 
-def rows_of_seed(op: Op, case: Case, device: str, seed: int) -> Iterator[Row]:
-    """In a worker: the op's own kernel with every check, then its plain one against the same budgets.
+class AlarmTask(CaseTask):
+    def case_name(self, who: str) -> str:
+        return f"{self.case}, {who}, seed {self.seed}"
 
-    Each row's case gets the kernel and the seed added to it.
-    """
-    from ..checks.runner import check_trial  # This imports triton, which must wait until the device is chosen.
-    from ..checks.trial import Trial
+    def rows(self, op: Op) -> Iterator[Row]:
+        """The op's own kernel with every check, then its plain one against the same budgets."""
+        from ..checks.runner import exam_for, examine  # This imports triton, which must wait for the device.
 
-    trial = Trial(op, case, device, seed)
-    for who, kernel in ((OWN, op.kernel), (PLAIN, op.plain)):
-        if kernel is not None:
-            trial.swap_kernel(op.with_kernel(kernel))
-            for row in check_trial(trial):
-                yield dataclasses.replace(row, case=f"{case.name}, {who}, seed {seed}", error_map=None, curves=None)
-            trial.case = dataclasses.replace(case, checks=())
+        exam = exam_for(op, case := self.case_of(op), self.device, self.seed)
+        for who, kernel in ((OWN, op.kernel), (PLAIN, op.plain)):
+            if kernel is not None:
+                exam.trial.restart(op.with_kernel(kernel))
+                for row in examine(exam):
+                    yield dataclasses.replace(row, case=self.case_name(who), error_map=None, curves=None)
+                exam.trial.case = dataclasses.replace(case, checks=())
+
+    def finish(self, rows: list[Row]) -> list[Row]:
+        return [dataclasses.replace(row, repeat=f"{row.repeat} --seeds 1") for row in super().finish(rows)]
+
+    def label(self) -> str:
+        return f"{super().label()}, seed {self.seed}"
 
 
 def _line(op: str, who: str, rows: Sequence[Row]) -> list[Any]:
-    worst = max((row for row in rows if row.status != "info"), key=lambda row: row.budget_used or 0, default=rows[0])
-    judged, failed, unjudged = (
-        sum(row.status in kinds for row in rows)
-        for kinds in (["pass", "fail"], ["fail"], ["inconclusive", "unsupported"])
-    )
-    counts = [len({row.case for row in rows}), judged + unjudged, failed, unjudged]
-    return [op, who, *counts, f"{worst.budget_used or 0:.0%}", f"{worst.case}: {worst.tensor}"]
+    worst = max(rows, key=lambda row: (row.status != "info", row.severity))
+    failed, unjudged = sum(row.status == "fail" for row in rows), sum(row.unjudged for row in rows)
+    counts = [len({row.case for row in rows}), sum(row.status != "info" for row in rows), failed, unjudged]
+    return [op, who, *counts, percent(worst.budget_used), f"{worst.case}: {worst.tensor}"]
 
 
 def count_alarms(
@@ -57,31 +59,22 @@ def count_alarms(
     jobs: int | None,
     timeout: float,
 ) -> Report:
-    start, device = time.monotonic(), choose_device(device)
+    device = choose_device(device)
+    command = ("alarms", "--suite", suite, "--device", device)
     tasks = [
-        Task(spec, None, op.name, case.name, each, case.gpu_gib, alarms=True)
+        AlarmTask(spec, None, op.name, case.name, case.gpu_gib, device, each, command)
         for spec, op in find_ops(specs, None).items()
         for _, case in select([op], suite, pattern)
         for each in range(seed, seed + seeds)
     ]
     run = {"suite": suite, "seed": seed, "seeds": seeds, "pattern": pattern, **describe_machine(device)}
     report = Report(list(dict.fromkeys(task.op for task in tasks)), run=run)
+    done = gather(report, [(tasks, jobs)], timeout)
     found: dict[tuple[str, str], list[Row]] = {}
-    try:
-        results = run_tasks(tasks, device, jobs or default_jobs(device), timeout)
-        with progress(len(tasks)) as advance, contextlib.closing(results):
-            for task, rows in results:
-                words = [task.spec, "--suite", suite, "--device", device, "--seed", str(task.seed), "-k", task.case]
-                repeat = shlex.join(["kerntwin", "alarms", *words, "--seeds", "1"])
-                for row in rows:
-                    who = PLAIN if f", {PLAIN}, " in row.case else OWN
-                    found.setdefault((row.op, who), []).append(dataclasses.replace(row, repeat=repeat))
-                failed = ": FAIL" * any(row.status == "fail" for row in rows)
-                advance(f"{task.op} {task.case}, seed {task.seed}{failed}")
-    except KeyboardInterrupt:
-        report.interrupted = True
+    for task in tasks:
+        for row in done.get(task, []):
+            found.setdefault((row.op, PLAIN if row.case == task.case_name(PLAIN) else OWN), []).append(row)
     report.rows = [row for key in sorted(found) for row in found[key]]
     lines = [_line(*key, found[key]) for key in sorted(found)]
-    report.run["evidence"] = [dataclasses.asdict(Table(f"Seeds {seed} to {seed + seeds - 1}", _COLUMNS, lines))]
-    report.seconds = round(time.monotonic() - start, 1)
+    report.add_table(Table(f"Seeds {seed} to {seed + seeds - 1}", _COLUMNS, lines))
     return report

@@ -1,24 +1,33 @@
 """One `kerntwin run`: select the cases, run them in workers, and gather the report."""
 
-import contextlib
-import dataclasses
-import shlex
-import time
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
 
 from ..errors import BadInput
-from ..harness.device import choose_device, describe_machine
+from ..files import is_dump
+from ..harness.device import choose_device
+from ..harness.machine import describe_machine, source_digest
+from ..op import Op
 from ..ops.selection import find_ops, select
-from ..report.terminal import progress
-from ..result import Report, Row
-from ..workers.pool import default_jobs, run_tasks
-from ..workers.worker import Task
+from ..result import Report, held_to_own_backward
+from ..row import Row
+from ..workers.gather import gather
+from .tasks import CaseTask
 
 
-def _repeat(task: Task, suite: str, device: str) -> str:
-    kernel = ["--kernel", task.kernel] if task.kernel else []
-    words = ["run", task.spec, *kernel, "--suite", suite, "--device", device, "--seed", str(task.seed), "-k", task.case]
-    return shlex.join(["kerntwin", *words, *["--sanitize"] * task.sanitize])
+@dataclass(frozen=True)
+class RunTask(CaseTask):
+    forward_only: bool
+    sanitize: bool
+
+    def rows(self, op: Op) -> Iterator[Row]:
+        from ..checks.runner import exam_for, examine  # These import triton, which must wait for the device.
+        from .sanitize import sanitize
+
+        op = op.forward_only() if self.forward_only else op
+        yield from examine(exam_for(op, self.case_of(op), self.device, self.seed))
+        if self.sanitize and not self.gpu_gib:  # It slows a kernel down too much for real sizes.
+            yield sanitize(self, self.forward_only)
 
 
 def run_suite(
@@ -33,31 +42,34 @@ def run_suite(
     timeout: float,
     shard: tuple[int, int] | None,
     sanitize: bool,
+    strict: bool,
+    forward_only: bool,
 ) -> Report:
-    start = time.monotonic()
     device = choose_device(device)
     ops = find_ops(specs, kernel)
     spec_of = {(op.name, case.name): spec for spec, op in ops.items() for case in op.cases}
     if len(spec_of) < sum(len(op.cases) for op in ops.values()):
         raise BadInput(f"two of {', '.join(ops)} have the same op name and case name")
-    asked, selected = list(dict.fromkeys(op.name for op in ops.values())), select(list(ops.values()), suite, pattern)
-    tasks = [Task(spec_of[op.name, c.name], kernel, op.name, c.name, seed, c.gpu_gib, sanitize) for op, c in selected]
-    if shard:
-        tasks = tasks[shard[0] - 1 :: shard[1]]
-    # A pattern or a shard may leave an op out. One that was named, and has no case to run, was not judged.
-    names = asked if specs and not shard else list(dict.fromkeys(task.op for task in tasks))
-    run = {"suite": suite, "seed": seed, "pattern": pattern, "kernel": kernel, "asked": asked}
-    report = Report(names, run=run | {"shard": shard and list(shard)} | describe_machine(device))
-
-    done: dict[Task, list[Row]] = {}
-    try:
-        results = run_tasks(tasks, device, jobs or default_jobs(device), timeout)
-        with progress(len(tasks)) as advance, contextlib.closing(results):
-            for task, rows in results:
-                done[task] = [dataclasses.replace(row, repeat=_repeat(task, suite, device)) for row in rows]
-                advance(f"{task.op} {task.case}{': FAIL' if any(row.status == 'fail' for row in rows) else ''}")
-    except KeyboardInterrupt:
-        report.interrupted = True
-    report.rows = [row for task in tasks for row in done.get(task, [])]
-    report.seconds = round(time.monotonic() - start, 1)
+    flags = {"--sanitize": sanitize, "--strict": strict, "--forward-only": forward_only}
+    command = ("run", "--suite", suite, "--device", device, *(flag for flag, given in flags.items() if given))
+    tasks = [
+        RunTask(
+            spec_of[op.name, c.name], kernel, op.name, c.name, c.gpu_gib, device, seed, command, forward_only, sanitize
+        )
+        for op, c in select(list(ops.values()), suite, pattern)
+    ]
+    # A pattern may leave an op out. One that was named, and has no case to run, was not judged.
+    asked = list(dict.fromkeys(op.name for op in ops.values()))
+    names = expected = asked if specs else list(dict.fromkeys(task.op for task in tasks))
+    run = {"suite": suite, "seed": seed, "pattern": pattern, "kernel": kernel, "asked": asked, "shard": None}
+    run |= {"strict": strict, "forward_only": forward_only, **describe_machine(device)}
+    if shard:  # `merge` needs to know what the whole run covers, and of which code.
+        modules = {spec.partition(":")[0].partition(".")[0] for spec in (*specs, kernel or "") if ":" in spec}
+        source = source_digest({"torch_impl", "jax_ref", *modules}, filter(is_dump, specs))
+        run |= {"shard": list(shard), "expected": expected, "source": source}
+        selected, tasks = bool(tasks), tasks[shard[0] - 1 :: shard[1]]
+        names = names if not selected else list(dict.fromkeys(task.op for task in tasks))
+    report = Report(names, run=run)
+    gather(report, [(tasks, jobs)], timeout)
+    report.rows = held_to_own_backward(report.rows)
     return report

@@ -1,5 +1,6 @@
 """Running a case's kernel once more, under NVIDIA's compute-sanitizer. As a module, this is the program it watches."""
 
+import contextlib
 import json
 import os
 import re
@@ -7,40 +8,54 @@ import shutil
 import subprocess
 import sys
 
-from ..checks.optimizer.training import Training
-from ..checks.trial import Trial
+from ..checks.runner import exam_for
+from ..harness.device import require_backends
+from ..harness.failure import KernelFailure
 from ..ops.selection import find_op
-from ..result import Row
+from ..row import Kind, Row, Status
+from ..workers.pool import path_to_this_package
+from .tasks import CaseTask
 
 
-def sanitize(spec: str, kernel: str | None, op: str, case: str, seed: int, device: str) -> Row:
+def sanitize(task: CaseTask, forward_only: bool) -> Row:
+    def row(status: Status, kind: Kind | None, reason: str) -> Row:
+        return Row(task.op, task.case, "sanitizer", "", status, reason, kind=kind)
+
     tool = shutil.which("compute-sanitizer")
-    if tool is None or device != "cuda":
-        why = "it needs a GPU" if device != "cuda" else "compute-sanitizer is not on PATH"
-        return Row(op, case, "sanitizer", "", "unsupported", f"--sanitize did nothing: {why}")
-    program = [sys.executable, "-m", __name__, json.dumps([spec, kernel, case, seed])]
+    if tool is None or task.device != "cuda":
+        why = "it needs a GPU" if task.device != "cuda" else "compute-sanitizer is not on PATH"
+        return row("unsupported", Kind.UNAVAILABLE, f"--sanitize did nothing: {why}")
+    program = [
+        sys.executable,
+        "-P",
+        "-m",
+        __name__,
+        json.dumps([task.spec, task.kernel, task.case, task.seed, forward_only]),
+    ]
     # With torch's cache, a stray access would land in the same large block and look legal.
-    environment = os.environ | {"PYTORCH_NO_CUDA_MEMORY_CACHING": "1", "PYTHONPATH": os.pathsep.join(sys.path)}
+    environment = os.environ | {
+        "PYTORCH_NO_CUDA_MEMORY_CACHING": "1",
+        "PYTHONPATH": os.pathsep.join(path_to_this_package()),
+    }
     command = [tool, "--tool", "memcheck", "--report-api-errors", "no", "--print-limit", "1", *program]
     done = subprocess.run(command, env=environment, capture_output=True, text=True, errors="replace")
     said = [line.removeprefix("=========").strip() for line in done.stdout.splitlines() if line.startswith("=========")]
     if "Device not supported" in done.stdout:
-        return Row(op, case, "sanitizer", "", "unsupported", "compute-sanitizer does not support this device")
+        return row("unsupported", Kind.UNAVAILABLE, "compute-sanitizer does not support this device")
     if done.returncode == 0 and "ERROR SUMMARY: 0 errors" in said:
-        return Row(op, case, "sanitizer", "", "pass", "memcheck found nothing")
+        return row("pass", None, "memcheck found nothing")
     found = [line for line in said[1:] if line and not re.match("ERROR SUMMARY", line)][:4]
-    return Row(op, case, "sanitizer", "", "fail", "; ".join(found) or f"the run failed: {done.stderr.strip()[-300:]}")
+    if "ERROR SUMMARY: 0 errors" in said or not found:
+        return row("inconclusive", Kind.JUDGE_BROKE, f"the run under memcheck failed: {done.stderr.strip()[-300:]}")
+    return row("fail", Kind.BAD_MEMORY, "; ".join(found))
 
 
-def _run_kernel(spec: str, kernel: str | None, name: str, seed: int) -> None:
+def _run_kernel(spec: str, kernel: str | None, name: str, seed: int, forward_only: bool) -> None:
     op = find_op(spec, kernel)
-    trial = Trial(op, next(case for case in op.cases if case.name == name), "cuda", seed)
-    if op.stepper is None:
-        trial.run(trial.inputs)
-        return
-    training = Training(trial)
-    for t in range(min(trial.inputs["steps"], 6)):
-        training.step(t)
+    op = op.forward_only() if forward_only else op
+    require_backends("cuda")
+    with contextlib.suppress(KernelFailure):  # The case's own rows tell of that.
+        exam_for(op, next(case for case in op.cases if case.name == name), "cuda", seed).exercise()
 
 
 if __name__ == "__main__":

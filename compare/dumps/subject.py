@@ -8,9 +8,9 @@ from typing import Any, NamedTuple
 
 from torch import Tensor
 
-from ..budget.oracle import required
 from ..errors import BadInput
 from ..op import Case, Inputs, Op, Replay
+from ..op.calling import required
 from .entries import Entries
 from .reading import MAX_GIB, load_dump
 
@@ -29,6 +29,9 @@ class Subject(NamedTuple):
     def case(self, name: str) -> Case:
         dtype = next(x.dtype for x in self.inputs.values() if isinstance(x, Tensor) and x.is_floating_point())
         changes = self.replay.case(self.inputs)
+        tensors = {name: x for name, x in self.inputs.items() if isinstance(x, Tensor) and name in self.op.axes}
+        if any(x.ndim != len(self.op.axes[name]) for name, x in tensors.items()):  # say, with a batch axis in front
+            changes = {"axes": dict.fromkeys(self.op.axes, ())} | changes
         return Case(
             name,
             lambda draw: self.inputs,

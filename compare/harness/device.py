@@ -1,12 +1,8 @@
-"""The device: choosing it, getting a process ready for it, and describing it."""
+"""The device: choosing it, and getting a process ready for it."""
 
-import importlib.metadata
 import os
-import platform
-import subprocess
 import sys
 from pathlib import Path
-from typing import Any
 
 import torch
 
@@ -38,6 +34,9 @@ def require_backends(device: str) -> None:
     if device == "cuda":
         import jax
 
+        # Left alone, JAX takes memory on every card of the node. It reads this when it first starts.
+        if jax.config.read("jax_cuda_visible_devices") == "all":
+            jax.config.update("jax_cuda_visible_devices", str(torch.cuda.current_device()))
         try:
             jax.devices("cuda")
         except RuntimeError as error:
@@ -53,6 +52,8 @@ def require_dtype(device: str, dtype: torch.dtype) -> str | None:
             interpreter.require(dtype)
         except RuntimeError as error:
             return str(error)
+        if dtype == torch.float32 and not interpreter.tf32_is_right():
+            return "kerntwin's emulation of tf32 does not take on this Triton, so a kernel that uses tf32 would pass"
     return None
 
 
@@ -73,23 +74,3 @@ def worker_environment(device: str) -> dict[str, str]:
     else:  # JAX's own pool never gives memory back, and other workers need it.
         settings |= {"XLA_PYTHON_CLIENT_ALLOCATOR": "platform", "XLA_FLAGS": "--xla_gpu_autotune_level=0"}
     return {name: value for name, value in settings.items() if name not in os.environ}
-
-
-def _commit() -> str | None:
-    """Of the working directory, where the kernel under test lives."""
-    try:
-        command = ["git", "describe", "--always", "--dirty", "--abbrev=40", "--exclude=*"]
-        return subprocess.run(command, capture_output=True, text=True, check=True, timeout=10).stdout.strip()
-    except (OSError, subprocess.SubprocessError):
-        return None
-
-
-def describe_machine(device: str) -> dict[str, Any]:
-    versions = {"python": platform.python_version()}
-    for name in ("kerntwin", "torch", "triton", "jax", "numpy"):
-        try:
-            versions[name] = importlib.metadata.version(name)
-        except importlib.metadata.PackageNotFoundError:
-            versions[name] = "not installed"
-    name = torch.cuda.get_device_name() if device == "cuda" else "CPU, in Triton's interpreter"
-    return {"device": device, "device_name": name, "versions": versions, "commit": _commit()}

@@ -26,13 +26,21 @@ class Guarded:
         overwrite(self.tensor, x)
         self._before = self.bytes.clone()
 
-    def damage(self) -> str | None:
-        """What was written here, if anything."""
+    def damage(self, may_change: bool = False) -> str | None:
+        """What was written here, if anything. With `may_change`, the tensor's own elements do not count."""
+        if may_change:
+            x = self.tensor
+            overwrite(self._before.view(x.dtype).as_strided(x.shape, x.stride(), x.storage_offset()), x)
         if torch.equal(self.bytes, self._before):
             return None
         first = self.bytes.data_ptr() + int((self.bytes != self._before).byte().argmax())
         if self.inside[0] <= first < self.inside[1]:
-            return "the kernel changed this input"
+            meant = "If that is meant, declare it with Op(mutates=...)"
+            return (
+                "the kernel wrote between this input's elements"
+                if may_change
+                else f"the kernel changed this input. {meant}"
+            )
         return f"the kernel wrote {'before the start' if first < self.inside[0] else 'past the end'} of this input"
 
 

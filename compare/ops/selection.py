@@ -7,7 +7,8 @@ import sys
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from ..errors import BadInput, describe
+from ..errors import BadInput, describe, is_out_of_room, origin
+from ..files import is_dump
 from ..op import Case, Op
 
 
@@ -21,10 +22,14 @@ def load(spec: str) -> Any:
     try:
         found = importlib.import_module(module)
     except (Exception, SystemExit) as error:
-        raise BadInput(f"cannot import {module!r}: {describe(error)}") from error
+        if is_out_of_room(error):
+            raise
+        where = origin(error)["location"]
+        raise BadInput(f"cannot import {module!r}: {describe(error)}{f' ({where})' if where else ''}") from error
     for part in name.split("."):
         if not hasattr(found, part):
-            raise BadInput(f"{module!r} has no {name!r}")
+            ours = ". That name is kerntwin's own package: rename yours" * (module == __name__.partition(".")[0])
+            raise BadInput(f"{module!r} has no {name!r}{ours}")
         found = getattr(found, part)
     return found
 
@@ -39,9 +44,9 @@ def find_kernel(kernel: Callable[..., Any] | str) -> Callable[..., Any]:
 
 def find_op(spec: str, kernel: str | None = None) -> Op:
     """A built-in op by its name, anyone's as MODULE:NAME, or a dump's with that dump as its case."""
-    if spec.endswith((".pt", ".pth", ".safetensors", ".npz")):
+    if is_dump(spec):
         from ..dumps.subject import as_regression, open_dump
-        from . import OPS
+        from .registry import OPS
 
         op = as_regression(open_dump(spec, OPS), spec)
     elif ":" in spec:
@@ -49,24 +54,23 @@ def find_op(spec: str, kernel: str | None = None) -> Op:
         if not isinstance(op, Op):
             raise BadInput(f"{spec}: expected a compare.Op, got {type(op).__name__}. For a kernel, use --kernel.")
     else:
-        from . import OPS
+        from .registry import OPS
 
         if spec not in OPS:
             raise BadInput(f"unknown op {spec!r}: expected one of {', '.join(OPS)}, or MODULE:NAME")
         op = OPS[spec]
-    if kernel is None:
-        return op
-    function = find_kernel(kernel)
-    return op.with_kernel(op.replay.adapt(function) if op.replay and not op.stepper else function)
+    return op if kernel is None else op.with_kernel(find_kernel(kernel))
 
 
 def find_ops(specs: Sequence[str], kernel: str | None) -> dict[str, Op]:
     """The named ops, or all built-in ones. This imports triton, so choose the device first."""
     if kernel and len(specs) != 1:
         raise BadInput("--kernel stands in for one op's kernel: name exactly one op")
-    from . import OPS
+    if not specs:
+        from .registry import OPS
 
-    return {spec: find_op(spec, kernel) for spec in specs or OPS}
+        return OPS
+    return {spec: find_op(spec, kernel) for spec in specs}
 
 
 def select(ops: Sequence[Op], suite: str, pattern: str | None) -> list[tuple[Op, Case]]:

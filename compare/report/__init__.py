@@ -1,1 +1,1 @@
-"""Views of a report. They know only `result`."""
+"""Views of a report. They know only `result` and `row`."""

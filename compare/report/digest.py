@@ -1,9 +1,10 @@
 """What every view says about a report, as plain text."""
 
-from collections.abc import Iterable
+from collections import Counter
 from typing import NamedTuple
 
-from ..result import Report, Row, fold
+from ..result import Coverage, Report, fold
+from ..row import Kind, Row
 
 INTERPRETER_LIMITS = (
     "No GPU was used. The interpreter checks the kernels' logic and rounding. It cannot show races, compiler faults, "
@@ -36,7 +37,7 @@ def tile(row: Row) -> str:
 class Summary(NamedTuple):
     op: str
     verdict: str
-    cases: int
+    coverage: Coverage
     passed: int
     failed: int
     inconclusive: int
@@ -48,10 +49,10 @@ def summaries(report: Report) -> list[Summary]:
     lines = []
     for op in report.ops:
         rows, n = [row for row in report.rows if row.op == op], report.counts(op)
-        verdict = "FAIL" if n["fail"] else "NOT JUDGED" if op in report.unjudged else "pass"
-        measured = [row for row in rows if row.budget_used is not None and (row.status == "fail" or not n["fail"])]
-        worst = max(measured, key=lambda row: row.budget_used or 0, default=None)
-        cases = len({row.case for row in rows})
+        passed = "partial" if any(row.unjudged for row in rows) else "pass"
+        verdict = "FAIL" if n["fail"] else "NOT JUDGED" if op in report.unjudged else passed
+        measured = [row for row in rows if row.worst_tile is not None and (row.status == "fail" or not n["fail"])]
+        worst, cases = max(measured, key=lambda row: row.severity, default=None), report.coverage(op)
         lines.append(Summary(op, verdict, cases, n["pass"], n["fail"], n["inconclusive"], n["unsupported"], worst))
     return lines
 
@@ -64,14 +65,9 @@ def summary_cells(s: Summary) -> list[str]:
             percent(s.worst.budget_used),
             plain(f"{s.worst.case}, {s.worst.tensor}"),
         ]
-    return [plain(s.op), s.verdict, *map(str, (s.cases, s.passed + s.failed + unjudged, s.failed, unjudged)), *worst]
-
-
-def by_case(rows: Iterable[Row]) -> dict[tuple[str, str], list[Row]]:
-    cases: dict[tuple[str, str], list[Row]] = {}
-    for row in rows:
-        cases.setdefault((row.op, row.case), []).append(row)
-    return cases
+    cases, judged, _ = s.coverage
+    counted = cases if judged == cases else f"{judged} of {cases}"
+    return [plain(s.op), s.verdict, *map(str, (counted, s.passed + s.failed + unjudged, s.failed, unjudged)), *worst]
 
 
 def headline(failures: list[Row]) -> str:
@@ -91,6 +87,8 @@ def case_title(op: str, case: str, failures: list[Row]) -> str:
 def detail(row: Row) -> str:
     """One row in a line."""
     parts = [row.reason] if row.reason else []
+    if row.location:
+        parts.append(f"at {row.location}")
     if row.max_error is not None:
         parts.append(f"relative error {number(row.relative_error)}, max error {number(row.max_error)}")
     if row.budget_used is not None:
@@ -106,8 +104,9 @@ def notes(report: Report) -> list[str]:
     found: dict[tuple[str, str], list[str]] = {}
     measures: dict[tuple[str, str], Row] = {}
     for row in report.rows:
-        if row.status in ("inconclusive", "unsupported"):
-            found.setdefault((row.op, f"{row.status}: {row.reason}"), []).append(row.case)
+        if row.unjudged:
+            where = f", at {row.location}" if row.location else ""
+            found.setdefault((row.op, f"{row.status}: {row.reason}{where}"), []).append(row.case)
         elif (
             row.status == "pass"
             and row.reason
@@ -115,16 +114,18 @@ def notes(report: Report) -> list[str]:
             and row.check in ("determinism", "trajectory")
         ):
             found.setdefault((row.op, row.reason), []).append(row.case)
-        elif row.check == "measure" and row.value is not None:
+        elif row.check == "measure":
             best = measures.setdefault((row.op, row.tensor), row)
-            measures[row.op, row.tensor] = row if row.value > (best.value or 0) else best
+            measures[row.op, row.tensor] = max(best, row, key=lambda x: (x.value is None, x.value or 0))
     lines = []
     for (op, what), cases in found.items():
         first, *others = dict.fromkeys(cases)
         lines.append(f"{op}: {what} ({first}{f' and {len(others)} more' if others else ''})")
-    lines += [f"{op}: largest {name} {number(row.value)} ({row.case})" for (op, name), row in measures.items()]
+    for (op, name), row in measures.items():
+        lines.append(f"{op}: largest {name} {'not finite' if row.value is None else number(row.value)} ({row.case})")
     if shards := sum(row.check == "shards" and row.status == "pass" for row in report.rows):
         lines.append(f"partition check: {shards} shards are bit-equal to their slices")
+    lines += ["No gradient was judged, since the run was forward only."] * bool(report.run.get("forward_only"))
     lines += report.run.get("notes", [])
     return [plain(line) for line in lines] + [INTERPRETER_LIMITS] * (
         report.run.get("device") == "cpu" and bool(report.rows)
@@ -140,12 +141,42 @@ def conditions(report: Report) -> str:
     return plain(" | ".join(filter(None, [", ".join(filter(None, parts)), run.get("device_name"), versions])))
 
 
+def coverage(report: Report, op: str | None = None) -> str:
+    cases, judged, whole = report.coverage(op)
+    return f"{judged} of {cases} cases were judged" + f", {judged - whole} of them only in part" * (whole < judged)
+
+
+def mutants_missed(report: Report) -> list[str]:
+    """A line for each mutant that was not caught, unless it did not even run."""
+    missed = [row for row in report.rows if row.status != "pass" and row.kind is not Kind.INVALID]
+    lines = [f"{row.case}: {row.tensor}: {row.reason}" for row in missed]
+    return [plain(line) for line in (*lines, *report.run.get("notes", []))]
+
+
+def _detection(report: Report) -> str:
+    caught, n = report.counts()["pass"], Counter(row.kind for row in report.rows if row.status != "pass")
+    missed = n[Kind.SURVIVED] + n[Kind.WITHIN_ROUNDING]
+    return (
+        f"{'INTERRUPTED: ' * report.interrupted}{len(report.rows)} of {report.run['mutants']} mutants tried in "
+        f"{report.seconds:.0f} s: {caught} caught, {n[Kind.SURVIVED]} survived, {n[Kind.WITHIN_ROUNDING]} known to "
+        f"stay within rounding, {n[Kind.EQUIVALENT]} known to be equivalent, {n[Kind.INVALID]} did not run, "
+        f"{n[Kind.TIMED_OUT]} timed out, {n[Kind.CRASHED]} crashed their process, "
+        f"{sum(row.is_trouble for row in report.rows)} broke the judge. "
+        f"Detection: {caught / max(1, caught + missed):.1%}."
+    )
+
+
 def conclusion(report: Report) -> str:
     if "diagnosis" in report.run:
-        return plain(f"{report.run['diagnosis']}: {report.run['sentence']}")
+        return plain(f"{report.run['diagnosis']}: {report.run.get('sentence', '')}")
+    if "mutants" in report.run:
+        return _detection(report)
     n = report.counts()
     word = "INTERRUPTED" if report.interrupted else {0: "PASS", 1: "FAIL", 3: "NOT JUDGED"}[report.exit_status]
+    if report.partial:
+        word = f"{word}, partial ({coverage(report)})"
     counts = (
         f"{n['pass']} rows passed, {n['fail']} failed, {n['inconclusive']} inconclusive, {n['unsupported']} unsupported"
     )
-    return f"{word}: {counts if report.rows else 'no case was selected'}, in {report.seconds:.0f} s"
+    nothing = "no case was finished" if report.interrupted else "no case was selected"
+    return f"{word}: {counts if report.rows else nothing}, in {report.seconds:.0f} s"

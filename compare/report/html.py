@@ -6,7 +6,8 @@ from typing import Any
 
 import jinja2
 
-from ..result import Report, Row
+from ..result import Report, by_case
+from ..row import Row
 from . import digest
 
 _MAPS_SHOWN = 12
@@ -102,6 +103,7 @@ def as_html(report: Report) -> str:
         digest=digest,
         colour=_colour,
         summary=[digest.summary_cells(s) for s in digest.summaries(report)],
+        failed_cases=by_case(report.failures),
         by_group=_by_group(report),
         bars={op: _worst_by_tensor(report, op) for op in report.ops},
         maps=_maps(report),

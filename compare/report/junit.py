@@ -1,36 +1,58 @@
-"""The report as JUnit XML: a test suite for each op, and a test case for each of its cases."""
+"""The report as JUnit XML: a test suite for each op, and a test case for each of its cases.
+
+It follows the schema that Jenkins publishes (junit-10.xsd), which most other readers take too.
+"""
 
 from xml.etree import ElementTree as xml
 
-from ..result import Report
+from ..result import Report, by_case
+from ..row import Row
 from . import digest
 
 
+def _outcome(case: xml.Element, tag: str, message: str, lines: list[str]) -> None:
+    xml.SubElement(case, tag, message=digest.plain(message)).text = "\n".join(map(digest.plain, lines))
+
+
+def _tell(case: xml.Element, rows: list[Row]) -> None:
+    failures, trouble = [row for row in rows if row.status == "fail"], [row for row in rows if row.is_trouble]
+    unjudged = [digest.detail(row) for row in rows if row.unjudged]
+    if bad := failures or trouble:
+        message = digest.headline(bad) or digest.detail(bad[0])
+        lines = [*map(digest.detail, bad), bad[0].repeat, *(bad[0].traceback or "").splitlines()]
+        _outcome(case, "failure" if failures else "error", message, lines)
+    elif not any(row.decides for row in rows):
+        _outcome(case, "skipped", rows[0].reason, [])
+    elif unjudged:
+        xml.SubElement(case, "system-out").text = "\n".join(["partial: these rows were not judged", *unjudged])
+
+
 def as_junit(report: Report) -> str:
-    root = xml.Element("testsuites", name="kerntwin", time=str(report.seconds))
-    suites = {op: xml.SubElement(root, "testsuite", name=digest.plain(op)) for op in report.ops}
+    root = xml.Element("testsuites", name="kerntwin", time=f"{report.seconds:.3f}")
+    suites: dict[str, xml.Element] = {}
 
-    def add(op: str, name: str, outcome: str | None, message: str, text: str = "") -> None:
-        suite = (
-            suites[op]
-            if op in suites
-            else suites.setdefault(op, xml.SubElement(root, "testsuite", name=digest.plain(op)))
-        )
-        case = xml.SubElement(suite, "testcase", classname=digest.plain(op), name=digest.plain(name))
-        if outcome:
-            xml.SubElement(case, outcome, message=digest.plain(message)).text = text
+    def add(op: str, name: str) -> xml.Element:
+        if op not in suites:
+            suites[op] = xml.SubElement(root, "testsuite", name=digest.plain(op))
+        seconds = report.run.get("durations", {}).get(op, {}).get(name, 0)
+        names = {"classname": digest.plain(op), "name": digest.plain(name)}
+        return xml.SubElement(suites[op], "testcase", names, time=f"{seconds:.3f}")
 
-    for (op, case), rows in digest.by_case(report.rows).items():
-        failures = [row for row in rows if row.status == "fail"]
-        if failures:
-            lines = [*map(digest.detail, failures), digest.plain(failures[0].repeat)]
-            add(op, case, "failure", digest.headline(failures) or digest.detail(failures[0]), "\n".join(lines))
-        else:
-            add(op, case, None if any(row.decides for row in rows) else "skipped", rows[0].reason)
-    if not report.ok and not report.failures:  # A CI page that reads only this file must not show green.
-        add(next(iter(report.ops), "kerntwin"), "verdict", "failure", digest.conclusion(report))
+    for (op, case), rows in by_case(report.rows).items():
+        _tell(add(op, case), rows)
+    # A CI page that reads only this file must show neither green for no verdict, nor a plain pass for a partial one.
+    if not (report.ok or report.failures):
+        verdict = add(next(iter(report.unjudged or report.ops), "kerntwin"), "verdict")
+        _outcome(verdict, "failure", digest.conclusion(report), [])
+    elif report.partial and root.find("*/*/skipped") is None:
+        _outcome(add(report.rows[0].op, "verdict"), "skipped", digest.conclusion(report), [])
+    for op in suites.keys() & {row.op for row in report.rows if row.unjudged and report.partial}:
+        xml.SubElement(suites[op], "system-out").text = f"partial: {digest.coverage(report, op)}"
     for element in (root, *root):
-        for count, tag in (("tests", "testcase"), ("failures", "failure"), ("skipped", "skipped")):
+        for count, tag in (("tests", "testcase"), ("failures", "failure"), ("errors", "error")):
             element.set(count, str(sum(1 for _ in element.iter(tag))))
+    for suite in root:  # The schema has no `skipped` on the root.
+        suite.set("skipped", str(sum(1 for _ in suite.iter("skipped"))))
+        suite.set("time", f"{sum(float(case.attrib['time']) for case in suite.iter('testcase')):.3f}")
     xml.indent(root)
-    return xml.tostring(root, "unicode", xml_declaration=True) + "\n"
+    return xml.tostring(root, "utf-8", xml_declaration=True).decode() + "\n"

@@ -4,7 +4,7 @@ import re
 from collections.abc import Iterable, Sequence
 from typing import Any
 
-from ..result import Report
+from ..result import Report, by_case
 from . import digest
 
 _CASES_SHOWN, _ROWS_SHOWN = 20, 12  # A comment has a size limit.
@@ -27,7 +27,7 @@ def as_markdown(report: Report) -> str:
     lines = [f"### kerntwin: {_text(digest.conclusion(report))}", "", _text(digest.conditions(report)), ""]
     if report.rows:
         lines += _table(digest.SUMMARY_COLUMNS, map(digest.summary_cells, digest.summaries(report)))
-    cases = list(digest.by_case(report.failures).items())
+    cases = list(by_case(report.failures).items())
     for (op, case), rows in cases[:_CASES_SHOWN]:
         lines += [f"#### {_text(digest.case_title(op, case, rows))}", ""]
         lines += [f"- {_text(digest.detail(row))}" for row in rows[:_ROWS_SHOWN]]

@@ -1,25 +1,44 @@
 """The report in a terminal: one line per op, then detail only for what failed."""
 
-import contextlib
 import io
-from collections.abc import Callable, Iterable, Iterator, Sequence
+import os
+import sys
+from collections.abc import Iterable, Sequence
+from typing import Any, TextIO
 
 from rich.console import Console
-from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeElapsedColumn
 from rich.table import Table
 from rich.text import Text
 
-from ..result import Report
+from ..result import Report, by_case
 from . import digest
 
 _ROWS_SHOWN, _TABLE_ROWS_SHOWN = 8, 32
-_COLOURS = {"pass": "green", "FAIL": "bold red", "NOT JUDGED": "yellow"}
-SLIGHT = "Within rounding"  # starts the reason of a mutant that changes results, but by less than an honest kernel may
+_COLOURS = {"pass": "green", "FAIL": "bold red", "NOT JUDGED": "yellow", "partial": "yellow"}
 
 
-def new_console(**options: object) -> Console:
+class _Stream:
+    """stdout or stderr. What it cannot encode is escaped, and once it is closed or full, the run goes on without it."""
+
+    def __init__(self, stream: TextIO) -> None:
+        self._stream = stream
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._stream, name)
+
+    def write(self, text: str) -> None:
+        encoding = self._stream.encoding or "utf-8"
+        try:
+            self._stream.write(text.encode(encoding, "backslashreplace").decode(encoding))
+            self._stream.flush()
+        except OSError:  # Python flushes again at exit, and would then change the exit status.
+            os.dup2(os.open(os.devnull, os.O_WRONLY), self._stream.fileno())
+
+
+def new_console(stderr: bool = False, **options: Any) -> Console:
     """Markup is off everywhere: names and messages come from users."""
-    console = Console(markup=False, emoji=False, highlight=False, **options)  # type: ignore[arg-type]
+    options = {"file": _Stream(sys.stderr if stderr else sys.stdout)} | options
+    console = Console(markup=False, emoji=False, highlight=False, **options)
     if not console.is_terminal:
         console.width = max(console.width, 160)
     return console
@@ -37,13 +56,17 @@ def show(report: Report, console: Console) -> None:
             made.add_row(*(Text(digest.plain(text), _COLOURS.get(text, "")) for text in map(digest.cell, row)))
         console.print(made)
 
-    style = "bold green" if report.ok else "bold red"
+    style = "bold red" if not report.ok else "bold yellow" if report.partial else "bold green"
+    if "mutants" in report.run:
+        for text in digest.mutants_missed(report):
+            line(text)
+        return line(digest.conclusion(report), style)
     if "diagnosis" in report.run:  # A replay opens with it.
         line(digest.conclusion(report) + "\n", style)
     line(digest.conditions(report), "dim")
-    if report.rows or "diagnosis" not in report.run:
+    if report.rows or (report.ops and "diagnosis" not in report.run):
         table(digest.SUMMARY_COLUMNS, map(digest.summary_cells, digest.summaries(report)))
-    for (op, case), rows in digest.by_case(report.failures).items():
+    for (op, case), rows in by_case(report.failures).items():
         line("\n" + digest.case_title(op, case, rows), "bold red")
         first_stage = next((row for row in rows if row.stage), None)
         shown = rows[:_ROWS_SHOWN] + ([first_stage] if first_stage and first_stage not in rows[:_ROWS_SHOWN] else [])
@@ -66,43 +89,7 @@ def show(report: Report, console: Console) -> None:
         line(digest.conclusion(report), style)
 
 
-def show_mutants(report: Report, console: Console) -> None:
-    for row in report.rows:
-        if row.status == "fail" or row.reason.startswith(("equivalent", SLIGHT)):
-            console.print(digest.plain(f"{row.case}: {row.tensor}: {row.reason}"), soft_wrap=True)
-    n = report.counts()
-    slight, same, invalid = (
-        sum(row.reason.startswith(kind) for row in report.rows) for kind in (SLIGHT, "equivalent", "invalid")
-    )
-    console.print(
-        f"{'INTERRUPTED: ' * report.interrupted}{len(report.rows)} of {report.run['mutants']} mutants tried in "
-        f"{report.seconds:.0f} s: {n['pass']} caught, {n['fail']} survived, {slight} known to stay within rounding, "
-        f"{same} known to be equivalent, {invalid} did not run. "
-        f"Detection: {n['pass'] / max(1, n['pass'] + n['fail'] + slight):.1%}.",
-        soft_wrap=True,
-    )
-
-
 def as_text(report: Report) -> str:
     file = io.StringIO()
     show(report, new_console(file=file, color_system=None))
     return file.getvalue()
-
-
-@contextlib.contextmanager
-def progress(total: int) -> Iterator[Callable[[str], None]]:
-    """A function to call as each piece of work ends. A terminal gets a bar, and a log gets lines."""
-    console = new_console(stderr=True)
-    columns = (BarColumn(), MofNCompleteColumn(), TimeElapsedColumn(), TextColumn("{task.description}", markup=False))
-    with Progress(*columns, console=console, transient=True, disable=not console.is_terminal) as bar:
-        task = bar.add_task("starting", total=total)
-
-        def advance(what: str) -> None:
-            bar.update(task, advance=1, description=digest.plain(what))
-            if not console.is_terminal:
-                done = bar.tasks[0]
-                console.print(
-                    f"[{done.completed:.0f}/{total}, {done.elapsed:.0f} s] {digest.plain(what)}", soft_wrap=True
-                )
-
-        yield advance

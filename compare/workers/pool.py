@@ -1,26 +1,40 @@
-"""Spreading cases over worker processes, within the GPU's memory and a time limit."""
+"""Spreading tasks over worker processes, within the GPU's memory and a time limit."""
 
+import contextlib
 import math
 import multiprocessing
 import os
 import signal
+import sys
 import time
-from collections.abc import Generator, Sequence
+from collections import Counter
+from collections.abc import Iterator, Sequence
 from multiprocessing.connection import wait
+from pathlib import Path
+from typing import NamedTuple
+from unittest import mock
 
 import torch
 
-from ..errors import CannotJudge
 from ..harness.device import worker_environment
-from ..result import Row
-from .worker import Task, serve
+from ..row import Kind, Row
+from .interrupts import kill_descendants
+from .task import Task
+from .worker import Says, serve
 
 _GIB_PER_WORKER = 1.5  # two CUDA contexts and a small case
 _START_SECONDS = 300
+_POLL_SECONDS = 0.1
+
+
+class Finished(NamedTuple):
+    task: Task
+    rows: list[Row]
+    seconds: float
 
 
 def _free_gib(device: str) -> float:
-    return torch.cuda.mem_get_info()[0] / 2**30 if device == "cuda" else 0
+    return torch.cuda.mem_get_info()[0] / 2**30 if device == "cuda" else math.inf
 
 
 def default_jobs(device: str) -> int:
@@ -29,99 +43,151 @@ def default_jobs(device: str) -> int:
     return max(1, min(cores, 14, int(_free_gib(device) / 5)) if device == "cuda" else min(cores, 8))
 
 
+def path_to_this_package() -> list[str]:
+    """The import path, less any folder of the user's whose own `compare` a new process would find before ours."""
+    ours = Path(__file__).resolve().parents[1]
+
+    def shadows(folder: Path) -> bool:
+        return folder != ours.parent and any((folder / ours.name).with_suffix(x).exists() for x in ("", ".py"))
+
+    return [folder for folder in sys.path if not shadows(Path(folder).resolve())]
+
+
 class _Worker:
     def __init__(self, device: str) -> None:
         context = multiprocessing.get_context("spawn")
         self.connection, theirs = context.Pipe()
         self.process = context.Process(target=serve, args=(theirs, device, worker_environment(device)))
-        self.process.start()
+        with mock.patch.object(sys, "path", path_to_this_package()):
+            self.process.start()
         theirs.close()
         self.task: Task | None = None
         self.cases: set[tuple[str, str]] = set()  # for which it has compiled the reference
         self.rows: list[Row] = []
-        self.deadline = 0.0
+        self.started = self._deadline = 0.0
+        self._in_kernel = False
 
     def give(self, task: Task) -> None:
-        self.task, self.rows, self.deadline = task, [], time.monotonic() + _START_SECONDS
+        self.task, self.rows, self.started = task, [], time.monotonic()
+        self._deadline = self.started + _START_SECONDS
         self.cases.add((task.op, task.case))
-        self.connection.send(task)
+        with contextlib.suppress(ConnectionError):  # `poll` finds out how it ended.
+            self.connection.send(task)
 
-    def stop(self) -> None:
+    def kill(self) -> None:
+        assert self.process.pid is not None
+        kill_descendants(self.process.pid)
+        with contextlib.suppress(ProcessLookupError):  # Its group also has those whose parent is gone.
+            os.killpg(self.process.pid, signal.SIGKILL)
         self.process.kill()
-        self.process.join()
         self.connection.close()
 
-    def _lost(self, reason: str) -> str:
+    def _lost(self, kind: Kind, reason: str) -> Says:
+        """The kernel is at fault only if it was running."""
         assert self.task is not None
-        self.rows.append(Row(self.task.op, self.task.case, "process", "", "fail", reason))
-        return "spoiled"
+        if kind is not Kind.OUT_OF_ROOM and not self._in_kernel:
+            kind, reason = Kind.JUDGE_BROKE, f"{reason}, outside the kernel"
+        status = "fail" if kind in (Kind.CRASHED, Kind.TIMED_OUT) else "inconclusive"
+        self.rows.append(Row(self.task.op, self.task.case, "process", "", status, reason, kind=kind))  # type: ignore[arg-type]
+        return Says.SPOILED
 
-    def poll(self, timeout: float) -> str | None:
-        """Take in what has arrived. Returns "done" or "spoiled" when the task is over."""
+    def _died(self) -> Says:
+        self.process.join(5)
+        code = self.process.exitcode or 0
+        if code == -signal.SIGKILL:
+            return self._lost(Kind.OUT_OF_ROOM, "the process was killed by SIGKILL, as Linux does when memory runs out")
+        how = f"was killed by {signal.Signals(-code).name}" if code < 0 else f"exited with status {code}"
+        return self._lost(Kind.CRASHED, f"the process {how} during this case")
+
+    def poll(self, timeout: float) -> Says | None:
+        """Take in what has arrived. Returns DONE or SPOILED when the task is over."""
+        alive = self.process.is_alive()  # A kernel's child can hold the pipe open after the worker has died.
         try:
             while self.connection.poll():
-                message = self.connection.recv()
-                if isinstance(message, CannotJudge):
-                    raise message
-                if isinstance(message, Row):
-                    self.rows.append(message)
-                elif message == "started":
-                    self.deadline = time.monotonic() + timeout
-                else:
-                    return str(message)
+                match self.connection.recv():
+                    case Exception() as error:
+                        raise error
+                    case Row() as row:
+                        self.rows.append(row)
+                    case Says.STARTED:
+                        self.started = time.monotonic()
+                        self._deadline = self.started + timeout
+                    case Says.IN_KERNEL | Says.IN_JUDGE as where:
+                        self._in_kernel = where is Says.IN_KERNEL
+                    case ending:
+                        return ending
         except (EOFError, ConnectionError):
-            self.process.join(5)
-            code = self.process.exitcode or 0
-            how = f"was killed by {signal.Signals(-code).name}" if code < 0 else f"exited with status {code}"
-            return self._lost(f"the process {how} during this case")
-        if time.monotonic() > self.deadline:
-            return self._lost(f"no result within {timeout:g} s: the kernel hangs, or needs a longer --timeout")
+            alive = False
+        if not alive:
+            return self._died()
+        if time.monotonic() > self._deadline:
+            return self._lost(Kind.TIMED_OUT, f"no result within {timeout:g} s: it hangs, or needs a longer --timeout")
         return None
 
 
-def _next_task(fitting: Sequence[Task], worker: _Worker, busy: Sequence[Task]) -> Task:
-    """The first, except that one case's seeds stay with one worker while the others have other cases to take."""
-    taken = {(task.op, task.case) for task in busy}
-    return min(fitting, key=lambda task: -1 if (task.op, task.case) in worker.cases else (task.op, task.case) in taken)
+def _in_order(tasks: Sequence[Task]) -> list[Task]:
+    """Large cases first. Then the ops take turns, so that no op's slow cases are all left for the end."""
+    turns, keys = Counter[str](), {}
+    for task in tasks:
+        turns[task.op] += 1
+        keys[task] = (-task.gpu_gib, turns[task.op])
+    return sorted(tasks, key=keys.__getitem__)
 
 
-def run_tasks(
-    tasks: Sequence[Task], device: str, jobs: int, timeout: float
-) -> Generator[tuple[Task, list[Row]], None, None]:
-    """Each task with its rows, as it ends."""
-    jobs = min(jobs, len(tasks))
-    room = _free_gib(device) - jobs * _GIB_PER_WORKER
-    waiting = []
-    # Large cases first. Then the ops take turns, so that no op's slow cases are all left for the end.
-    turn = {task: sum(other.op == task.op for other in tasks[:i]) for i, task in enumerate(tasks)}
-    for task in sorted(tasks, key=lambda task: (-task.gpu_gib, turn[task])):
-        if device == "cuda" and task.gpu_gib > max(room, 0):
-            reason = (
-                f"it needs {task.gpu_gib:g} GiB of GPU memory, and {max(room, 0):.0f} are free beside {jobs} worker(s)"
-            )
-            yield task, [Row(task.op, task.case, "accuracy", "", "unsupported", reason)]
-        else:
-            waiting.append(task)
-    workers: list[_Worker] = []
-    try:
-        while waiting or any(worker.task for worker in workers):
-            while len(busy := [worker.task for worker in workers if worker.task]) < jobs:
-                left = room - sum(task.gpu_gib for task in busy) if device == "cuda" else math.inf
-                if not (fitting := [task for task in waiting if not task.gpu_gib or task.gpu_gib <= left]):
-                    break
-                if len(busy) == len(workers):
-                    workers.append(_Worker(device))
-                worker = next(worker for worker in workers if not worker.task)
-                worker.give(task := _next_task(fitting, worker, busy))
-                waiting.remove(task)
-            wait([worker.connection for worker in workers if worker.task], timeout=0.5)
-            for worker in list(workers):
-                if worker.task and (ending := worker.poll(timeout)):
-                    task, worker.task = worker.task, None
-                    if ending == "spoiled":
-                        worker.stop()
-                        workers.remove(worker)
-                    yield task, worker.rows
-    finally:
-        for worker in workers:
-            worker.stop()
+class Pool:
+    """Use it as a context manager, and call `step` for as long as it is `pending`."""
+
+    def __init__(self, tasks: Sequence[Task], device: str, jobs: int, timeout: float) -> None:
+        self.jobs = min(jobs, len(tasks))
+        self._waiting, self._device, self._timeout = _in_order(tasks), device, timeout
+        self._room = max(0, _free_gib(device) - self.jobs * _GIB_PER_WORKER)
+        self._workers: list[_Worker] = []
+
+    def __enter__(self) -> "Pool":
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        for worker in self._workers:
+            worker.kill()
+        for worker in self._workers:
+            worker.process.join()
+
+    @property
+    def running(self) -> list[Task]:
+        return [worker.task for worker in self._workers if worker.task]
+
+    @property
+    def pending(self) -> bool:
+        return bool(self._waiting or self.running)
+
+    def step(self) -> Iterator[Finished]:
+        """Start what fits, wait a moment, and yield what has ended."""
+        while self._waiting and (task := self._waiting[0]).gpu_gib > self._room:
+            free = f"{self._room:.0f} are free beside {self.jobs} worker(s)"
+            reason = f"it needs {task.gpu_gib:g} GiB of GPU memory, and {free}"
+            row = Row(task.op, task.case, "accuracy", "", "unsupported", reason, kind=Kind.UNAVAILABLE)
+            yield Finished(self._waiting.pop(0), [row], 0)
+        self._start_what_fits()
+        wait([worker.connection for worker in self._workers if worker.task], _POLL_SECONDS)
+        for worker in list(self._workers):
+            if worker.task and (ending := worker.poll(self._timeout)):
+                task, worker.task = worker.task, None
+                if ending is Says.SPOILED:
+                    worker.kill()
+                    worker.process.join()  # Its GPU memory must be back before another task counts on it.
+                    self._workers.remove(worker)
+                yield Finished(task, worker.rows, time.monotonic() - worker.started)
+
+    def _start_what_fits(self) -> None:
+        while len(busy := self.running) < self.jobs:
+            left = self._room - sum(task.gpu_gib for task in busy)
+            if not (fitting := [task for task in self._waiting if not task.gpu_gib or task.gpu_gib <= left]):
+                return
+            if len(busy) == len(self._workers):
+                self._workers.append(_Worker(self._device))
+            worker = next(worker for worker in self._workers if not worker.task)
+            # The first, except that one case's seeds stay with one worker while the others have other cases to take.
+            taken = {(task.op, task.case) for task in busy}
+            task = min(fitting, key=lambda x: -1 if (x.op, x.case) in worker.cases else (x.op, x.case) in taken)
+            worker.give(task)
+            self._waiting.remove(task)

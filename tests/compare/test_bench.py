@@ -13,6 +13,7 @@ from compare.commands.bench.tables import only_verified, tables
 from compare.ops import OPS
 from compare.ops.moe_lora import MoeInputs
 from compare.ops.moe_lora.bench import grouped_mm
+from compare.row import Kind
 
 THEIRS = """
 from compare import Benchmark, Case, Op, Peer
@@ -39,7 +40,7 @@ def rows_of(case, ms, peer_ms, *verdicts):
         *(info(check, "ours", value) for check, value in (("time", ms), ("peak memory", 10.2))),
         *(info("time", "peer", value, setting) for setting, value in (("slow", 2 * peer_ms), ("fast", peer_ms))),
         *(info("peak memory", "peer", value, setting) for setting, value in (("slow", 20), ("fast", 30))),
-        Row("op", case, "time", "other", "info", "absent: no such module"),
+        Row("op", case, "time", "other", "info", "absent: no such module", kind=Kind.UNAVAILABLE),
         Row("op", case, "peer's gate", "peer", "info", "passes"),
         *(Row("op", case, "accuracy", "y", status) for status in verdicts),
     ]

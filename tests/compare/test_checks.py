@@ -73,10 +73,8 @@ def test_a_refusal_is_unsupported_and_never_a_pass_but_a_strict_op_may_not_refus
 
 
 def test_a_reference_that_is_not_fp64_is_no_truth():
-    assert (
-        "float64, got float32"
-        in only_failure(compare.verify(op(launching(), lambda x: 2 * x.astype("float32")))).reason
-    )
+    with pytest.raises(ValueError, match="float64, got float32"):
+        compare.verify(op(launching(), lambda x: 2 * x.astype("float32")))
 
 
 def test_a_wrong_gradient():

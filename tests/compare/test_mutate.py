@@ -1,13 +1,37 @@
-import ast
+import importlib
+import inspect
 import json
 
 import pytest
-from helpers import ROOT, python
+from helpers import python
 
-from compare import Report
-from compare.commands.mutate.campaign import EQUIVALENT
+from compare import Report, Row
+from compare.commands.mutate.excuses import OURS, read_excuses
+from compare.commands.mutate.plant import Mutant
 from compare.commands.mutate.rules import mutations
+from compare.report.terminal import as_text
+from compare.row import Kind
 
+THEIR_KERNEL = """
+import triton, triton.language as tl
+
+@triton.autotune([triton.Config({}, num_warps=2)], key=[])
+@triton.jit
+def double(x, y):
+    i = tl.program_id(0) // 2 * 32 + tl.program_id(0) % 2 * 16 + tl.arange(0, 16)
+    tl.store(y + i, 2 * tl.load(x + i))
+"""
+THEIR_OP = """
+from compare import Case, Op
+from their_kernels import double
+
+def kernel(x):
+    y = x.new_empty(64)
+    double[(4,)](x, y)
+    return y
+
+OP = Op("theirs", kernel, lambda x: 2 * x, [Case("case", lambda draw: {"x": draw.normal(64)}, checks=())])
+"""
 SOURCE = """
 @triton.jit
 def kernel(p, N):
@@ -28,14 +52,64 @@ def test_each_rule_plants_one_change():
     assert len({m.source for m in found}) == len(found)
 
 
-def test_every_explained_mutant_still_exists():
-    explained, found = set(json.loads(EQUIVALENT.read_text())), set()
-    functions = {change.partition(":")[0] for change in explained}
-    for path in (ROOT / "torch_impl").rglob("*.py"):
-        for node in ast.parse(path.read_text()).body:
-            if isinstance(node, ast.FunctionDef) and node.name in functions:
-                found |= {f"{node.name}: {m.before} -> {m.after}" for m in mutations(ast.unparse(node))}
-    assert sorted(explained - found) == []
+def test_twins_get_names_of_their_own():
+    names = [m.name for m in mutations("def kernel(p):\n    tl.store(p + tl.program_id(0), tl.program_id(0))")]
+    assert len(set(names)) == len(names)
+    assert "tl.program_id(0) -> tl.program_id(0) + 1 (2 of 2)" in names
+
+
+def test_every_excuse_names_one_mutant_that_still_exists():
+    for name in (name for path in OURS for name in read_excuses(path)):
+        module, _, function = name.partition(":")[0].rpartition(".")
+        source = inspect.getsource(getattr(importlib.import_module(module), function).fn)
+        assert [f"{module}.{function}: {m.name}" for m in mutations(source)].count(name) == 1, name
+
+
+@pytest.mark.parametrize(
+    ("status", "kind", "counted", "exit_status"),
+    [
+        ("fail", Kind.OVER_BUDGET, "2 caught", 0),
+        ("fail", Kind.BAD_MEMORY, "2 caught", 0),
+        ("fail", Kind.RAISED, "1 did not run", 0),
+        ("fail", Kind.TIMED_OUT, "1 timed out", 0),
+        ("fail", Kind.CRASHED, "1 crashed their process", 0),
+        ("inconclusive", Kind.JUDGE_BROKE, "1 broke the judge", 3),
+    ],
+)
+def test_only_a_check_that_failed_catches_a_mutant(status, kind, counted, exit_status):
+    mutant = Mutant("op", "file:1", ("module", "kernel"), next(mutations(SOURCE)), (), None, 0)
+    found = [Row("op", "case", "accuracy", "y", *x[:1], kind=x[1]) for x in (("fail", Kind.NOT_FINITE), (status, kind))]
+    report = Report(["op"], [mutant.finish([row])[0] for row in found], {"mutants": 2})
+    assert counted in as_text(report)
+    assert ("1 caught" in as_text(report), report.exit_status) == ("caught" not in counted, exit_status)
+
+
+def test_a_campaign_stored_before_rows_had_a_kind_is_counted_as_it_was(tmp_path):
+    reasons = {
+        "pass": ["caught by"],
+        "fail": ["survived (x)"],
+        "info": ["Within rounding", "equivalent: ", "invalid: "],
+    }
+    rows = [Row("op", "file:1", "mutant", "", status, reason) for status in reasons for reason in reasons[status]]
+    Report(["op"], rows, {"mutants": 5}).save(tmp_path / "old.json")
+    said = as_text(Report.load(tmp_path / "old.json"))
+    assert "1 caught, 1 survived, 1 known to stay within rounding, 1 known to be equivalent, 1 did not run" in said
+    assert "Detection: 33.3%" in said
+
+
+@pytest.mark.interpreter
+def test_a_users_autotuned_kernel_with_their_own_excuses(tmp_path):
+    (tmp_path / "their_kernels.py").write_text(THEIR_KERNEL)
+    (tmp_path / "theirs.py").write_text(THEIR_OP)
+    twin = "their_kernels.double: tl.program_id(0) -> tl.program_id(0) + 1"
+    (tmp_path / "mine.json").write_text(json.dumps({f"{twin} (2 of 2)": "It only rotates the halves.", twin: "Any."}))
+    result = python(
+        "-m", "compare", "mutate", "theirs:OP", "--equivalent", "mine.json", "--json", "out.json", cwd=tmp_path
+    )
+    assert result.returncode == 0, result.stdout + result.stderr
+    kinds = {row.tensor: row.kind or row.status for row in Report.load(tmp_path / "out.json").rows}
+    assert (kinds[f"{twin} (1 of 2)"], kinds[f"{twin} (2 of 2)"]) == ("pass", "equivalent")
+    assert f"no mutant is named {twin!r}" in result.stdout
 
 
 @pytest.mark.interpreter

@@ -1,7 +1,9 @@
 import dataclasses
 import html.parser
+import json
 from xml.etree import ElementTree
 
+import pytest
 from click.testing import CliRunner
 from helpers import ROOT
 from markdown_it import MarkdownIt
@@ -59,10 +61,8 @@ def test_one_json_gives_every_form(tmp_path):
 
 def test_a_run_that_judged_nothing_is_not_green_in_junit():
     report = Report(["op"], [Row("op", "case", "accuracy", "", "unsupported", "no")])
-    assert {name: ElementTree.fromstring(as_junit(report)).get(name) for name in ("failures", "skipped")} == {
-        "failures": "1",
-        "skipped": "1",
-    }
+    (suite,) = ElementTree.fromstring(as_junit(report))
+    assert (suite.get("failures"), suite.get("skipped")) == ("1", "1")
 
 
 def test_the_baseline_shows_what_grew_less_accurate(tmp_path):
@@ -73,3 +73,44 @@ def test_the_baseline_shows_what_grew_less_accurate(tmp_path):
     title, _, line = result.output.split("Less accurate than the baseline: ")[1].splitlines()[:3]
     assert title.startswith("1 of the")
     assert (line.split()[:2], line.split()[-1]) == ([now.rows[0].op, now.rows[0].case], "2")
+
+
+def test_the_baseline_lists_what_vanished_and_what_it_has_of_other_ops(tmp_path):
+    now = Report.load(SAVED)
+    gone, *kept = [row for row in now.rows if row.op == "moe_lora"]
+    Report(["moe_lora"], kept, now.run).save(tmp_path / "now.json")
+    result = CliRunner().invoke(main, ["report", str(tmp_path / "now.json"), "--baseline", str(SAVED)])
+    title, listed = result.output.split("missing from this run: ")[1].split("\n", 1)
+    assert title.startswith(f"{len(now.rows) - len(kept)} of its {len(now.rows)} rows (it has ")
+    assert f"{gone.check} {gone.tensor}" in next(line for line in listed.splitlines() if gone.case in line)
+
+
+def test_junit_has_the_attributes_that_the_schema_requires_and_no_others():
+    rows = [Row("op", status, "accuracy", "y", status) for status in ("pass", "fail", "unsupported")]
+    root = ElementTree.fromstring(as_junit(Report(["op"], rows, {"durations": {"op": {"pass": 1.5, "fail": 2}}}, 4)))
+    counts = {"tests": "3", "failures": "1", "errors": "0"}
+    assert root.attrib == counts | {"name": "kerntwin", "time": "4.000"}
+    assert root[0].attrib == counts | {"name": "op", "time": "3.500", "skipped": "1"}
+    assert root[0][0].attrib == {"classname": "op", "name": "pass", "time": "1.500"}
+
+
+@pytest.mark.parametrize(
+    ("spoil", "message"),
+    [
+        (lambda data: data["rows"][2].update(status="FAIL"), "row 2: status: expected one of ['pass', 'fail'"),
+        (lambda data: data["rows"][0].update(kind="odd"), "row 0: kind: expected"),
+        (lambda data: data["rows"][0].update(budget_used="1"), "row 0: budget_used: expected"),
+        (lambda data: data["rows"][0].pop("case"), "'case'"),
+        (lambda data: data["rows"].append(None), "expected an object, got None"),
+        (lambda data: data.update(seconds=None), "seconds: expected float, got None"),
+        (lambda data: data.update(schema="1"), "schema: expected int"),
+        (lambda data: data.update(versions=3), "versions: expected"),
+        (lambda data: data.update(evidence=[{"title": "x"}]), "'columns'"),
+        (lambda data: data.pop("ops"), "it has no 'ops'"),
+    ],
+)
+def test_a_damaged_report_is_refused_by_name(spoil, message, tmp_path):
+    spoil(data := json.loads(SAVED.read_text()))
+    (tmp_path / "bad.json").write_text(json.dumps(data))
+    result = CliRunner().invoke(main, ["report", str(tmp_path / "bad.json")])
+    assert (result.exit_code, message in result.output) == (2, True), result.output

@@ -5,8 +5,9 @@ from collections.abc import Iterator
 import torch
 from torch import Tensor
 
-from ...result import Row
-from ..trial import Run, Trial
+from ...harness.caller import Run
+from ...row import Kind, Row
+from .trial import FunctionTrial
 
 
 def same_bits(a: Tensor, b: Tensor) -> bool:
@@ -17,7 +18,7 @@ def same_bits(a: Tensor, b: Tensor) -> bool:
     )
 
 
-def compare_runs(trial: Trial, check: str, earlier: Run, later: Run, tensor: str = "") -> Row | None:
+def compare_runs(trial: FunctionTrial, check: str, earlier: Run, later: Run, tensor: str = "") -> Row | None:
     """A row if the runs differ. A kernel that is not held to equal bits may vary within its budget."""
     if later.backward_failure and not earlier.backward_failure:
         return trial.failure_row(check, later.backward_failure, tensor)
@@ -27,14 +28,15 @@ def compare_runs(trial: Trial, check: str, earlier: Run, later: Run, tensor: str
     if not changed:
         return None
     if trial.op.strict:
-        return trial.row(check, tensor or changed, "fail", reason=f"a repeat changed the bits of {changed}")
+        reason = f"a repeat changed the bits of {changed}"
+        return trial.row(check, tensor or changed, "fail", kind=Kind.NOT_REPEATABLE, reason=reason)
     return trial.worst_row(
         check, later, f"a repeat changed {changed}, within the budget", "a repeat went wrong", tensor
     )
 
 
-def determinism(trial: Trial) -> Iterator[Row]:
+def determinism(trial: FunctionTrial) -> Iterator[Row]:
     repeats = 1 if trial.device == "cpu" else 4  # The interpreter has no races.
     rows = [row for _ in range(repeats) if (row := compare_runs(trial, "determinism", trial.first, trial.run()))]
     equal = trial.row("determinism", "results", "pass", reason=f"{repeats + 1} calls gave equal bits")
-    yield max(rows, key=lambda row: row.status == "fail", default=equal)
+    yield max(rows, key=lambda row: (row.status == "fail", row.unjudged), default=equal)

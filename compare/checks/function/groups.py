@@ -10,7 +10,7 @@ from ...budget.tiles import Tiling
 from ...budget.verdict import Verdict
 from ...op import Groups
 from ...result import finite
-from ..trial import Trial
+from .trial import FunctionTrial
 
 _EXHAUSTIVE = 16  # Up to this many candidates, every set of them is tried.
 
@@ -39,7 +39,7 @@ def explaining(member: Tensor, bad: Tensor) -> list[int]:
     return sorted(chosen)
 
 
-def _labels(trial: Trial, groups: Groups) -> tuple[Tensor, int]:
+def _labels(trial: FunctionTrial, groups: Groups) -> tuple[Tensor, int]:
     """Each label, with the number of groups standing for "none", and that number."""
     labels, count = trial.inputs[groups.labels].long(), trial.axis_size(groups.axis)
     return torch.where((labels >= 0) & (labels < count), labels, count), count
@@ -50,14 +50,14 @@ def _membership(labels: Tensor, count: int) -> Tensor:
     return none.scatter(1, labels.reshape(len(labels), -1), True)[:, :count]
 
 
-def suspects(trial: Trial, bad: Tensor) -> list[int]:
+def suspects(trial: FunctionTrial, bad: Tensor) -> list[int]:
     """The groups that have rows, and only bad ones."""
     assert trial.op.groups is not None
     member = _membership(*_labels(trial, trial.op.groups))
     return (member.any(0) & ~member[~bad].any(0)).nonzero().flatten().tolist()
 
 
-def by_group(trial: Trial, verdict: Verdict, tiling: Tiling) -> dict[str, Any]:
+def by_group(trial: FunctionTrial, verdict: Verdict, tiling: Tiling) -> dict[str, Any]:
     """The fields of a row that tell its divergence by group."""
     groups = trial.op.groups
     if groups is None or verdict.tiles is None or trial.case.window:

@@ -5,9 +5,10 @@ from typing import Any
 
 from torch import Tensor
 
+from ...harness.failure import KernelFailure
 from ...harness.poison import Guarded
-from ...result import Row
-from ..trial import KernelFailure, Trial
+from ...row import Row
+from .trial import FunctionTrial
 
 
 def _sliced(x: Tensor) -> Tensor:
@@ -20,7 +21,7 @@ def _transposed(x: Tensor) -> Tensor:
     return x.new_zeros((*x.shape[::-1], 2))[..., 0].permute(*range(x.ndim - 1, -1, -1)).copy_(x)
 
 
-def layout(trial: Trial) -> Iterator[Row]:
+def layout(trial: FunctionTrial) -> Iterator[Row]:
     for name, lay_out in (("sliced", _sliced), ("transposed", _transposed)):
 
         def moved(x: Any, lay_out: Any = lay_out) -> Any:
@@ -28,7 +29,7 @@ def layout(trial: Trial) -> Iterator[Row]:
 
         inputs = {key: x if key in trial.op.static else moved(x) for key, x in trial.inputs.items()}
         try:
-            run = trial.run(inputs, {key: moved(x) for key, x in trial.cotangents.items()})
+            run = trial.run(inputs, {key: moved(x) for key, x in trial.oracle.cotangents.items()})
         except KernelFailure as failure:
             yield trial.failure_row("layout", failure, name)
         else:

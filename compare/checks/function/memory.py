@@ -5,19 +5,19 @@ from collections.abc import Iterator
 from torch import Tensor
 
 from ...harness.poison import Guarded, overwrite
-from ...result import Row
-from ..trial import Trial
+from ...row import Kind, Row
+from .trial import FunctionTrial
 
 
-def memory(trial: Trial) -> Iterator[Row]:
+def memory(trial: FunctionTrial) -> Iterator[Row]:
     """The first run had its inputs between guard bands, and its outputs and scratch began as NaN."""
     if trial.case.window:
         return
     for name, damage in trial.first.damage.items():
-        yield trial.row("memory", name, "fail", reason=damage)
+        yield trial.row("memory", name, "fail", kind=Kind.BAD_MEMORY, reason=damage)
     if not trial.first.damage:
         yield trial.row("memory", "inputs", "pass", reason="unchanged, and so are their guard bands")
-    spoiled = [n for n, x in trial.first.results.items() if (x.isnan() & ~trial.budgets[n].truth.isnan()).any()]
+    spoiled = [n for n, x in trial.first.results.items() if (x.isnan() & ~trial.oracle.budgets[n].truth.isnan()).any()]
     if not spoiled:
         yield trial.row("memory", "results", "pass", reason="no poison reached them")
         return
@@ -28,18 +28,20 @@ def memory(trial: Trial) -> Iterator[Row]:
             trial.first.results[name].isnan().sum()
         ):
             reason = "it holds poison: the kernel leaves it unwritten, or reads unwritten memory or outside an input"
-            yield trial.row("memory", name, "fail", reason=reason)
+            yield trial.row("memory", name, "fail", kind=Kind.BAD_MEMORY, reason=reason)
 
 
-def stale(trial: Trial) -> Iterator[Row]:
+def stale(trial: FunctionTrial) -> Iterator[Row]:
     """Call on other values, change every float input in place, and call again."""
     other = trial.case.draw(trial.draw("other inputs"))
     inputs = {name: Guarded(x).tensor if isinstance(x, Tensor) else x for name, x in trial.inputs.items()}
     floats = [name for name, x in inputs.items() if isinstance(x, Tensor) and x.is_floating_point()]
     for name in floats:
-        overwrite(inputs[name], other[name] / 2 if other[name].shape == inputs[name].shape else inputs[name] / 2)
+        alike = isinstance(other.get(name), Tensor) and other[name].shape == inputs[name].shape
+        x = other[name] if alike else inputs[name]
+        overwrite(inputs[name], (x if x.element_size() > 1 else x.float()) / 2)  # torch cannot divide fp8.
     trial.run(inputs, backward=False)
-    for name in floats:
-        overwrite(inputs[name], trial.inputs[name])
+    for name, x in trial.tensors.items():  # all of them, since the kernel may have overwritten some
+        overwrite(inputs[name], x)
     failed = "after the inputs changed in place, the kernel used a stale copy"
     yield trial.worst_row("stale", trial.run(inputs, backward=False), "a change in place is seen", failed)

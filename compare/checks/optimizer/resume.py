@@ -2,23 +2,26 @@
 
 import io
 from collections.abc import Iterator
+from typing import Any
 
 import torch
 
-from ...result import Row
+from ...harness.conditions import calling_kernel
+from ...harness.failure import KernelFailure
+from ...row import Kind, Row
 from ..function.determinism import same_bits
-from ..trial import KernelFailure, Trial
 from .training import Training
+from .trial import OptimizerTrial
 
 _BEFORE, _AFTER = 2, 2
 
 
-def _first_difference(trial: Trial) -> str | None:
+def _first_difference(trial: OptimizerTrial) -> str | None:
     whole = Training(trial)
     for t in range(_BEFORE):
         whole.step(t)
-    resumed = Training(trial, seed=whole.options["seed"] + 1)
-    with trial.calling_kernel():
+    resumed = Training(trial, **({"seed": whole.options["seed"] + 1} if "seed" in whole.options else {}))
+    with calling_kernel(trial):
         file = io.BytesIO()
         torch.save([whole.optimizer.state_dict(), whole.scheduler.state_dict()], file)
         file.seek(0)
@@ -32,13 +35,16 @@ def _first_difference(trial: Trial) -> str | None:
     return None
 
 
-def resume(trial: Trial) -> Iterator[Row]:
+def resume(trial: OptimizerTrial) -> Iterator[Row]:
+    fields: dict[str, Any] = {"kind": Kind.NOT_REPEATABLE}
     try:
         difference = _first_difference(trial)
     except KernelFailure as failure:
-        difference = str(failure)
+        if failure.kind is Kind.OUT_OF_ROOM:
+            raise
+        difference, fields = str(failure), failure.fields()
     if difference is None:
         yield trial.row("resume", "updates", "pass", reason="equal bits after a save and a resume")
     else:  # Someone who brings an optimizer asks about its maths; its checkpoints are reported, not held against it.
-        status = "fail" if trial.op.strict else "unsupported"
-        yield trial.row("resume", "updates", status, reason=f"does not survive a save and a resume: {difference}")  # type: ignore[arg-type]
+        fields["reason"] = f"does not survive a save and a resume: {difference}"
+        yield trial.row("resume", "updates", "fail" if trial.op.strict else "unsupported", **fields)

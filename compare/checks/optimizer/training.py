@@ -1,7 +1,4 @@
-"""Driving an optimizer through a case, for the checks that need one.
-
-The case gives `params`, `options`, `steps`, and `gradients`, a function from a Draw and the step to one per parameter.
-"""
+"""Driving an optimizer through a case, for the checks that need one."""
 
 from typing import Any, NamedTuple
 
@@ -9,7 +6,10 @@ import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
-from ..trial import KernelFailure, Trial
+from ...harness.conditions import calling_kernel
+from ...harness.failure import KernelFailure
+from ...row import Kind
+from .trial import OptimizerTrial
 
 
 def schedule(step: int) -> float:
@@ -43,10 +43,10 @@ class Step(NamedTuple):
 
 
 class Training:
-    def __init__(self, trial: Trial, **changed_options: Any) -> None:
-        self._trial, self.options = trial, trial.inputs["options"] | changed_options
-        self.params = [torch.nn.Parameter(p.clone()) for p in trial.inputs["params"]]
-        with trial.calling_kernel():
+    def __init__(self, trial: OptimizerTrial, **changed_options: Any) -> None:
+        self._trial, self.options = trial, trial.course.options | changed_options
+        self.params = [torch.nn.Parameter(p.clone()) for p in trial.course.params]
+        with calling_kernel(trial):
             self.optimizer = trial.op.kernel(self.params, **self.options)
             self.scheduler = torch.optim.lr_scheduler.LambdaLR(self.optimizer, schedule)
 
@@ -54,21 +54,22 @@ class Training:
         """Parameters are drawn anew at the size of their update, which larger ones would hide in their rounding."""
         trial, lr = self._trial, self.options["lr"] * schedule(t)
         draw = trial.draw(f"step {t}")
-        grads = trial.inputs["gradients"](draw, t)
-        before = [draw.normal(*p.shape, std=lr * trial.inputs.get("param_scale", 0.25)) for p in self.params]
+        grads = trial.course.gradients(draw, t)
+        before = [draw.normal(*p.shape, std=lr * trial.course.param_scale) for p in self.params]
         for p, value, grad in zip(self.params, before, grads, strict=True):
             p.data.copy_(value)
             p.grad = grad.clone()
         recorder = Recorder(rare=t == 2)
         with torch.random.fork_rng([] if trial.device == "cpu" else [torch.cuda.current_device()]):
             torch.manual_seed(int(draw.integers(high=2**31)))
-            with trial.calling_kernel(poison=True), recorder:
+            with calling_kernel(trial, poison=True), recorder:
                 self.optimizer.step()
                 self.scheduler.step()
         for p, value in zip(self.params, before, strict=True):
             if (p.shape, p.dtype) != (value.shape, value.dtype):
                 raise KernelFailure(
-                    f"expected a parameter to stay {value.dtype} {list(value.shape)}, got {p.dtype} {list(p.shape)}"
+                    Kind.MALFORMED,
+                    f"expected a parameter to stay {value.dtype} {list(value.shape)}, got {p.dtype} {list(p.shape)}",
                 )
         updates = [(old.double() - p.detach().double()) / lr for old, p in zip(before, self.params, strict=True)]
         return Step(before, grads, lr, updates, recorder.draws)

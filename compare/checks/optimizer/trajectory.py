@@ -13,10 +13,12 @@ import jax.numpy as jnp
 from torch import Tensor
 
 from ...budget.bridge import to_jax, to_torch
+from ...budget.oracle import noise_for, tiling_for
+from ...budget.reference import current
 from ...budget.verdict import Budget, Verdict
-from ...result import Row
-from ..trial import Trial, severity
+from ...row import Kind, Row
 from .training import Step, Training
+from .trial import OptimizerTrial
 
 _DRAWS = 16
 _SMALL = 2**14  # elements that a CPU judges sooner than a GPU, for which other workers wait too
@@ -61,17 +63,18 @@ def _repeating(draws: list[Any], seen: set[tuple[float, ...]]) -> Iterator[int]:
 class _Ledger:
     """For each tensor, its first failing step or else its worst, and its curves."""
 
-    def __init__(self, trial: Trial, check: str) -> None:
+    def __init__(self, trial: OptimizerTrial, check: str) -> None:
         self._trial, self._check = trial, check
         self._verdicts: dict[str, list[Verdict]] = {}
 
     def add(self, index: int, name: str, got: Tensor, truth: State, noisy: State) -> None:
         got = got.cpu() if got.numel() <= _SMALL else got
         exact = to_torch(truth[name], got.device)
-        budget = Budget(exact, self._trial.tiling(name, exact.shape))
+        budget = Budget(exact, tiling_for(self._trial, name, exact.shape))
         budget.add(to_torch(noisy[name], got.device))
         if got.shape != exact.shape:
-            verdict = Verdict("fail", {"reason": f"expected shape {list(exact.shape)}, got {list(got.shape)}"})
+            reason = f"expected shape {list(exact.shape)}, got {list(got.shape)}"
+            verdict = Verdict("fail", {"kind": Kind.MALFORMED, "reason": reason})
         else:
             verdict = budget.judge(got, dtype=self._trial.case.dtype if name == "update" else None)
         self._verdicts.setdefault(f"p{index}.{name}", []).append(Verdict(verdict.status, verdict.figures))
@@ -80,7 +83,7 @@ class _Ledger:
         for tensor, verdicts in self._verdicts.items():
             failed = [t for t, verdict in enumerate(verdicts) if verdict.status == "fail"]
             passed = [t for t, verdict in enumerate(verdicts) if verdict.status == "pass"]
-            t = failed[0] if failed else max(passed, key=lambda t: severity(verdicts[t]), default=0)
+            t = failed[0] if failed else max(passed, key=lambda t: verdicts[t].severity, default=0)
             first = f"first bad step {t}" if failed else ""
             reason = "; ".join(filter(None, (first, verdicts[t].figures["reason"], note)))
             curves = {key: [v.figures.get(key) for v in verdicts] for key in ("relative_error", "relative_spread")}
@@ -88,9 +91,8 @@ class _Ledger:
             yield self._trial.row(self._check, tensor, verdicts[t].status, step=t, **fields)
 
 
-def trajectory(trial: Trial) -> Iterator[Row]:
-    stepper, training = trial.op.stepper, Training(trial)
-    assert stepper is not None
+def trajectory(trial: OptimizerTrial) -> Iterator[Row]:
+    stepper, training = trial.stepper, Training(trial)
     exact, noisy = _compiled(trial.op.reference)
     gate, free = _Ledger(trial, "trajectory"), _Ledger(trial, "drift")
     violations: dict[int, tuple[int, str]] = {}
@@ -114,12 +116,12 @@ def trajectory(trial: Trial) -> Iterator[Row]:
         own, *others = (_as_jax(stepper.random_draws(draw, starts, training.options)) for _ in range(_DRAWS + 1))
         return own, _stacked(others)
 
-    for t in range(trial.inputs["steps"]):
+    for t in range(trial.course.steps):
         step = training.step(t)
-        with jax.enable_x64(True):
+        with jax.enable_x64(True), current(trial.op.reference):
             if t == 0:
                 starts = stepper.start(_as_jax(step.before), _as_jax(step.grads), training.options)
-                runs, noise = [(state, _repeated(state)) for state in starts], _stacked(trial.noise(_DRAWS))
+                runs, noise = [(state, _repeated(state)) for state in starts], _stacked(noise_for(trial, _DRAWS))
             settings = stepper.settings(training.options, step.lr, trial.case.dtype)
             for i, (p, one, many) in enumerate(zip(training.params, *draws_of(step, t), strict=True)):
                 common = (to_jax(step.before[i]), to_jax(step.grads[i]), step.lr, settings)
@@ -141,6 +143,8 @@ def trajectory(trial: Trial) -> Iterator[Row]:
     yield from gate.rows(note)
     yield from free.rows(note)
     for i, (t, what) in violations.items():
-        yield trial.row("properties", f"p{i}", "fail", reason=f"first bad step {t}; {what}", step=t)
+        yield trial.row(
+            "properties", f"p{i}", "fail", kind=Kind.BROKEN_PROPERTY, reason=f"first bad step {t}; {what}", step=t
+        )
     if readable and not violations:
         yield trial.row("properties", "state", "pass", reason="they hold at every step")

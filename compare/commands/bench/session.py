@@ -1,30 +1,38 @@
 """One `kerntwin bench`: time each benchmark alone on the GPU, then verify them all in parallel."""
 
-import contextlib
-import dataclasses
-import shlex
-import time
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
 
 from ...errors import BadInput, CannotJudge
-from ...harness.device import choose_device, describe_machine
+from ...harness.device import choose_device
+from ...harness.machine import describe_machine
+from ...op import Op
 from ...ops.selection import find_ops, matching
-from ...report.terminal import progress
-from ...result import Report, Row
-from ...workers.pool import default_jobs, run_tasks
-from ...workers.worker import Task
+from ...result import Report
+from ...row import Row
+from ...workers.gather import Phase, gather
+from ..tasks import CaseTask
 from .tables import only_verified, tables
 
 
-def _repeat(task: Task) -> str:
-    kernel = ["--kernel", task.kernel] if task.kernel else []
-    return shlex.join(["kerntwin", "bench", task.spec, *kernel, "--seed", str(task.seed), "-k", task.case])
+@dataclass(frozen=True)
+class BenchTask(CaseTask):
+    job: str  # one of `jobs.JOBS`
+
+    def rows(self, op: Op) -> Iterator[Row]:
+        from .jobs import JOBS  # This imports triton, which must wait for the device.
+
+        benchmark = next(each for each in op.benchmarks if each.case.name == self.case)
+        return JOBS[self.job](op, benchmark, self.device, self.seed)
+
+    def label(self) -> str:
+        return f"{self.job}: {super().label()}"
 
 
 def run_benchmarks(
     specs: Sequence[str], *, kernel: str | None, pattern: str | None, seed: int, jobs: int | None, timeout: float
 ) -> Report:
-    start, device = time.monotonic(), choose_device("auto")
+    device = choose_device("auto")
     ops = find_ops(specs, kernel)
     if bare := [spec for spec in specs if not ops[spec].benchmarks]:
         raise BadInput(f"{bare[0]}: that op declares no benchmarks")
@@ -32,31 +40,21 @@ def run_benchmarks(
         raise CannotJudge("no GPU: torch sees no CUDA device, or TRITON_INTERPRET=1 is set. Only a GPU can be timed.")
     picked = matching([(op, each.case) for op in ops.values() for each in op.benchmarks], pattern)
     names = {(op.name, case.name) for op, case in picked}
-    chosen = {
-        Task(spec, kernel, op.name, each.case.name, seed, each.case.gpu_gib): each
-        for spec, op in ops.items()
-        for each in op.benchmarks
-        if (op.name, each.case.name) in names
-    }
+
+    def tasks(job: str) -> list[BenchTask]:
+        return [
+            BenchTask(spec, kernel, op.name, each.case.name, each.case.gpu_gib, device, seed, ("bench",), job)
+            for spec, op in ops.items()
+            for each in op.benchmarks
+            if (op.name, each.case.name) in names and (each.first_call or job != "first call")
+        ]
+
     # Timing comes first, so that a peer's autotuner has the card to itself. A first call needs a process of its own.
-    phases = [
-        *(([task._replace(bench="first call")], 1) for task, each in chosen.items() if each.first_call),
-        ([task._replace(bench="time") for task in chosen], 1),
-        ([task._replace(bench="verify") for task in chosen], jobs or default_jobs(device)),
-    ]
+    phases: list[Phase] = [*(([task], 1) for task in tasks("first call")), (tasks("time"), 1), (tasks("verify"), jobs)]
     run = {"seed": seed, "pattern": pattern, "kernel": kernel, **describe_machine(device)}
-    report = Report(list(dict.fromkeys(task.op for task in chosen)), run=run)
-    done: dict[Task, list[Row]] = {task: [] for task in chosen}
-    try:
-        with progress(sum(len(tasks) for tasks, _ in phases)) as advance:
-            for tasks, workers in phases:
-                with contextlib.closing(run_tasks(tasks, device, workers, timeout)) as results:
-                    for task, rows in results:
-                        done[task._replace(bench=None)] += [dataclasses.replace(x, repeat=_repeat(task)) for x in rows]
-                        advance(f"{task.bench}: {task.op} {task.case}")
-    except KeyboardInterrupt:
-        report.interrupted = True
-    report.rows = only_verified([row for rows in done.values() for row in rows])
-    report.run["evidence"] = [dataclasses.asdict(table) for table in tables(report.rows)]
-    report.seconds = round(time.monotonic() - start, 1)
+    report = Report(list(dict.fromkeys(op.name for op, _ in picked)), run=run)
+    gather(report, phases, timeout)
+    report.rows = only_verified(report.rows)
+    for table in tables(report.rows):
+        report.add_table(table)
     return report

@@ -5,8 +5,8 @@ from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from typing import Any
 
-from ...report.digest import by_case
-from ...result import Row, Table
+from ...result import Table, by_case
+from ...row import Kind, Row
 
 OURS = "ours"
 TIME, MEMORY, FLOOR, FIRST_CALL, PEER_GATE = "time", "peak memory", "floor", "first call", "peer's gate"
@@ -57,8 +57,8 @@ def _lines(rows: Sequence[Row], floor: Row) -> Iterator[list[Any]]:
             gate = next((row.reason for row in rows if (row.check, row.tensor) == (PEER_GATE, peer)), "not verified")
             yield [*ours, _with_setting(best), best.value, ms and (best.value or 0) / ms, mib(peer), gate]
         else:
-            why = next(row.reason for row in rows if (row.check, row.tensor, row.value) == (TIME, peer, None))
-            yield [*ours, peer, "absent" if why.startswith("absent") else "failed", None, None, why]
+            why = next(row for row in rows if (row.check, row.tensor, row.value) == (TIME, peer, None))
+            yield [*ours, peer, "absent" if why.kind is Kind.UNAVAILABLE else "failed", None, None, why.reason]
     if not peers:
         yield [*ours, *[None] * 5]
 

@@ -3,108 +3,75 @@
 import contextlib
 import dataclasses
 import inspect
-import json
 import random
-import time
+import textwrap
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
-from typing import Any
-from unittest import mock
 
-from triton.runtime.interpreter import InterpretedFunction
-
-from ...checks.optimizer.training import Training
-from ...checks.trial import Trial
-from ...errors import CannotJudge
-from ...harness.device import describe_machine, require_dtype
+from ...checks.runner import exam_for, unavailable
+from ...errors import CannotJudge, is_library
+from ...harness.failure import KernelFailure
+from ...harness.machine import describe_machine
+from ...harness.patches import intercepting
+from ...harness.patches.calls import Function
 from ...op import Op
-from ...ops.selection import find_op, select
-from ...report.terminal import SLIGHT, progress
-from ...result import Report, Row
-from ...workers.pool import default_jobs, run_tasks
-from ...workers.worker import Task
+from ...ops.selection import find_ops, select
+from ...result import Report
+from ...workers.gather import gather
+from .excuses import OURS, read_excuses
 from .plant import Mutant
 from .rules import mutations
 
-EQUIVALENT = Path(__file__).with_name("equivalent.json")
 
-
-def _functions_run(op: Op, suite: str, seed: int) -> Iterator[tuple[Any, tuple[int, str]]]:
-    """(device function, (work, case)) for each function of the op's own package that a case runs."""
-    rewrite, calls = InterpretedFunction.rewrite, Counter[Any]()
-
-    def counting(self: Any) -> Any:
-        calls[self.fn] += 1
-        return rewrite(self)
-
+def _functions_run(op: Op, suite: str, seed: int) -> Iterator[tuple[Function, int, str]]:
+    """(function, the case's work, the case) for each Triton function that a case runs, but for Triton's own."""
     for _, case in select([op], suite, None):
-        if case.gpu_gib or require_dtype("cpu", case.dtype):
+        if unavailable(case, "cpu"):
             continue
-        trial = Trial(op, case, "cpu", seed)
-        calls.clear()
-        with mock.patch.object(InterpretedFunction, "rewrite", counting):
-            if op.stepper is None:
-                trial.run()
-            else:
-                training = Training(trial)
-                for t in range(min(trial.inputs["steps"], 6)):
-                    training.step(t)
-        work, package = calls.total() * (1 + len(case.checks)), op.kernel.__module__.split(".")[0]
-        yield from ((fn, (work, case.name)) for fn in list(calls) if fn.__module__.split(".")[0] == package)
+        calls: list[Function] = []
+        with intercepting(calls.append), contextlib.suppress(KernelFailure):  # A refused case runs nothing.
+            exam_for(op, case, "cpu", seed).exercise()
+        work = len(calls) * (1 + len(case.checks))
+        yield from ((function, work, case.name) for function in Counter(calls) if not is_library(function.__module__))
 
 
-def _mutants(specs: Sequence[str], suite: str, seed: int) -> Iterator[tuple[str, Mutant]]:
-    """Each mutant, with its file and line."""
-    reach: dict[Any, list[tuple[int, str, str]]] = {}
-    for spec in specs:
-        for fn, (work, case) in _functions_run(find_op(spec), suite, seed):
-            reach.setdefault(fn, []).append((work, spec, case))
-    for fn in sorted(reach, key=lambda fn: (fn.__module__, fn.__name__)):
-        lines, first = inspect.getsourcelines(fn)
-        cases = tuple((spec, case) for _, spec, case in sorted(reach[fn]))
-        for mutation in mutations("".join(lines)):
-            where = f"{fn.__module__.replace('.', '/')}.py:{first + mutation.line - 1}"
-            yield where, Mutant(fn.__module__, fn.__name__, mutation, cases)
-
-
-def _outcome(task: Task, mutant: Mutant, rows: list[Row], equivalent: dict[str, str]) -> Row:
-    change = f"{mutant.function}: {mutant.mutation.before} -> {mutant.mutation.after}"
-    row = Row(task.op, task.case.split("#")[0], "mutant", change, "fail", f"survived ({mutant.mutation.rule})")
-    if not rows:
-        if (why := equivalent.get(change)) is None:
-            return row
-        return dataclasses.replace(row, status="info", reason=why if why.startswith(SLIGHT) else f"equivalent: {why}")
-    caught = rows[0]
-    if caught.check == "baseline":
-        raise CannotJudge(caught.reason)
-    # A mutant that does not even run would be caught by any test, so it earns the gate nothing.
-    if caught.reason.startswith("the kernel raised") and "OutOfBounds" not in caught.reason:
-        return dataclasses.replace(row, status="info", reason=f"invalid: {caught.reason}")
-    return dataclasses.replace(row, status="pass", reason=f"caught by {caught.op} {caught.case}, {caught.check}")
+def find_mutants(ops: Mapping[str, Op], kernel: str | None, suite: str, seed: int) -> Iterator[Mutant]:
+    reach: dict[Function, list[tuple[int, str, str]]] = {}
+    for spec, op in ops.items():
+        for function, work, case in _functions_run(op, suite, seed):
+            reach.setdefault(function, []).append((work, spec, case))
+    for function in sorted(reach, key=lambda function: (function.__module__, function.__qualname__)):
+        lines, first = inspect.getsourcelines(function)
+        module, cases = function.__module__, tuple((spec, case) for _, spec, case in sorted(reach[function]))
+        for mutation in mutations(textwrap.dedent("".join(lines))):
+            where = f"{module.replace('.', '/')}.py:{first + mutation.line - 1}"
+            yield Mutant(cases[0][0], where, (module, function.__qualname__), mutation, cases, kernel, seed)
 
 
 def run_campaign(
-    specs: Sequence[str], *, suite: str, sample: int | None, seed: int, jobs: int | None, timeout: float
+    specs: Sequence[str],
+    *,
+    kernel: str | None,
+    suite: str,
+    sample: int | None,
+    seed: int,
+    jobs: int | None,
+    equivalent: Path | None,
+    timeout: float,
 ) -> Report:
-    start = time.monotonic()
-    found = list(_mutants(specs, suite, seed))
+    theirs = read_excuses(equivalent) if equivalent else {}
+    excuses = {name: excuse for path in OURS for name, excuse in read_excuses(path).items()} | theirs
+    found = list(find_mutants(find_ops(specs, kernel), kernel, suite, seed))
+    if not found:
+        raise CannotJudge("there is nothing to mutate: no case ran a Triton function in the interpreter")
     chosen = sorted(random.Random(seed).sample(range(len(found)), min(sample or len(found), len(found))))
-    tasks = []
-    for i in chosen:
-        where, mutant = found[i]
-        tasks.append(Task(mutant.cases[0][0], None, mutant.cases[0][0], f"{where}#{i}", seed, mutant=mutant))
-    run = {"suite": suite, "seed": seed, "mutants": len(found), **describe_machine("cpu")}
-    report, equivalent, done = Report([], run=run), json.loads(EQUIVALENT.read_text()), {}
-    try:
-        results = run_tasks(tasks, "cpu", jobs or default_jobs("cpu"), timeout)
-        with progress(len(tasks)) as advance, contextlib.closing(results):
-            for task, rows in results:
-                done[task] = row = _outcome(task, task.mutant, rows, equivalent)
-                advance(f"{row.case} {row.reason}")
-    except KeyboardInterrupt:
-        report.interrupted = True
-    report.rows = [done[task] for task in tasks if task in done]
-    report.ops = list(dict.fromkeys(row.op for row in report.rows if row.status != "info"))
-    report.seconds = round(time.monotonic() - start, 1)
+    tasks = [dataclasses.replace(found[i], excuse=excuses.get(found[i].name)) for i in chosen]
+    unused = sorted(set(theirs) - {mutant.name for mutant in found})
+    notes = [f"{equivalent}: no mutant is named {name!r}" for name in unused]
+    report = Report(
+        [], run={"suite": suite, "seed": seed, "mutants": len(found), "notes": notes, **describe_machine("cpu")}
+    )
+    gather(report, [(tasks, jobs)], timeout)
+    report.ops = list(dict.fromkeys(row.op for row in report.rows if row.decides))
     return report

@@ -1,67 +1,88 @@
-"""In a worker: swap one device function for its mutant, and see whether the gate fails."""
+"""One mutant as a task: in a worker, run it in the place of its function, and see whether the gate fails."""
 
-import contextlib
 import dataclasses
 import functools
-import importlib
 import linecache
-import sys
 from collections.abc import Iterator
-from typing import Any, NamedTuple
-from unittest import mock
+from dataclasses import dataclass
 
-import triton
-
-from ...checks.runner import check_trial
-from ...checks.trial import Trial
+from ...checks.runner import exam_for, examine
+from ...checks.trial import Exam
+from ...errors import CannotJudge
+from ...harness.patches import intercepting
+from ...harness.patches.calls import Function
 from ...ops.selection import find_op
-from ...result import Row
+from ...row import Kind, Row
+from .excuses import Excuse
 from .rules import Mutation
 
 
-class Mutant(NamedTuple):
-    module: str
-    function: str
-    mutation: Mutation
-    cases: tuple[tuple[str, str], ...]  # (op, case), for those that run the function, cheapest first
-
-
-@contextlib.contextmanager
-def _planted(mutant: Mutant) -> Iterator[None]:
-    namespace = vars(importlib.import_module(mutant.module))
-    original, source, filename = namespace[mutant.function], mutant.mutation.source + "\n", "<mutant>"
-    linecache.cache[filename] = (len(source), None, source.splitlines(True), filename)  # Triton reads the source.
-    defined: dict[str, Any] = {}
-    exec(compile(source, filename, "exec"), namespace, defined)
-    replacement = triton.jit(defined[mutant.function])
-    package = mutant.module.split(".")[0]
-    with contextlib.ExitStack() as stack:
-        for name, module in list(sys.modules.items()):
-            if name.split(".")[0] == package and vars(module).get(mutant.function) is original:
-                stack.enter_context(mock.patch.object(module, mutant.function, replacement))
-        yield
-
-
-def _first_failure(trial: Trial) -> Row | None:
-    trial.forget_kernel()
-    return next((row for row in check_trial(trial) if row.status == "fail"), None)
+def _first_bad_row(exam: Exam) -> Row | None:
+    exam.trial.restart()
+    return next((row for row in examine(exam) if row.status == "fail" or row.is_trouble), None)
 
 
 @functools.cache
-def _trial(spec: str, name: str, seed: int) -> tuple[Trial, Row | None]:
-    """Kept from one mutant to the next, with its budgets, and with the row that fails when no mutant is planted."""
-    op = find_op(spec)
-    trial = Trial(op, next(case for case in op.cases if case.name == name), "cpu", seed)
-    return trial, _first_failure(trial)
+def _exam(spec: str, kernel: str | None, name: str, seed: int) -> Exam:
+    """Kept from one mutant to the next, with its budgets."""
+    op = find_op(spec, kernel)
+    exam = exam_for(op, next(case for case in op.cases if case.name == name), "cpu", seed)
+    if row := _first_bad_row(exam):  # Such a case would catch everything.
+        raise CannotJudge(f"{spec} {name} does not pass with no mutant planted: {row.reason}")
+    return exam
 
 
-def try_mutant(mutant: Mutant, seed: int) -> Row | None:
-    """The first row that fails, or None if the mutant survives."""
-    for spec, case in mutant.cases:
-        trial, anyway = _trial(spec, case, seed)
-        if anyway:  # Such a case would catch everything.
-            return dataclasses.replace(anyway, check="baseline", reason=f"{spec} {case} fails with no mutant planted")
-        with _planted(mutant):
-            if row := _first_failure(trial):
-                return row
-    return None
+@dataclass(frozen=True)
+class Mutant:
+    op: str
+    case: str  # its file and line, which is what its row shows there
+    function: tuple[str, str]  # the module, and the qualified name
+    mutation: Mutation
+    cases: tuple[tuple[str, str], ...]  # (op, case), for those that run the function, cheapest first
+    kernel: str | None
+    seed: int
+    excuse: Excuse | None = None
+    gpu_gib: float = 0
+
+    @property
+    def name(self) -> str:
+        """Its key in a file of equivalent mutants."""
+        return f"{'.'.join(self.function)}: {self.mutation.name}"
+
+    def load(self) -> None:
+        """Cases are loaded as they are reached, since most mutants fail the first."""
+
+    def rows(self, loaded: None) -> Iterator[Row]:
+        """The first row that is bad, or none if the mutant survives."""
+        mutated = functools.cache(self._in_place_of)
+        for spec, case in self.cases:
+            exam = _exam(spec, self.kernel, case, self.seed)
+            with intercepting(mutated):
+                row = _first_bad_row(exam)
+            if row:
+                yield row
+                return
+
+    def _in_place_of(self, original: Function) -> Function | None:
+        if (original.__module__, original.__qualname__) != self.function:
+            return None
+        source, filename = self.mutation.source + "\n", "<mutant>"
+        linecache.cache[filename] = (len(source), None, source.splitlines(True), filename)  # Triton reads the source.
+        defined: dict[str, Function] = {}
+        exec(compile(source, filename, "exec"), original.__globals__, defined)
+        return defined[original.__name__]
+
+    def finish(self, rows: list[Row]) -> list[Row]:
+        survived = Row(self.op, self.case, "mutant", self.name, "fail", f"survived ({self.mutation.rule})")
+        row = functools.partial(dataclasses.replace, survived)
+        if not rows:
+            return [row(status="info", **self.excuse._asdict()) if self.excuse else row(kind=Kind.SURVIVED)]
+        bad = rows[0]
+        if bad.is_trouble or bad.kind in (Kind.TIMED_OUT, Kind.CRASHED):  # No check has shown it to be wrong.
+            return [row(status="inconclusive", kind=bad.kind, reason=bad.reason, traceback=bad.traceback)]
+        if bad.kind is Kind.RAISED:  # Any test would catch a mutant that does not even run, so it earns nothing.
+            return [row(status="info", kind=Kind.INVALID, reason=f"invalid: {bad.reason}")]
+        return [row(status="pass", reason=f"caught by {bad.op} {bad.case}, {bad.check}")]
+
+    def label(self) -> str:
+        return f"{self.case} {self.mutation.name}"

@@ -16,6 +16,12 @@ class Mutation(NamedTuple):
     before: str
     after: str
     source: str  # of the whole function, mutated
+    twin: tuple[int, int] = (1, 1)  # which it is, in the source's order, of how many in the function that read alike
+
+    @property
+    def name(self) -> str:
+        """It tells this one from every other in the function, and survives edits that add or remove no twin."""
+        return f"{self.before} -> {self.after}" + " ({} of {})".format(*self.twin) * (self.twin[1] > 1)
 
 
 def _but(node: ast.AST, **fields: object) -> ast.AST:
@@ -36,11 +42,11 @@ def _replacements(node: ast.AST, accumulators: set[str]) -> Iterator[tuple[str, 
     if isinstance(node, ast.Call):
         if any(keyword.arg == "mask" for keyword in node.keywords):
             yield "drop a mask", _but(node, keywords=[k for k in node.keywords if k.arg not in ("mask", "other")])
-        if _calls(node, "tl.where"):
+        if _calls(node, "tl.where") and len(node.args) > 1:
             yield "drop a mask", node.args[1]
         if _calls(node, "tl.arange", "tl.program_id"):
             yield "shift an index", _plus_one(node)
-        if _calls(node, "range"):
+        if _calls(node, "range", "tl.range") and node.args:
             bounds = node.args if len(node.args) > 1 else [ast.Constant(0), *node.args]
             yield "shift a bound", _but(node, args=[_plus_one(bounds[0]), *bounds[1:]])
     elif isinstance(node, ast.Compare):
@@ -78,8 +84,7 @@ def _accumulators(tree: ast.AST) -> set[str]:
     return names
 
 
-def mutations(source: str) -> Iterator[Mutation]:
-    """Every mutant of one function, in a fixed order. Its decorators are left out of their source."""
+def _placed(source: str) -> Iterator[tuple[tuple[int, int], Mutation]]:
     function = ast.parse(source).body[0]
     assert isinstance(function, ast.FunctionDef)
     function.decorator_list = []
@@ -91,4 +96,13 @@ def mutations(source: str) -> Iterator[Mutation]:
                     setattr(parent, field, [*value[:i], new, *value[i + 1 :]] if isinstance(value, list) else new)
                     mutated = ast.unparse(function)
                     setattr(parent, field, value)
-                    yield Mutation(rule, node.lineno, ast.unparse(node), ast.unparse(new), mutated)
+                    place = (node.lineno, node.col_offset)
+                    yield place, Mutation(rule, node.lineno, ast.unparse(node), ast.unparse(new), mutated)
+
+
+def mutations(source: str) -> Iterator[Mutation]:
+    """Every mutant of one function, in a fixed order. Its decorators are left out of their source."""
+    placed = list(_placed(source))
+    for place, mutation in placed:
+        twins = sorted(where for where, other in placed if other.name == mutation.name)
+        yield mutation._replace(twin=(twins.index(place) + 1, len(twins)))

@@ -9,13 +9,16 @@ from torch import Tensor
 
 from ...checks.function import accuracy, stages
 from ...checks.function.groups import by_group, suspects
-from ...checks.trial import KernelFailure, Trial
+from ...checks.function.trial import FunctionTrial
 from ...dumps.subject import Subject
 from ...errors import BadInput
 from ...harness.device import require_dtype
+from ...harness.failure import KernelFailure
 from ...op import Findings, Inputs
+from ...op.names import check_names
 from ...report.digest import headline, number, tile
-from ...result import Row, fold
+from ...result import fold
+from ...row import Kind, Row
 
 _PLACES = ("expert", "sequence", "batch", "head", "token")
 _REPEATS = 3
@@ -32,7 +35,7 @@ class Diagnosis(NamedTuple):
         """What must stay as it is for a smaller dump to show the same failure."""
         failed = [row for row in self.rows if row.status == "fail"]
         staged = next((row.stage for row in failed if row.stage), None)
-        return self.name, staged, [(row.tensor, row.worst_tile is None, row.max_error is None) for row in failed[:1]]
+        return self.name, staged, [(row.tensor, row.kind) for row in failed[:1]]
 
 
 def places(bad: Tensor, axes: Sequence[str] | None) -> str:
@@ -47,7 +50,7 @@ def places(bad: Tensor, axes: Sequence[str] | None) -> str:
     return "; ".join(parts) or f"first at index {bad.nonzero()[0].tolist()}"
 
 
-def _bad_input(subject: Subject, trial: Trial) -> str | None:
+def _bad_input(subject: Subject, trial: FunctionTrial) -> str | None:
     read, found = subject.replay.reads(trial.inputs), []
     tensors = trial.inputs | {f"d{name}": x for name, x in subject.cotangents.items()}
     for name, x in tensors.items():
@@ -60,11 +63,11 @@ def _bad_input(subject: Subject, trial: Trial) -> str | None:
     return f"The input is bad before the kernel runs: {', and '.join(found)}." if found else None
 
 
-def _beyond(trial: Trial, peaks: Mapping[str, float]) -> tuple[str | None, str | None]:
+def _beyond(trial: FunctionTrial, peaks: Mapping[str, float]) -> tuple[str | None, str | None]:
     """Whether the truth leaves fp64, and whether it leaves the dtype: in a stage, or in a result."""
     limits = [(f"stage {stage}", peak, trial.case.dtype) for stage, peak in peaks.items()]
-    for name, budget in trial.budgets.items():
-        dtype = trial.output_dtype(name) if name in trial.shapes else trial.inputs[name[1:]].dtype
+    for name, budget in trial.oracle.budgets.items():
+        dtype = trial.output_dtype(name) if name in trial.oracle.shapes else trial.inputs[name[1:]].dtype
         limits.append((name, float(budget.truth.abs().max()) if budget.truth.numel() else 0, dtype))
     for what, peak, _ in limits:
         if not math.isfinite(peak):
@@ -77,19 +80,19 @@ def _beyond(trial: Trial, peaks: Mapping[str, float]) -> tuple[str | None, str |
     return None, None
 
 
-def _kernel_rows(trial: Trial) -> Iterator[Row]:
+def _kernel_rows(trial: FunctionTrial) -> Iterator[Row]:
     try:
         yield from accuracy.outputs(trial)
         yield from accuracy.gradients(trial)
     except KernelFailure as failure:
-        yield trial.failure_row("accuracy", failure)
+        yield trial.failure_row("gradients" if trial.has_result else "accuracy", failure)
 
 
-def _kernel_fault(trial: Trial, rows: list[Row]) -> str | None:
+def _kernel_fault(trial: FunctionTrial, rows: list[Row]) -> str | None:
     """Run the kernel several times, and keep the rows of the first run that fails."""
     runs = []
     for _ in range(_REPEATS):
-        trial.forget_kernel()
+        trial.restart()
         runs.append(list(_kernel_rows(trial)))
         if trial.device == "cpu" and trial.op.strict and not any(row.status == "fail" for row in runs[0]):
             break  # Our kernels cannot vary in the interpreter.
@@ -104,7 +107,7 @@ def _kernel_fault(trial: Trial, rows: list[Row]) -> str | None:
         else f"not every time ({len(bad)} of {len(runs)} runs)"
     )
     if first.worst_tile is None:
-        return f"The kernel is at fault, {how_often}: {first.reason}."
+        return f"The kernel is at fault, {how_often}: {first.reason}{f' ({first.location})' if first.location else ''}."
     try:
         rows += stages.stages(trial)
     except KernelFailure as failure:
@@ -114,14 +117,14 @@ def _kernel_fault(trial: Trial, rows: list[Row]) -> str | None:
     return f"Only the kernel diverges, {how_often}: {'; '.join(parts)}."
 
 
-def _partition_fault(trial: Trial, shards: list[Inputs], rows: list[Row]) -> str | None:
+def _partition_fault(trial: FunctionTrial, shards: list[Inputs], rows: list[Row]) -> str | None:
     """Run the kernel on each rank's shards: the sum of the outputs must meet the budget of the whole."""
-    if not shards or "first" not in vars(trial):
+    if not shards or not trial.has_result:
         return None
     name = trial.op.outputs[0]
     try:
         total = torch.stack([trial.run(shard).results[name] for shard in shards]).double().sum(0)
-        verdict = trial.budgets[name].judge(total, dtype=trial.case.dtype)
+        verdict = trial.oracle.budgets[name].judge(total, dtype=trial.case.dtype)
         rows.append(trial.row("partition", name, verdict.status, **verdict.figures))
     except KernelFailure as failure:
         rows.append(trial.failure_row("partition", failure))
@@ -130,9 +133,9 @@ def _partition_fault(trial: Trial, shards: list[Inputs], rows: list[Row]) -> str
     return f"The kernel is right on the whole weights, but not on {len(shards)} ranks' shards: {rows[-1].reason}."
 
 
-def _recorded(trial: Trial, recorded: Tensor) -> tuple[Row, str | None]:
+def _recorded(trial: FunctionTrial, recorded: Tensor) -> tuple[Row, str | None]:
     name = trial.op.outputs[0]
-    budget = trial.budgets[name]
+    budget = trial.oracle.budgets[name]
     if recorded.squeeze().shape != budget.truth.squeeze().shape or not recorded.is_floating_point():
         raise BadInput(
             f"output: expected floats of shape {list(budget.truth.shape)}, got {recorded.dtype} {list(recorded.shape)}"
@@ -157,8 +160,8 @@ def _recorded(trial: Trial, recorded: Tensor) -> tuple[Row, str | None]:
     return row, f"{headline([row])} would explain it, at {where}" if row.groups else f"it is wrong at {where}"
 
 
-def _ill_conditioned(trial: Trial) -> str | None:
-    for name, budget in trial.budgets.items():
+def _ill_conditioned(trial: FunctionTrial) -> str | None:
+    for name, budget in trial.oracle.budgets.items():
         spread = budget.judge(budget.truth, dtype=trial.output_dtype(name)).figures.get("relative_spread")
         eps = torch.finfo(trial.case.dtype).eps
         if spread is not None and spread > math.sqrt(eps):  # More than half of the digits are gone.
@@ -173,7 +176,8 @@ def _ill_conditioned(trial: Trial) -> str | None:
 
 
 def diagnose(subject: Subject, name: str, device: str, run_kernel: bool, evidence: bool, tp: int | None) -> Diagnosis:
-    trial = Trial(subject.op, subject.case(name), device, 0, share=not run_kernel)
+    trial = FunctionTrial(subject.op, subject.case(name), device, 0, share=not run_kernel)
+    check_names(trial)
     rows, shards = subject.replay.partition(trial.inputs, tp) if tp and subject.replay.partition else ([], [])
     bad_input = _bad_input(subject, trial)
     findings = subject.replay.investigate(trial.inputs, evidence)
@@ -184,8 +188,10 @@ def diagnose(subject: Subject, name: str, device: str, run_kernel: bool, evidenc
             "unstable_math", f"The maths is unstable, so no kernel can help: {findings.unstable}.", rows, findings
         )
     for name, x in subject.cotangents.items():
-        if x.shape != trial.shapes.get(name):
-            raise BadInput(f"d{name}: expected the shape of {name}, {trial.shapes.get(name)}, got {tuple(x.shape)}")
+        if x.shape != trial.oracle.shapes.get(name):
+            raise BadInput(
+                f"d{name}: expected the shape of {name}, {trial.oracle.shapes.get(name)}, got {tuple(x.shape)}"
+            )
     unstable, overflow = _beyond(trial, findings.peaks)
     if sentence := unstable or overflow:
         return Diagnosis("unstable_math" if unstable else "dtype_overflow", sentence, rows, findings)
@@ -200,8 +206,10 @@ def diagnose(subject: Subject, name: str, device: str, run_kernel: bool, evidenc
     )
     fault = None if skipped else _kernel_fault(trial, rows) or _partition_fault(trial, shards, rows)
     if skipped:
-        rows.append(trial.row("accuracy", "", "unsupported", reason=f"the kernel was not run: {skipped}"))
-    ran = not any(row.status == "unsupported" for row in rows)
+        rows.append(
+            trial.row("accuracy", "", "unsupported", kind=Kind.UNAVAILABLE, reason=f"the kernel was not run: {skipped}")
+        )
+    ran = not any(row.status == "unsupported" or row.is_trouble for row in rows)
     rows += [recorded] if recorded else []
     agree = (
         "The inputs are clean and the kernel agrees with fp64"

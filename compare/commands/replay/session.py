@@ -11,7 +11,8 @@ from torch import Tensor
 from ...dumps.reading import MAX_GIB, save_dump
 from ...errors import BadInput
 from ...files import check_writable
-from ...harness.device import choose_device, describe_machine, require_backends
+from ...harness.device import choose_device, require_backends
+from ...harness.machine import describe_machine
 from ...op import Op
 from ...ops.selection import find_kernel, find_op
 from ...result import Report
@@ -38,6 +39,7 @@ def replay_dump(
 ) -> Report:
     """Diagnose a dump. `report.run` holds `diagnosis`, its `sentence`, and the `evidence` as tables."""
     start, device = time.monotonic(), choose_device(device)
+    from ...budget.reference import forget_references
     from ...dumps.subject import Subject, open_dump
     from ...ops import OPS  # These import triton, which must wait until the device is chosen.
     from .diagnose import diagnose
@@ -48,9 +50,10 @@ def replay_dump(
         if Path(shrink_to).exists():
             raise BadInput(f"{shrink_to} exists already: name another file for --shrink")
     require_backends(device)
+    forget_references()
     subject = open_dump(path, OPS, find_op(op) if isinstance(op, str) else op, settings, renames, max_gib)
     if kernel is not None:
-        subject = subject._replace(op=subject.op.with_kernel(subject.replay.adapt(find_kernel(kernel))))
+        subject = subject._replace(op=subject.op.with_kernel(find_kernel(kernel)))
     if tp is not None and subject.replay.partition is None:
         raise BadInput(f"--tp: {subject.op.name} has no tensor-parallel form")
 

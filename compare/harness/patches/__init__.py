@@ -1,1 +1,10 @@
-"""Every patch that the judge applies to Triton."""
+"""Every patch that the judge applies to Triton's private parts. Each is a context manager with a self-test.
+
+Importing this imports triton, so choose the device first.
+"""
+
+from .autotuner import autotuners_take
+from .bounds import OutOfBounds, checked_accesses
+from .calls import intercepting
+
+__all__ = ["OutOfBounds", "autotuners_take", "checked_accesses", "intercepting"]

@@ -1,16 +1,50 @@
 """Bounds checks on every load, store and atomic in Triton's interpreter, which has none of its own."""
 
-import contextlib
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
-from unittest import mock
 
 import numpy as np
+import torch
+import triton.language as tl
 from torch import Tensor
+from triton.runtime import interpreter as stock
+
+from ...errors import causes
+from .proof import Patch, proven, wrapping
 
 
-class OutOfBounds(MemoryError):
+class OutOfBounds(IndexError):
     pass
+
+
+def _probe(x: tl.tensor, at: tl.tensor, ACCESS: tl.constexpr) -> None:
+    if ACCESS == 0:
+        tl.load(x + at)
+    elif ACCESS == 1:
+        tl.store(x + at, 0)
+    elif ACCESS == 2:
+        tl.atomic_add(x + at, 0)
+    elif ACCESS == 3:
+        tl.atomic_cas(x + at, 0, 0)
+    else:
+        tl.load((x + at).to(tl.int64).to(tl.pointer_type(tl.int32)))
+
+
+def _holds(patch: Patch) -> bool:
+    """Each kind of access is let through inside a tensor and stopped outside it, but for one through a table."""
+    x = torch.zeros(2, dtype=torch.int32, device="cpu")
+
+    def stopped(at: int, access: int) -> bool:
+        try:
+            with patch({x.data_ptr(): (x.data_ptr(), x.data_ptr() + 4)}):
+                stock.InterpretedFunction(_probe)[(1,)](x, at, access)
+        except Exception as error:
+            if not any(isinstance(cause, OutOfBounds) for cause in causes(error)):
+                raise
+            return True
+        return False
+
+    return [stopped(at, access) for at in (0, 1) for access in range(5)] == [False] * 5 + [True] * 4 + [False]
 
 
 def _tensors(arguments: Iterable[Any]) -> Iterator[Tensor]:
@@ -23,14 +57,12 @@ def _tensors(arguments: Iterable[Any]) -> Iterator[Tensor]:
             yield x.base
 
 
-@contextlib.contextmanager
+@proven("check the interpreter's memory accesses", _holds)
 def checked_accesses(narrowed: Mapping[int, tuple[int, int]]) -> Iterator[None]:
     """Raise on any access outside the storages of a launch's arguments.
 
     `narrowed` maps a storage's address to the range in it that may be touched: an input without its guard bands.
     """
-    from triton.runtime import interpreter as stock
-
     builder, executor = stock.InterpreterBuilder, stock.GridExecutor
     launch: dict[str, Any] = {}
 
@@ -81,17 +113,12 @@ def checked_accesses(narrowed: Mapping[int, tuple[int, int]]) -> Iterator[None]:
         launch["ranges"] = None  # A pointer from a table can rightly lead anywhere.
         return original(*args)
 
-    def method(new: Any, original: Any) -> Any:
-        return lambda *args, **kwargs: new(original, *args, **kwargs)
-
-    with contextlib.ExitStack() as stack:
-        for owner, name, new in (
-            (executor, "__call__", start),
-            (builder, "create_masked_load", load),
-            (builder, "create_masked_store", store),
-            (builder, "create_atomic_rmw", atomic),
-            (builder, "create_atomic_cas", swap),
-            (builder, "create_int_to_ptr", from_integer),
-        ):
-            stack.enter_context(mock.patch.object(owner, name, method(new, getattr(owner, name))))
+    with wrapping(
+        (executor, "__call__", start),
+        (builder, "create_masked_load", load),
+        (builder, "create_masked_store", store),
+        (builder, "create_atomic_rmw", atomic),
+        (builder, "create_atomic_cas", swap),
+        (builder, "create_int_to_ptr", from_integer),
+    ):
         yield

@@ -185,7 +185,7 @@ def investigate(x: Inputs, evidence: bool = True, chunked: bool = True) -> Findi
         else {}
     )
     peaks = {
-        f"{stage} (head {head})": max(float(np.abs(stages()[name]).max()) for name in names)
+        f"{stage} (head {head})": float(np.max([np.abs(stages()[name]).max() for name in names]))
         for stage, names in held.items()
     }
     tables = []

@@ -11,7 +11,8 @@ from torch_impl.moe_lora.api import validate
 from ...dumps.entries import Entries
 from ...errors import BadInput
 from ...op import Findings, Inputs, Op, Replay
-from ...result import Row, Table, fold
+from ...result import Table, fold
+from ...row import Row
 from .shards import WEIGHTS, check_shards
 
 

@@ -6,8 +6,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ...errors import BadInput, describe
-from ...result import Report, Row, fold
+from ...errors import BadInput, describe, origin
+from ...result import Report, fold
+from ...row import Kind, Row
 
 WEIGHTS = {
     "gate_proj": ("expert", "intermediate", "hidden"),
@@ -45,9 +46,15 @@ def _compare(name: str, got: Any, full: Tensor, rank: int, world_size: int) -> d
         start = rank * width
         wanted = full.narrow(split, start, width)
     if not isinstance(got, Tensor):
-        return {"reason": f"expected a tensor, got {'nothing' if got is None else type(got).__name__}"}
+        return {
+            "kind": Kind.MALFORMED,
+            "reason": f"expected a tensor, got {'nothing' if got is None else type(got).__name__}",
+        }
     if (got.shape, got.dtype) != (wanted.shape, wanted.dtype):
-        return {"reason": f"expected {wanted.dtype} {list(wanted.shape)}, got {got.dtype} {list(got.shape)}"}
+        return {
+            "kind": Kind.MALFORMED,
+            "reason": f"expected {wanted.dtype} {list(wanted.shape)}, got {got.dtype} {list(got.shape)}",
+        }
     got, wanted = _bits(got.to(full.device)), _bits(wanted)
     experts = [e for e in range(len(got)) if not torch.equal(got[e], wanted[e])]
     if not experts:
@@ -62,7 +69,7 @@ def _compare(name: str, got: Any, full: Tensor, rank: int, world_size: int) -> d
     if split is not None and (source := _true_offset(got[e], _bits(full[e]), split - 1)) is not None:
         reason += f"; it holds the slice of I from offset {source}, expected offset {start}"
     where = {axis: [i, i] for axis, i in zip(axes, index, strict=True)}
-    return {"reason": reason, "groups": {"expert": experts}, "worst_tile": where}
+    return {"kind": Kind.BROKEN_PROPERTY, "reason": reason, "groups": {"expert": experts}, "worst_tile": where}
 
 
 def check_shards(
@@ -94,7 +101,18 @@ def check_shards(
             copies = {n: x.clone() if n in WEIGHTS else x for n, x in tensors.items()} if callable(shards) else {}
             shard = dict(shards(copies, rank, ranks) if callable(shards) else shards[rank])
         except Exception as error:
-            rows.append(Row("moe_lora", case, "shards", "", "fail", f"no shard was made: {describe(error)}"))
+            rows.append(
+                Row(
+                    "moe_lora",
+                    case,
+                    "shards",
+                    "",
+                    "fail",
+                    f"no shard was made: {describe(error)}",
+                    kind=Kind.RAISED,
+                    **origin(error),
+                )
+            )
             continue
         for name in WEIGHTS:
             wrong = _compare(name, shard.get(name), tensors[name], rank, ranks)

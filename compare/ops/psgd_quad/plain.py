@@ -19,7 +19,9 @@ _DEFAULTS = {
 def _start(p: Tensor, o: Options) -> tuple[Tensor, list[Tensor], list[Tensor]]:
     scale = o["preconditioner_init_scale"]
     if scale is None:
-        scale = (max(x.grad.double().pow(4).mean().item() for x in o["params"]) + o["damping"] ** 4) ** -0.125
+        scale = (
+            torch.stack([x.grad.double().pow(4).mean() for x in o["params"]]).max().item() + o["damping"] ** 4
+        ) ** -0.125
     sizes = [n for n in p.shape if n != 1]
     dense = [n <= o["preconditioner_max_size"] and n * n <= o["preconditioner_max_skew"] * p.numel() for n in sizes]
     Qs = [p.new_ones(n).diag() if d else p.new_ones(n) for n, d in zip(sizes, dense, strict=True)] or [p.new_ones(1)]

@@ -19,14 +19,10 @@ from ...dumps.entries import Entries
 from ...errors import BadInput
 from ...op import Findings, Inputs, Op, Replay
 from ...result import Table
-from .twin import STEPPER, reference
+from .twin import STEPPER, reference, state_names
 
 _DEFAULTS = {name: p.default for name, p in inspect.signature(PSGDQuad).parameters.items() if name != "params"}
 _FLAGS = ("update_preconditioner_first", "whiten_grad")
-
-
-def _state_names(param: Any) -> list[str]:
-    return ["momentum", *(f"{kind}{axis}" for kind in "QL" for axis in range(factor_count(param)))]
 
 
 def _options(x: Mapping[str, Any]) -> dict[str, Any]:
@@ -38,13 +34,17 @@ def _options(x: Mapping[str, Any]) -> dict[str, Any]:
 def _kernel(optimizer: Callable[..., Any], param: Tensor, grad: Tensor, **x: Any) -> tuple[Tensor, ...]:
     p = torch.zeros_like(param)
     p.grad, made = grad.clone(), optimizer([p], **_options(x))
-    made.state[p] = {"step": x["step"]} | {name: x[name].clone() for name in _state_names(p)}
+    if optimizer is not PSGDQuad:  # A subclass may make state of its own in its first step, and need it afterwards.
+        made.step()
+        p.zero_()
+        made.param_groups[0]["step"] = 0
+    made.state[p].update({"step": x["step"]} | {name: x[name].clone() for name in state_names(p)})
     made.step()
-    return -p, *(made.state[p][name] for name in _state_names(p))
+    return -p, *(made.state[p][name] for name in state_names(p))
 
 
 def _reference(dtype: torch.dtype, param: Any, grad: Any, *, marks: Any = jax_ref.EXACT, **x: Any) -> tuple[Any, ...]:
-    options, names = _options(x), _state_names(param)
+    options, names = _options(x), state_names(param)
     probes = tuple(x.get(f"probe{axis}") for axis in range(factor_count(param)))
     draws = jax_ref.PSGDDraws(True, shipped.balance_coin(options["seed"], 0, 0), x["noise"], probes)  # type: ignore[arg-type]
     state = {"step": float(x["step"])} | {name: x[name] for name in names}
@@ -67,13 +67,14 @@ def _axes(param: Tensor, state: Mapping[str, Tensor]) -> dict[str, tuple[str, ..
     whole = tuple(f"axis{i}" for i in range(param.ndim))
     axes = dict.fromkeys(("param", "grad", "momentum", "noise", "update", "new_momentum"), whole)
     for factor, axis in enumerate(axis for axis, n in zip(whole, param.shape, strict=True) if n != 1):
-        axes |= {f"Q{factor}": (axis,) * state[f"Q{factor}"].ndim, f"probe{factor}": ("probe", axis)}
+        axes[f"Q{factor}"] = (axis,) * state[f"Q{factor}"].ndim
+        axes |= {f"probe{factor}": ("probe", axis)} if state[f"Q{factor}"].ndim == 2 else {}
     return axes
 
 
 def _reads(x: Inputs) -> dict[str, Tensor]:
     """A fresh state is no input: if its automatic scale is infinite, that is the maths' doing."""
-    return {name: x["grad"].new_zeros((), dtype=torch.bool) for name in _state_names(x["param"]) if x["fresh"]}
+    return {name: x["grad"].new_zeros((), dtype=torch.bool) for name in state_names(x["param"]) if x["fresh"]}
 
 
 def _arguments(op: Op, entries: Entries) -> tuple[Op, Inputs]:
@@ -98,7 +99,7 @@ def _arguments(op: Op, entries: Entries) -> tuple[Op, Inputs]:
 
     if "Q0" in saved:
         state = {
-            name: saved.tensor(name, torch.float64 if name[0] == "L" else param.dtype) for name in _state_names(param)
+            name: saved.tensor(name, torch.float64 if name[0] == "L" else param.dtype) for name in state_names(param)
         }
         if "step" not in saved:
             raise BadInput("the state has no step, which sets the momentum's warm-up: add --set step=N")
@@ -118,7 +119,7 @@ def _arguments(op: Op, entries: Entries) -> tuple[Op, Inputs]:
         if name[0] == "Q" and Q.ndim == 2
     }
     draws["noise"] = shipped.noise(key_, tuple(param.shape))[0]
-    names = _state_names(param)
+    names = state_names(param)
     step_op = dataclasses.replace(
         op,
         kernel=functools.partial(_kernel, PSGDQuad),

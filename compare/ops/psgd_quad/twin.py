@@ -11,6 +11,7 @@ from torch import Tensor
 import jax_ref
 from torch_impl import PSGDQuad
 from torch_impl.psgd_quad import draws as shipped
+from torch_impl.psgd_quad.state import factor_count
 
 from ...op import Draw, Stepper
 from ..naming import FP32
@@ -54,10 +55,16 @@ def _start(params: Sequence[Any], grads: Sequence[Any], options: Options) -> lis
     return [_flat(state) for state in jax_ref.psgd_quad_init(params, _options(options), grads)]
 
 
+def state_names(param: Any) -> list[str]:
+    """The tensors in one parameter's state."""
+    return ["momentum", *(f"{kind}{axis}" for kind in "QL" for axis in range(factor_count(param)))]
+
+
 def _read(optimizer: Any, p: Tensor) -> dict[str, Tensor] | None:
     if not isinstance(optimizer, PSGDQuad) or not optimizer.state.get(p):
         return None
-    return {name: x for name, x in optimizer.state[p].items() if isinstance(x, Tensor)}
+    known = state_names(p)  # A subclass may keep more. If that matters, it shows in these.
+    return {name: x for name, x in optimizer.state[p].items() if name in known}
 
 
 def _probability(options: Options) -> float:

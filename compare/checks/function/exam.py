@@ -1,0 +1,62 @@
+"""The `Exam` of a function."""
+
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+
+from ...op import Case, Op
+from ...op.calling import by_name, call
+from ...op.names import check_names
+from ...row import Row
+from ..trial import Pass
+from . import accuracy, configs, determinism, layout, memory, stages
+from .trial import FunctionTrial
+
+Check = Callable[[FunctionTrial], Iterator[Row]]
+_EXTRA: dict[str, Check] = {
+    "determinism": determinism.determinism,
+    "stale": memory.stale,
+    "layout": layout.layout,
+    "configs": configs.configs,
+}
+
+
+class FunctionExam:
+    def __init__(self, op: Op, case: Case, device: str, seed: int) -> None:
+        self.trial = FunctionTrial(op, case, device, seed)
+
+    def checks(self) -> Iterator[tuple[str, Check]]:
+        trial, asked = self.trial, self.trial.case.checks
+        check_names(trial)
+        yield "accuracy", accuracy.outputs
+        if not trial.has_result:
+            return
+        forward_failed = trial.failed
+        yield "gradients", accuracy.gradients
+        yield "memory", memory.memory
+        if "stages" in asked or forward_failed:
+            yield "stages", stages.stages
+        for name, check in _EXTRA.items():
+            if name in asked and not trial.failed:  # After a failure they would only repeat it, under misleading names.
+                yield name, check
+
+    def exercise(self) -> None:
+        self.trial.run(self.trial.inputs)
+
+    def passes(self) -> list[Pass]:
+        both = [Pass("forward and backward", True, self._both_ways)] if self.trial.differentiable else []
+        return [Pass("forward", False, self._forward), *both]
+
+    def _forward(self, kernel: Callable[..., Any]) -> Callable[[], Any]:
+        return torch.no_grad()(lambda: call(kernel, self.trial.op.reference, self.trial.inputs))
+
+    def _both_ways(self, kernel: Callable[..., Any]) -> Callable[[], Any]:
+        op, inputs, cotangents = self.trial.op, self.trial.inputs, self.trial.oracle.cotangents
+        leaves = {name: inputs[name].detach().requires_grad_() for name in self.trial.differentiable}
+
+        def both() -> Any:
+            outputs = by_name(op, call(kernel, op.reference, inputs | leaves))
+            return torch.autograd.grad([outputs[n] for n in cotangents], [*leaves.values()], [*cotangents.values()])
+
+        return both

@@ -1,0 +1,42 @@
+"""The `Exam` of an optimizer."""
+
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+
+from ...op import Case, Op
+from ...row import Row
+from ..trial import Pass
+from .convergence import convergence
+from .resume import resume
+from .training import Training
+from .trajectory import trajectory
+from .trial import OptimizerTrial
+
+_EXERCISED_STEPS = 6  # The cases' rare events fall within these.
+
+
+class OptimizerExam:
+    def __init__(self, op: Op, case: Case, device: str, seed: int) -> None:
+        self.trial = OptimizerTrial(op, case, device, seed)
+
+    def checks(self) -> Iterator[tuple[str, Callable[[OptimizerTrial], Iterator[Row]]]]:
+        yield ("convergence", convergence) if self.trial.course.target else ("trajectory", trajectory)
+        if "determinism" in self.trial.case.checks and not self.trial.failed:
+            yield "resume", resume
+
+    def exercise(self) -> None:
+        training = Training(self.trial)
+        for t in range(min(self.trial.course.steps, _EXERCISED_STEPS)):
+            training.step(t)
+
+    def passes(self) -> list[Pass]:
+        return [Pass("step", False, self._step, by_wall_clock=True)]
+
+    def _step(self, constructor: Callable[..., Any]) -> Callable[[], Any]:
+        course = self.trial.course
+        params = [torch.nn.Parameter(p.clone()) for p in course.params]
+        for p, grad in zip(params, course.gradients(self.trial.draw("gradients"), 0), strict=True):
+            p.grad = grad
+        return constructor(params, **course.options).step

@@ -1,0 +1,36 @@
+"""What the tasks of `run`, `alarms` and `bench` have in common: one case of a named op."""
+
+import dataclasses
+import shlex
+from dataclasses import dataclass
+
+from ..op import Case, Op
+from ..ops.selection import find_op
+from ..row import Row
+
+
+@dataclass(frozen=True)
+class CaseTask:
+    spec: str  # the op, as the command line named it
+    kernel: str | None
+    op: str
+    case: str
+    gpu_gib: float
+    device: str
+    seed: int
+    command: tuple[str, ...]  # the subcommand, and its options that repeating this case needs too
+
+    def load(self) -> Op:
+        return find_op(self.spec, self.kernel)
+
+    def case_of(self, op: Op) -> Case:
+        return next(case for case in op.cases if case.name == self.case)
+
+    def finish(self, rows: list[Row]) -> list[Row]:
+        kernel = ["--kernel", self.kernel] if self.kernel else []
+        name, *options = self.command
+        repeat = shlex.join(["kerntwin", name, self.spec, *kernel, *options, "--seed", str(self.seed), "-k", self.case])
+        return [dataclasses.replace(row, repeat=repeat) for row in rows]
+
+    def label(self) -> str:
+        return f"{self.op} {self.case}"

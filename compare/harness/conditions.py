@@ -1,0 +1,71 @@
+"""The conditions under which a kernel runs."""
+
+import contextlib
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import torch
+
+from ..errors import CannotJudge
+from ..op.drawn import Drawn
+from . import patches
+from .failure import KernelFailure, failure_from
+from .poison import Guarded, poisoned_allocations
+
+# Each is told when a kernel starts (True) and ends (False). That is how a crash or a hang is laid to the right side.
+observers: list[Callable[[bool], None]] = []
+
+
+@contextlib.contextmanager
+def _tf32(allowed: bool) -> Iterator[None]:
+    """torch has an older and a newer way to say this, and reading either raises once they disagree.
+
+    The older setters write both, so they come first. The newer settings are then put back as they were.
+    """
+    backends: Any = torch.backends
+    newer = (backends.cuda.matmul, backends.mkldnn.matmul, backends.cudnn.conv, backends.cudnn.rnn)
+    before = [each.fp32_precision for each in newer]
+    torch.set_float32_matmul_precision("high" if allowed else "highest")
+    backends.cudnn.allow_tf32 = allowed
+    for each in newer:  # Otherwise one that is unset would inherit `torch.backends.fp32_precision`.
+        each.fp32_precision = "tf32" if allowed else "ieee"
+    try:
+        yield
+    finally:
+        torch.set_float32_matmul_precision(
+            "medium" if before[1] == "bf16" else "high" if before[0] == "tf32" else "highest"
+        )
+        backends.cudnn.allow_tf32 = before[2] == "tf32"
+        for each, precision in zip(newer, before, strict=True):
+            each.fp32_precision = precision
+
+
+@contextlib.contextmanager
+def _observed() -> Iterator[None]:
+    for tell in observers:
+        tell(True)
+    try:
+        yield
+    finally:
+        for tell in observers:
+            tell(False)
+
+
+@contextlib.contextmanager
+def calling_kernel(drawn: Drawn, guarded: Sequence[Guarded] = (), poison: bool = False) -> Iterator[None]:
+    """Run the block as the kernel's own code. What it raises becomes a `KernelFailure`."""
+    with contextlib.ExitStack() as stack:
+        stack.enter_context(_tf32(drawn.case.tf32))
+        if drawn.device == "cpu":
+            stack.enter_context(patches.checked_accesses({x.bytes.data_ptr(): x.inside for x in guarded}))
+        if poison:
+            stack.enter_context(poisoned_allocations())
+        stack.enter_context(_observed())
+        try:
+            yield
+            if drawn.device != "cpu":
+                torch.cuda.synchronize()
+        except (KernelFailure, CannotJudge):
+            raise
+        except (Exception, SystemExit) as error:
+            raise failure_from(error) from error

@@ -1,0 +1,58 @@
+"""What a kernel's exception means: a fault, a deliberate refusal, or trouble with the machine."""
+
+import dis
+from typing import Any
+
+from ..errors import causes, describe, is_library, is_out_of_room, origin
+from ..op import Op
+from ..row import Kind, Status
+from .patches import OutOfBounds
+
+# What torch says when a backward reaches an autograd.Function, a custom op or a built-in op that has none.
+_NO_BACKWARD = ("must implement either the backward", "no autograd formula was registered", "derivative for ")
+_FORWARD_ONLY = "If it is meant to have no backward, pass --forward-only"
+
+
+class KernelFailure(Exception):
+    """The kernel gave no usable result. Any other exception is not the kernel's doing."""
+
+    def __init__(self, kind: Kind, reason: str, tensor: str = "", error: BaseException | None = None) -> None:
+        super().__init__(reason)
+        self.kind, self.tensor = kind, tensor
+        self.origin = origin(error) if error else {}
+
+    def status(self, op: Op) -> Status:
+        if self.kind is Kind.OUT_OF_ROOM:
+            return "inconclusive"
+        declined = self.kind is Kind.REFUSED or (self.kind is Kind.NO_BACKWARD and op.backward_optional)
+        return "unsupported" if declined and not op.strict else "fail"
+
+    def fields(self) -> dict[str, Any]:
+        """Of a row."""
+        return {"kind": self.kind, "reason": str(self), **self.origin}
+
+
+def no_backward(error: BaseException | None = None) -> KernelFailure:
+    what = f"the kernel has no backward ({describe(error)})" if error else "the kernel's outputs carry no gradient"
+    return KernelFailure(Kind.NO_BACKWARD, f"{what}. {_FORWARD_ONLY}", error=error)
+
+
+def _is_deliberate(error: BaseException) -> bool:
+    """Whether a `raise` statement of the kernel's own raised it. torch's C++ errors surface at a call."""
+    last = error.__traceback__
+    assert last is not None
+    while last.tb_next:
+        last = last.tb_next
+    raises = last.tb_frame.f_code.co_code[last.tb_lasti] == dis.opmap["RAISE_VARARGS"]
+    return raises and not is_library(last.tb_frame.f_globals.get("__name__"))
+
+
+def failure_from(error: BaseException) -> KernelFailure:
+    if isinstance(error, NotImplementedError) and _is_deliberate(error):
+        return KernelFailure(Kind.REFUSED, f"the kernel refused: {describe(error)}", error=error)
+    if is_out_of_room(error):
+        return KernelFailure(Kind.OUT_OF_ROOM, f"memory or disk ran out in the kernel: {describe(error)}", error=error)
+    if isinstance(error, RuntimeError) and any(words in str(error) for words in _NO_BACKWARD):
+        return no_backward(error)
+    kind = Kind.BAD_MEMORY if any(isinstance(cause, OutOfBounds) for cause in causes(error)) else Kind.RAISED
+    return KernelFailure(kind, f"the kernel raised: {describe(error)}", error=error)

@@ -1,0 +1,57 @@
+"""Replacing Triton's attributes, and proving before first use that the replacement still does its job."""
+
+import contextlib
+import functools
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager
+from typing import Any
+from unittest import mock
+
+import triton
+
+from ...errors import CannotJudge, describe
+
+Patch = Callable[..., AbstractContextManager[Any]]
+PROOFS: dict[str, Callable[[], None]] = {}  # by purpose: what raises CannotJudge if that patch no longer holds
+
+
+@contextlib.contextmanager
+def wrapping(*replacements: tuple[Any, str, Callable[..., Any]]) -> Iterator[None]:
+    """For each (owner, name, new), put `new` in the place of owner.name. It gets the original as its first argument."""
+
+    def in_place_of(original: Any, new: Any) -> Any:
+        return lambda *args, **kwargs: new(original, *args, **kwargs)
+
+    with contextlib.ExitStack() as stack:
+        for owner, name, new in replacements:
+            stack.enter_context(mock.patch.object(owner, name, in_place_of(getattr(owner, name), new)))
+        yield
+
+
+def proven(purpose: str, holds: Callable[[Patch], bool]) -> Callable[[Callable[..., Iterator[Any]]], Patch]:
+    """Make a context manager of a generator, which refuses to start unless `holds` has once been true of it."""
+
+    def decorate(generator: Callable[..., Iterator[Any]]) -> Patch:
+        patch = contextlib.contextmanager(generator)
+
+        def prove() -> None:
+            try:
+                why = None if holds(patch) else "its self-test gave the wrong result"
+            except Exception as error:
+                why = describe(error)
+            if why:
+                raise CannotJudge(
+                    f"kerntwin patches Triton to {purpose}, and that patch does not hold on triton "
+                    f"{triton.__version__} ({why}). Install a version that noxfile.py pins, or upgrade kerntwin."
+                )
+
+        PROOFS[purpose], once = prove, functools.cache(prove)
+
+        @functools.wraps(generator)
+        def checked(*args: Any, **kwargs: Any) -> AbstractContextManager[Any]:
+            once()
+            return patch(*args, **kwargs)
+
+        return checked
+
+    return decorate

@@ -1,0 +1,72 @@
+"""An op: a kernel, its reference and its cases."""
+
+import dataclasses
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import AbstractContextManager
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from .case import EXTRA_CHECKS, Case, Inputs, as_names
+from .hooks import Benchmark, Groups, Replay, Stages
+from .optimizer import Stepper
+
+
+@dataclass(frozen=True)
+class Op:
+    """A kernel and its truth.
+
+    Both take a case's inputs: those that the reference requires by position, the others by name. Both return one
+    tensor, or a tuple in the order of `outputs`, in which None stands for an output that was not asked for. A
+    reference with a `marks` keyword says where a kernel must round; any other has its inputs perturbed.
+    """
+
+    name: str
+    kernel: Callable[..., Any]
+    reference: Callable[..., Any]
+    cases: Sequence[Case]
+    axes: Mapping[str, tuple[str, ...]] = field(default_factory=dict)  # of inputs, outputs and stages, by name
+    outputs: tuple[str, ...] = ("y",)
+    differentiable: tuple[str, ...] = ()
+    summary: str = ""
+    output_dtypes: Mapping[str, torch.dtype] = field(default_factory=dict)  # where it is not the working dtype
+    rounding_model: Callable[..., Any] | None = None  # the same maths in the form that has a kernel's rounding points
+    static: tuple[str, ...] = ()  # integer tensors that the reference needs as Python tuples
+    narrow: tuple[str, ...] = ()  # tensors too large to widen: the reference gets them in their own dtype
+    tile: Mapping[str, int] = field(default_factory=dict)  # a tile's extent along named axes
+    stages: Stages | None = None
+    groups: Groups | None = None
+    measures: Mapping[str, Callable[[Inputs, Mapping[str, Tensor]], float]] = field(default_factory=dict)
+    configs: Sequence[Callable[[], AbstractContextManager[Any]]] = ()  # each forces one launch config
+    stepper: Stepper | None = None  # set if the kernel is an optimizer's constructor
+    replay: Replay | None = None
+    strict: bool = False  # repeats must give equal bits, and no case may be refused
+    plain: Callable[..., Any] | None = None  # an honest kernel in plain torch, for `kerntwin alarms`
+    benchmarks: Sequence[Benchmark] = ()
+    mutates: tuple[str, ...] = ()  # the inputs that a kernel may overwrite, and the cotangents: "dy" is that of y
+    backward_optional: bool = False  # A kernel with no backward at all gets a partial pass, not a failure.
+
+    def __post_init__(self) -> None:
+        for name in ("outputs", "differentiable", "static", "narrow", "mutates"):
+            object.__setattr__(self, name, as_names(getattr(self, name)))
+        object.__setattr__(self, "axes", {name: as_names(axes) for name, axes in self.axes.items()})
+        names = [case.name for case in self.cases]
+        if twice := sorted({name for name in names if names.count(name) > 1}):
+            raise ValueError(f"op {self.name}: expected distinct case names, got {twice} more than once")
+        if unknown := sorted({check for case in self.cases for check in case.checks} - set(EXTRA_CHECKS)):
+            raise ValueError(f"op {self.name}: expected checks among {EXTRA_CHECKS}, got {unknown}")
+
+    def with_kernel(self, kernel: Callable[..., Any]) -> "Op":
+        """The same op for someone else's kernel. If that has a `stages` attribute, it is used as the trace."""
+        if kernel is self.kernel:
+            return self
+        stages = self.stages and dataclasses.replace(self.stages, trace=getattr(kernel, "stages", None))
+        if self.replay and self.stepper is None:  # An optimizer's adapter is for the function that a dump makes of it.
+            kernel = self.replay.adapt(kernel)
+        return dataclasses.replace(self, kernel=kernel, stages=stages, configs=(), strict=False)
+
+    def forward_only(self) -> "Op":
+        """The same op, with no gradient asked for."""
+        return dataclasses.replace(self, cases=[dataclasses.replace(case, gradients=False) for case in self.cases])

@@ -1,0 +1,30 @@
+"""Seeded inputs."""
+
+import zlib
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+
+class Draw:
+    """Seeded random tensors in a case's dtype, on its device. The global generators are not touched."""
+
+    def __init__(self, seed: int, label: str, dtype: torch.dtype, device: str, large: bool = False) -> None:
+        self.dtype, self.device = dtype, device
+        # Small inputs are drawn on the host, so that a case that fails on a GPU has the same values on a laptop.
+        self._source = device if large else "cpu"
+        self._generator = torch.Generator(self._source).manual_seed(zlib.crc32(f"{seed} {label}".encode()))
+
+    def _empty(self, shape: Sequence[int], dtype: torch.dtype | None) -> Tensor:
+        return torch.empty(tuple(shape), dtype=dtype or self.dtype, device=self._source)
+
+    def normal(self, *shape: int, mean: float = 0.0, std: float = 1.0, dtype: torch.dtype | None = None) -> Tensor:
+        return self._empty(shape, dtype).normal_(mean, std, generator=self._generator).to(self.device)
+
+    def uniform(self, *shape: int, low: float = 0.0, high: float = 1.0, dtype: torch.dtype | None = None) -> Tensor:
+        return self._empty(shape, dtype).uniform_(low, high, generator=self._generator).to(self.device)
+
+    def integers(self, *shape: int, low: int = 0, high: int, dtype: torch.dtype = torch.int64) -> Tensor:
+        """From `low` to below `high`."""
+        return self._empty(shape, dtype).random_(low, high, generator=self._generator).to(self.device)

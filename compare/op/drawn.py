@@ -1,0 +1,65 @@
+"""One case of one op, drawn at one seed on one device."""
+
+import functools
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ..errors import BadInput
+from ..row import Row, Status
+from .case import Case, Inputs
+from .declaration import Op
+from .draw import Draw
+
+
+class Drawn:
+    """The inputs, and what the declaration says of each tensor. Both the kernel's side and the oracle read it."""
+
+    def __init__(self, op: Op, case: Case, device: str, seed: int) -> None:
+        self.op, self.case, self.device, self.seed = op, case, device, seed
+
+    def draw(self, purpose: str) -> Draw:
+        return Draw(self.seed, f"{self.case.name} {purpose}", self.case.dtype, self.device, self.case.gpu_gib > 0)
+
+    def row(self, check: str, tensor: str, status: Status, **fields: Any) -> Row:
+        return Row(self.op.name, self.case.name, check, tensor, status, **fields)
+
+    def refuse(self, what: str) -> BadInput:
+        return BadInput(f"op {self.op.name}, case {self.case.name}: {what}")
+
+    @functools.cached_property
+    def inputs(self) -> Inputs:
+        inputs = self.case.draw(self.draw("inputs"))
+        if not isinstance(inputs, Mapping):
+            raise self.refuse(f"expected `draw` to return a dict of arguments by name, got a {type(inputs).__name__}")
+        return {name: x.to(self.device) if isinstance(x, Tensor) else x for name, x in inputs.items()}
+
+    @property
+    def tensors(self) -> dict[str, Tensor]:
+        return {name: x for name, x in self.inputs.items() if isinstance(x, Tensor)}
+
+    @property
+    def differentiable(self) -> list[str]:
+        return [name for name in self.op.differentiable if self.case.gradients and self.inputs.get(name) is not None]
+
+    def axes(self, name: str) -> tuple[str, ...] | None:
+        """A gradient has the axes of its input, and Q0, Q1, ... have those of Q."""
+        known = {**self.op.axes, **self.case.axes}
+        return known.get(name) or known.get(
+            name[1:] if name[1:] in self.op.differentiable else name.rstrip("0123456789")
+        )
+
+    def axis_size(self, axis: str) -> int:
+        tensors = ((self.axes(name) or (), x) for name, x in self.tensors.items())
+        return next(x.shape[axes.index(axis)] for axes, x in tensors if axis in axes)
+
+    def output_dtype(self, name: str) -> torch.dtype:
+        return {**self.op.output_dtypes, **self.case.output_dtypes}.get(name, self.case.dtype)
+
+    def windowed(self, name: str, x: Any) -> Any:
+        """A copy of the part of x that is judged, or x itself if the case has no window."""
+        if not (self.case.window and isinstance(x, Tensor)):
+            return x
+        return x[tuple(self.case.window.get(axis, slice(None)) for axis in self.axes(name) or ())].clone()

@@ -1,0 +1,14 @@
+"""The ops that have a name."""
+
+import dataclasses
+
+from .kda import KDA_CHUNK, KDA_RECURRENT
+from .moe_lora import MOE_LORA
+from .psgd_quad import PSGD_QUAD
+from .solve_tril import SOLVE_TRIL
+
+# Other people's prefill and inference kernels have no backward, and are judged against these ops all the same.
+OPS = {
+    op.name: dataclasses.replace(op, backward_optional=True)
+    for op in (KDA_RECURRENT, KDA_CHUNK, SOLVE_TRIL, MOE_LORA, PSGD_QUAD)
+}

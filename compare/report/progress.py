@@ -1,0 +1,50 @@
+"""What a run is doing, on stderr. A terminal gets a bar, and a log gets lines."""
+
+import time
+from collections.abc import Sequence
+
+import rich.progress
+
+from . import digest
+from .terminal import new_console
+
+_QUIET_SECONDS = 10  # A log gets a line at least this often.
+
+
+class Progress:
+    def __init__(self, total: int) -> None:
+        self._console = new_console(stderr=True)
+        self._bar = rich.progress.Progress(
+            rich.progress.BarColumn(),
+            rich.progress.MofNCompleteColumn(),
+            rich.progress.TimeElapsedColumn(),
+            rich.progress.TextColumn("{task.description}", markup=False),
+            console=self._console,
+            transient=True,
+            disable=not self._console.is_terminal,
+        )
+        self._task = self._bar.add_task("starting", total=total)
+        self._start = self._last_said = time.monotonic()
+        self._done, self._total = 0, total
+
+    def __enter__(self) -> "Progress":
+        self._bar.start()
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self._bar.stop()
+
+    def say(self, what: str) -> None:
+        self._last_said = time.monotonic()
+        self._bar.update(self._task, completed=self._done, description=digest.plain(what))
+        if not self._console.is_terminal:
+            head = f"[{self._done}/{self._total}, {self._last_said - self._start:.0f} s]"
+            self._console.print(f"{head} {digest.plain(what)}", soft_wrap=True)
+
+    def advance(self, what: str) -> None:
+        self._done += 1
+        self.say(what)
+
+    def waiting_for(self, running: Sequence[str]) -> None:
+        if running and time.monotonic() - self._last_said > _QUIET_SECONDS:
+            self.say(f"running {running[0]}" + f" and {len(running) - 1} more" * (len(running) > 1))

@@ -1,0 +1,32 @@
+"""A piece of work for a worker. Each command has its own kind."""
+
+from collections.abc import Iterator
+from typing import Any, Protocol
+
+from ..row import Row
+
+
+class Task(Protocol):
+    """It is hashed, and pickled on its way to the worker."""
+
+    @property
+    def op(self) -> str: ...
+
+    @property
+    def case(self) -> str: ...
+
+    @property
+    def gpu_gib(self) -> float:
+        """The GPU memory to keep free for it."""
+
+    def load(self) -> Any:
+        """In the worker: import what it needs. This does not count towards the timeout."""
+
+    def rows(self, loaded: Any) -> Iterator[Row]:
+        """In the worker: do the work."""
+
+    def finish(self, rows: list[Row]) -> list[Row]:
+        """In the parent: the report's rows. Those given end in a `process` row if the worker was lost."""
+
+    def label(self) -> str:
+        """For the progress display."""

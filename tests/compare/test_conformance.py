@@ -1,0 +1,62 @@
+"""What every op must offer. A new op gets these tests by being in the registry."""
+
+import dataclasses
+import inspect
+
+import pytest
+import torch
+
+import compare
+from compare.checks.runner import exam_for
+from compare.op.calling import required
+from compare.ops import OPS
+
+
+def tensors(tree):
+    if isinstance(tree, dict | list):
+        return [x for each in (tree.values() if isinstance(tree, dict) else tree) for x in tensors(each)]
+    return [tree] if isinstance(tree, torch.Tensor) else []
+
+
+@pytest.fixture(params=OPS)
+def op(request):
+    return OPS[request.param]
+
+
+def test_it_is_described_and_has_both_suites_and_a_second_opinion(op):
+    assert op.summary and op.plain not in (None, op.kernel)
+    assert 0 < sum(case.quick for case in op.cases) < len(op.cases)
+    assert not [case.name for case in op.cases if case.quick and case.gpu_gib]
+    assert {torch.bfloat16, torch.float32} <= {case.dtype for case in op.cases if case.quick}
+
+
+def test_every_small_case_is_declared_rightly_and_depends_on_the_seed_alone(op, device):
+    for case in (case for case in op.cases if not case.gpu_gib):
+        first, again, other = (exam_for(op, case, device, seed) for seed in (0, 0, 1))
+        assert next(first.checks())  # The names are checked before the first check is offered.
+        drawn = [tensors(exam.trial.inputs) for exam in (first, again, other)]
+        torch.testing.assert_close(drawn[0], drawn[1], rtol=0, atol=0, equal_nan=True)
+        assert not all(a.shape == b.shape and torch.equal(a, b) for a, b in zip(drawn[0], drawn[2], strict=True))
+        if op.stepper is None:
+            inspect.signature(op.kernel).bind_partial(*required(op.reference))
+
+
+def test_a_kernel_that_does_nothing_fails_and_every_bad_row_has_a_kind(op):
+    def zeros(*args, **options):
+        result = op.plain(*args, **options)
+        if isinstance(result, torch.optim.Optimizer):
+            return torch.optim.SGD(args[0], lr=0)
+        return tuple(x if x is None else x * 0 for x in result) if isinstance(result, tuple) else result * 0
+
+    case = next(case for case in op.cases if case.quick)
+    report = compare.verify(dataclasses.replace(op, cases=[case]), zeros, forward_only=True)
+    assert report.exit_status == 1
+    assert {row.kind for row in report.rows if row.status not in ("pass", "info")} == {"over_budget"}
+
+
+def test_a_refusal_is_never_a_pass(op):
+    def refusing(*args, **options):
+        raise NotImplementedError("not today")
+
+    report = compare.verify(op, refusing, pattern=next(case.name for case in op.cases if case.quick))
+    assert (report.exit_status, [row.kind for row in report.rows]) == (3, ["refused"])
