@@ -47,9 +47,9 @@ def _results(reference: Reference, differentiable: tuple[str, ...]) -> Callable[
 
 @functools.lru_cache(_COMPILED_KEPT)
 def _stages(reference: Reference, function: Callable[..., Arrays]) -> Callable[..., Arrays]:
-    def evaluate(arrays: Arrays, given: Arrays, noise: Noise | None) -> Arrays:
-        stages = function(**reference.constants, **arrays, given=given, **({} if noise is None else {"marks": noise}))
-        return {name: stages[name] for name in given}
+    def evaluate(arrays: Arrays, extra: Arrays, noise: Noise | None) -> Arrays:
+        stages = function(**reference.constants, **arrays, **extra, **({} if noise is None else {"marks": noise}))
+        return {name: stages[name] for name in extra["given"]}
 
     return jax.jit(evaluate)
 
@@ -65,7 +65,8 @@ class Oracle:
         largest = max((x.numel() for x in inputs.values() if isinstance(x, Tensor)), default=0)
         self._drawn, self._reference = drawn, Reference.of(op, constants)
         self._noise = noise_for(drawn, 16 if largest < 2**22 else 4)  # A small tensor needs many, and can afford them.
-        self._arrays = {n: to_jax(x, n not in op.narrow, share) for n, x in inputs.items() if n not in constants}
+        narrow = set(op.narrow) - set(drawn.differentiable)  # JAX gives a gradient the dtype of its input.
+        self._arrays = {n: to_jax(x, n not in narrow, share) for n, x in inputs.items() if n not in constants}
 
     @contextlib.contextmanager
     def _tracing(self) -> Iterator[None]:
@@ -106,8 +107,8 @@ class Oracle:
             return {name: x.to(drawn.device, drawn.output_dtype(name)) for name, x in whole.items()}
         return {name: draw.normal(*shape, dtype=drawn.output_dtype(name)) for name, shape in shapes.items()}
 
-    def _budgets(self, jitted: Callable[..., Arrays], extra: Mapping[str, Tensor]) -> dict[str, Budget]:
-        budgets, given = {}, {name: to_jax(x) for name, x in extra.items()}
+    def _budgets(self, jitted: Callable[..., Arrays], extra: Mapping[str, Any]) -> dict[str, Budget]:
+        budgets, given = {}, jax.tree.map(to_jax, dict(extra))
         with self._tracing():
             for name, x in jitted(self._arrays, given, None).items():
                 if x.dtype != "float64":
@@ -129,6 +130,8 @@ class Oracle:
         corner = {axis: part.indices(drawn.axis_size(axis))[0] for axis, part in drawn.case.window.items()}
         return self.budgets[name].judge(x, corner)
 
-    def stages(self, reference: Callable[..., Any], trace: Mapping[str, Tensor]) -> dict[str, Budget]:
+    def stages(
+        self, reference: Callable[..., Any], trace: Mapping[str, Tensor], cotangents: Mapping[str, Tensor]
+    ) -> dict[str, Budget]:
         """A budget for each traced tensor, computed from the kernel's own inputs to that stage."""
-        return self._budgets(_stages(self._reference, reference), trace)
+        return self._budgets(_stages(self._reference, reference), {"given": dict(trace), **cotangents})

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple, Protocol
 from ..harness.failure import KernelFailure
 from ..op import Case, Op
 from ..op.drawn import Drawn
-from ..row import Row
+from ..row import Kind, Row
 
 
 class Trial(Drawn):
@@ -21,6 +21,9 @@ class Trial(Drawn):
         self.op, self.failed = op or self.op, False
 
     def failure_row(self, check: str, failure: KernelFailure, tensor: str = "") -> Row:
+        if self.case.optional and failure.kind is Kind.RAISED and check == "accuracy" and not self.op.strict:
+            reason = f"this case's arguments are optional, and {failure}"
+            return self.row(check, tensor, "unsupported", **failure.fields() | {"kind": Kind.REFUSED, "reason": reason})
         return self.row(check, failure.tensor or tensor, failure.status(self.op), **failure.fields())
 
 

@@ -4,7 +4,7 @@ import functools
 import inspect
 import itertools
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from pathlib import Path
 from typing import Any
 
@@ -14,7 +14,16 @@ from torch import Tensor
 from ..files import check_writable
 from .reading import save_dump
 
-_COTANGENTS = ("do", "dfinal_state")  # Of the ops with a backward, as `replay` names them.
+
+def _cotangent_names(arguments: Collection[str]) -> tuple[str, ...]:
+    """Of the ops with a backward, as `replay` names them."""
+    return ("dy",) if "expert_ids" in arguments else ("do", "dfinal_state")
+
+
+def _is_plain(x: Any) -> bool:
+    """Whether a dump can hold this argument as it is."""
+    numbers = isinstance(x, tuple | list) and all(isinstance(each, int | float) for each in x)
+    return numbers or x is None or isinstance(x, int | float | str)
 
 
 def _by_name(signature: inspect.Signature, args: Any, kwargs: Any) -> dict[str, Any]:
@@ -58,7 +67,7 @@ def capture(kernel: Callable[..., Any], path: str | Path) -> Callable[..., Any]:
         entries = {name: x.detach().clone() for name, x in named.items() if isinstance(x, Tensor)}
         if device := next((x.device.type for x in entries.values()), None):
             entries |= {"autocast": str(torch.get_autocast_dtype(device))} if torch.is_autocast_enabled(device) else {}  # type: ignore[dict-item]
-        entries |= {name: x for name, x in named.items() if isinstance(x, int | float | str)}  # type: ignore[misc]
+        entries |= {name: x for name, x in named.items() if _is_plain(x)}
         if "recurrent_kda" in getattr(kernel, "__name__", ""):  # The two KDA ops cannot be told apart by arguments.
             entries["op"] = "kda_recurrent"  # type: ignore[assignment]
 
@@ -82,7 +91,7 @@ def capture(kernel: Callable[..., Any], path: str | Path) -> Callable[..., Any]:
             entries["output"] = outputs[0].detach().clone()
         if not all(x.isfinite().all() for x in outputs):
             save("An output", entries)
-        for name, x in zip(_COTANGENTS, outputs, strict=False):
+        for name, x in zip(_cotangent_names(named), outputs, strict=False):
             if x.requires_grad:
                 x.register_hook(functools.partial(keep, name))
         return result

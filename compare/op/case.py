@@ -35,7 +35,10 @@ class Case:
     axes: Mapping[str, tuple[str, ...]] = field(default_factory=dict)  # where they differ from the op's
     output_dtypes: Mapping[str, torch.dtype] = field(default_factory=dict)  # likewise
     cotangents: Mapping[str, Tensor] = field(default_factory=dict)  # by output; if none are given, they are drawn
+    frozen: tuple[str, ...] = ()  # differentiable inputs whose gradients this case does not ask for
+    optional: bool = False  # It has arguments that a kernel need not take: someone else's that raises has refused it.
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "checks", as_names(self.checks))
+        object.__setattr__(self, "frozen", as_names(self.frozen))
         object.__setattr__(self, "axes", {name: as_names(axes) for name, axes in self.axes.items()})

@@ -42,7 +42,8 @@ class Drawn:
 
     @property
     def differentiable(self) -> list[str]:
-        return [name for name in self.op.differentiable if self.case.gradients and self.inputs.get(name) is not None]
+        asked = (name for name in self.op.differentiable if self.case.gradients and name not in self.case.frozen)
+        return [name for name in asked if self.inputs.get(name) is not None]
 
     def axes(self, name: str) -> tuple[str, ...] | None:
         """A gradient has the axes of its input, and Q0, Q1, ... have those of Q."""

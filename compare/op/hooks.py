@@ -18,6 +18,8 @@ class Stages:
     order: Mapping[str, tuple[str, ...]]  # each stage's tensors, first stage first
     reference: Callable[..., Mapping[str, Any]]  # also takes `given`: the kernel's tensors, to continue from
     trace: Callable[..., Mapping[str, Tensor]] | None
+    # The same for the backward. For these, both functions also get each cotangent by name, such as `dy`.
+    backward: Mapping[str, tuple[str, ...]] = field(default_factory=dict)
 
 
 @dataclass(frozen=True)

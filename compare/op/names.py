@@ -47,6 +47,7 @@ def check_names(drawn: Drawn) -> None:
     inputs = _arguments(drawn)
     for field in ("differentiable", "static", "narrow"):
         _expect(drawn, f"`{field}`", getattr(op, field), inputs, "an input")
+    _expect(drawn, "`frozen`", case.frozen, op.differentiable, "in `differentiable`")
     for name in drawn.differentiable:
         if not (isinstance(x := drawn.inputs[name], Tensor) and x.is_floating_point()):
             raise drawn.refuse(f"`differentiable` has {name!r}, which is not a tensor of floats")
@@ -60,7 +61,9 @@ def check_names(drawn: Drawn) -> None:
     _expect(drawn, "`cotangents`", case.cotangents, op.outputs, "an output")
 
     axes = {**op.axes, **case.axes}
-    stages = [name for names in op.stages.order.values() for name in names] if op.stages else []
+    stages = (
+        [name for names in {**op.stages.order, **op.stages.backward}.values() for name in names] if op.stages else []
+    )
     tensors = {*inputs, *results, *stages, *cotangents}
     tensors |= {name.rstrip("0123456789") for name in tensors}
     _expect(drawn, "`axes`", axes, tensors, "an input, an output or a stage")

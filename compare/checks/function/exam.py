@@ -34,8 +34,9 @@ class FunctionExam:
             return
         forward_failed = trial.failed
         yield "gradients", accuracy.gradients
+        backward_failed = trial.failed and bool(trial.op.stages and trial.op.stages.backward)
         yield "memory", memory.memory
-        if "stages" in asked or forward_failed:
+        if "stages" in asked or forward_failed or backward_failed:
             yield "stages", stages.stages
         for name, check in _EXTRA.items():
             if name in asked and not trial.failed:  # After a failure they would only repeat it, under misleading names.

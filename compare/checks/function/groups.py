@@ -65,6 +65,8 @@ def by_group(trial: FunctionTrial, verdict: Verdict, tiling: Tiling) -> dict[str
     (labels, count), axes = _labels(trial, groups), trial.axes(groups.labels) or ()
     blamed: list[int] = []
     curves = None
+    if tiling.axes[:1] == (groups.axis,):  # A stack with one entry for each group, such as a weight's gradient
+        labels, axes = torch.arange(count, device=labels.device), tiling.axes[:1]
     if tiling.axes[: len(axes)] == axes:  # Each row belongs to one group.
         used = tiling.per_index(verdict.tiles, len(axes))
         worst = used.new_zeros(count + 1).scatter_reduce(0, labels.flatten(), used.flatten(), "amax")[:count]

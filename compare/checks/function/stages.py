@@ -1,6 +1,8 @@
 """Each stage inside the kernel, on the kernel's own inputs to it, so that new error is told from inherited error."""
 
-from collections.abc import Iterator
+import inspect
+from collections.abc import Callable, Iterator
+from typing import Any
 
 from torch import Tensor
 
@@ -12,15 +14,33 @@ from .groups import by_group
 from .trial import FunctionTrial
 
 
+def _cotangents(trial: FunctionTrial, trace: Callable[..., Any]) -> dict[str, Tensor]:
+    """By their names as arguments; or none, if there is no backward to trace or it started from a wrong forward."""
+    if not trial.differentiable or trial.first.backward_failure:
+        return {}
+    if any(trial.oracle.judge(name, trial.first.results[name]).status == "fail" for name in trial.oracle.shapes):
+        return {}
+    named = {f"d{name}": Guarded(x).tensor for name, x in trial.oracle.cotangents.items()}
+    try:
+        inspect.signature(trace).bind_partial(**named)
+    except TypeError:  # This trace shows the forward only.
+        return {}
+    return named
+
+
 def stages(trial: FunctionTrial) -> Iterator[Row]:
     declared = trial.op.stages
     if declared is None or declared.trace is None or trial.case.window:
         return
     inputs = {name: Guarded(x).tensor if isinstance(x, Tensor) else x for name, x in trial.inputs.items()}
+    cotangents = _cotangents(trial, declared.trace) if declared.backward else {}
+    for name in trial.differentiable if cotangents else ():
+        inputs[name].requires_grad_()
     with calling_kernel(trial):
-        trace = dict(declared.trace(**inputs))
-    names = [(stage, name) for stage, tensors in declared.order.items() for name in tensors if name in trace]
-    budgets = trial.oracle.stages(declared.reference, {name: trace[name] for _, name in names})
+        trace = {name: x.detach() for name, x in declared.trace(**inputs, **cotangents).items()}
+    order = {**declared.order, **(declared.backward if cotangents else {})}
+    names = [(stage, name) for stage, tensors in order.items() for name in tensors if name in trace]
+    budgets = trial.oracle.stages(declared.reference, {name: trace[name] for _, name in names}, cotangents)
     for stage, name in names:
         if trace[name].shape != budgets[name].truth.shape:
             raise KernelFailure(
