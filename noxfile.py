@@ -25,7 +25,13 @@ CPU = ["torch==2.13.0", "triton==3.7.1", "jax==0.10.2", *SHARED]
 NOX = "nox==2026.10.20"
 TESTS = ["pytest==9.2.0", "pytest-xdist==3.9.0", "hypothesis==6.177.3", NOX, "nvidia-cuda-nvrtc==13.0.88"]
 FLA = ["fla-core==0.6.0", "einops==0.8.2"]
-PEERS = [*FLA, "transformers==5.17.0", "peft==0.22.0"]  # code that we did not write
+PEERS = [
+    *FLA,
+    "transformers==5.17.0",
+    "peft==0.22.0",
+    "liger-kernel==0.8.7",
+    "torchax==0.0.13",
+]  # code that we did not write
 LINT = ["ruff==0.17.8", "clang-format==23.1.5", "mypy==2.5.0", NOX, TESTS[0]]
 BUILD = ["build==1.6.1"]
 NO_GPU = {"CUDA_VISIBLE_DEVICES": ""}  # PyPI's torch would find a GPU, which the JAX of the CPU pins cannot use.

@@ -18,6 +18,7 @@ _HOMES = {
     "Row": "row",
     "assert_matches": "api",
     "verify": "api",
+    "from_jax": "harness.jax_kernels",
     "capture": "dumps.capturing",
     "load_dump": "dumps.reading",
     "replay_dump": "commands.replay.session",

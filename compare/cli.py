@@ -131,10 +131,10 @@ def list_ops(ops: tuple[str, ...]) -> None:
     from .harness.device import choose_device
 
     choose_device("auto")
-    from .ops import OPS
+    from .ops.registry import NAMED
     from .ops.selection import find_op
 
-    for op in map(find_op, ops or OPS):
+    for op in map(find_op, ops or NAMED):
         quick = sum(case.quick for case in op.cases)
         _say(f"{op.name:<17} {quick:>2} quick, {len(op.cases):>2} full   {op.summary}", stderr=False)
         for case in op.cases if ops else ():
@@ -159,7 +159,8 @@ def list_ops(ops: tuple[str, ...]) -> None:
 def run(ops: tuple[str, ...], **options: Any) -> Report:
     """Run kernels and references on the same inputs, and judge the difference.
 
-    OP is a name from `kerntwin list`, MODULE:NAME of your own compare.Op, or a dump. The default is every op.
+    OP is a name from `kerntwin list`, MODULE:NAME of your own compare.Op, or a dump. The default is every op
+    that has a kernel of ours.
     """
     from .commands.run import run_suite
 

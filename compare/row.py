@@ -9,7 +9,13 @@ from .errors import describe, is_out_of_room, origin
 
 Status = Literal["pass", "fail", "inconclusive", "unsupported", "info"]
 _DECISIVE = ("accuracy", "gradients", "trajectory", "convergence", "shards", "mutant", "recorded")
-_STORED_WHEN_SET = ("kind", "location", "traceback")  # The first reports of schema 1 lack these.
+_STORED_WHEN_SET = (
+    "kind",
+    "location",
+    "traceback",
+    "precision",
+    "explanation",
+)  # The first reports of schema 1 lack these.
 
 
 class Kind(enum.StrEnum):
@@ -18,6 +24,7 @@ class Kind(enum.StrEnum):
     # The kernel is at fault.
     OVER_BUDGET = "over_budget"
     NOT_FINITE = "not_finite"  # NaN or infinite where the truth is not, or the other way round
+    NOT_EQUAL = "not_equal"  # integers or booleans
     MALFORMED = "malformed"  # a result of the wrong type, shape, dtype or device
     BAD_MEMORY = "bad_memory"  # an access outside its tensors, a write to an input, or a read of unwritten memory
     NOT_REPEATABLE = "not_repeatable"
@@ -31,11 +38,13 @@ class Kind(enum.StrEnum):
     # Nobody is at fault.
     UNAVAILABLE = "unavailable"  # This machine lacks what the case needs.
     TOO_NOISY = "too_noisy"  # Rounding alone explains so much that a pass would mean nothing.
+    NO_RULE = "no_rule"  # The rounding model does not know one of the reference's primitives.
     # The judge is in trouble, and the run exits with 3.
     OUT_OF_ROOM = "out_of_room"  # memory or disk
     JUDGE_BROKE = "judge_broke"
     # A mutant that was not caught.
     SURVIVED = "survived"
+    UNREACHED = "unreached"  # It survived on a line that no case runs.
     EQUIVALENT = "equivalent"
     WITHIN_ROUNDING = "within_rounding"
     INVALID = "invalid"
@@ -66,6 +75,8 @@ class Row:
     kind: Kind | None = None
     location: str | None = None  # the user's own file and line, if something was raised
     traceback: str | None = None
+    precision: str | None = None  # "fused" or "eager": the level that it was judged at, unless the reference has marks
+    explanation: str | None = None  # of an error that is over its budget
 
     @property
     def decides(self) -> bool:

@@ -1,27 +1,138 @@
-"""Where the noise goes: at the points that a reference marks, or on its inputs and outputs if it marks none."""
+"""Where the noise goes: at the points that a reference marks, or at those that its jaxpr shows."""
 
+import functools
 import inspect
-from typing import Protocol
+from collections.abc import Callable, Iterator
+from typing import Any, NamedTuple, Protocol
 
-from .noise import Noise
-from .reference import Arrays, Reference
+import jax
+import numpy as np
+
+from .noise import Noise, noise_draws
+from .reference import Arrays, Reference, epoch
+from .traced.program import Dtypes, Program
+from .traced.rounding import Level
+
+_COMPILED_KEPT = 32
+
+
+class Problem(NamedTuple):
+    """What a model is run on."""
+
+    reference: Reference
+    arrays: Arrays
+    cotangents: Arrays  # by output
+    wanted: tuple[str, ...]  # the inputs whose gradients are results too
+    dtypes: Dtypes
+    seed: int
+
+    def seeds(self, count: int, purpose: int = 0) -> list[np.uint32]:
+        return list(np.random.SeedSequence([self.seed, purpose]).generate_state(count))
+
+    def program(self, function: Callable[..., Any], *marks: Noise) -> Program:
+        examples = jax.tree.map(jax.typeof, (self.arrays, self.cotangents, *marks))
+        leaves, tree = jax.tree.flatten(examples)
+        return _program(self.reference, function, self.wanted, self.dtypes, tree, tuple(leaves), epoch(function))
+
+
+@functools.lru_cache(_COMPILED_KEPT)
+def _program(
+    reference: Reference, function: Any, wanted: tuple[str, ...], dtypes: Dtypes, tree: Any, leaves: Any, epoch: int
+) -> Program:
+    examples = jax.tree.unflatten(tree, [jax.ShapeDtypeStruct(x.shape, x.dtype, weak_type=x.weak_type) for x in leaves])
+    return Program(functools.partial(reference.results, function, wanted), dtypes, *examples)
+
+
+@functools.lru_cache(_COMPILED_KEPT)
+def _compiled(reference: Reference, function: Any, wanted: tuple[str, ...]) -> Callable[..., Arrays]:
+    return jax.jit(functools.partial(reference.results, function, wanted))
 
 
 class RoundingModel(Protocol):
-    def __call__(self, reference: Reference, arrays: Arrays, noise: Noise) -> Arrays:
-        """The outputs, with one draw of noise wherever an honest kernel must round."""
+    @property
+    def level(self) -> Level: ...
+
+    @property
+    def name(self) -> str | None:
+        """That of the level of precision which it stands for, if it has levels."""
+
+    def truth(self) -> Arrays:
+        """The outputs, and the gradient of x as "dx"."""
+
+    def noisy(self, count: int) -> Iterator[Arrays]:
+        """The same, each time with other noise wherever an honest kernel must round."""
+
+    def tied(self, count: int, rankings: bool = True) -> Iterator[Arrays]:
+        """The same without noise, each time with near ties falling another way. Empty if `noisy` covers those."""
+
+    def unmodelled(self) -> list[str]:
+        """The primitives whose rounding it can only guess at."""
 
 
-def _marked(reference: Reference, arrays: Arrays, noise: Noise) -> Arrays:
-    return reference.outputs(reference.kernel_form, arrays, marks=noise)
+class Marked(NamedTuple):
+    """The marks say where a kernel rounds. The trace adds the one thing that they cannot say: see `interpreter`."""
+
+    problem: Problem
+    level: Level
+    name: None = None
+
+    def truth(self) -> Arrays:
+        p = self.problem
+        return _compiled(p.reference, p.reference.op.reference, p.wanted)(p.arrays, p.cotangents)
+
+    def noisy(self, count: int) -> Iterator[Arrays]:
+        p, form = self.problem, self.problem.reference.kernel_form
+        for marks, seed in zip(
+            noise_draws(p.seed, count, self.level.working, self.level.tf32), p.seeds(count), strict=True
+        ):
+            if p.reference.op.fully_marked or not p.wanted:
+                yield _compiled(p.reference, form, p.wanted)(p.arrays, p.cotangents, marks)
+            else:
+                yield p.program(form, marks).with_saved_outputs(self.level, seed, p.arrays, p.cotangents, marks)
+
+    def tied(self, count: int, rankings: bool = True) -> Iterator[Arrays]:
+        return iter(())
+
+    def unmodelled(self) -> list[str]:
+        return []
 
 
-def _perturbed(reference: Reference, arrays: Arrays, noise: Noise) -> Arrays:
-    """A kernel may round its inputs once more, and sum along any axis in fp32."""
-    terms = max((n for x in arrays.values() for n in x.shape), default=1)
-    rounded = {name: noise.stored(x, terms) if x.dtype == "float64" else x for name, x in arrays.items()}
-    return {name: noise.stored(x) for name, x in reference.outputs(reference.kernel_form, rounded).items()}
+class Traced(NamedTuple):
+    problem: Problem
+    level: Level
+
+    @property
+    def name(self) -> str:
+        return "eager" if self.level.eager else "fused"
+
+    @property
+    def program(self) -> Program:
+        return self.problem.program(self.problem.reference.kernel_form)
+
+    def truth(self) -> Arrays:
+        p = self.problem
+        return p.program(p.reference.op.reference).exact(p.arrays, p.cotangents)
+
+    def noisy(self, count: int) -> Iterator[Arrays]:
+        p, run = self.problem, self.program.noisy
+        return (run(self.level, seed, p.arrays, p.cotangents) for seed in p.seeds(count))
+
+    def tied(self, count: int, rankings: bool = True) -> Iterator[Arrays]:
+        p, program = self.problem, self.program
+        seeds = p.seeds(count * program.has_choices, purpose=1)
+        return (program.tied(self.level, rankings, seed, p.arrays, p.cotangents) for seed in seeds)
+
+    def unmodelled(self) -> list[str]:
+        return self.program.unmodelled
 
 
-def model_for(reference: Reference) -> RoundingModel:
-    return _marked if "marks" in inspect.signature(reference.kernel_form).parameters else _perturbed
+def models_for(problem: Problem, fused: Level, precision: str | None) -> list[RoundingModel]:
+    """Those that a kernel may meet, the strictest first."""
+    if "marks" in inspect.signature(problem.reference.kernel_form).parameters:
+        return [Marked(problem, fused)]
+    levels = {"fused": fused, "eager": fused._replace(eager=True)}
+    if precision:
+        return [Traced(problem, levels[precision])]
+    dtypes = (fused.working, *(dtype for _, dtype in problem.dtypes.inputs))
+    differ = any(dtype.is_floating_point and dtype.itemsize < 4 for dtype in dtypes)
+    return [Traced(problem, level) for level in levels.values() if differ or not level.eager]

@@ -14,9 +14,37 @@ import numpy as np
 import torch
 from jax import Array, lax
 
-_SINGLE = 2.0**-24  # half an ulp of fp32
+SINGLE = 2.0**-24  # half an ulp of fp32
+SINGLE_STEP = 3  # of those, for one step of fp32 arithmetic: exp, rsqrt and division are good to about 2 ulp
 _SINGLE_TINY = 2.0**-126
+_SHORT = 128  # A sum of one sign with no more terms stays within the noise that it has anyway.
 _TIE = 8  # Choices that are within this many roundings of a tie can fall either way.
+
+
+def half_ulp_of(dtype: torch.dtype, tf32: bool = False) -> float:
+    """At 1. tf32 has 10 bits after the point, but tensor cores truncate to it, which can cost a whole ulp."""
+    return 2.0**-10 if tf32 and dtype == torch.float32 else torch.finfo(dtype).eps / 2
+
+
+def _summed_over(letters: str, shape: tuple[int, ...], kept: str) -> int:
+    """How many elements lie along those axes of an einsum's term that `kept` lacks."""
+    return math.prod(n for letter, n in zip(letters[::-1], shape[::-1], strict=False) if letter not in kept)
+
+
+def rounding_bound(x: Array, half_ulp: Any, tiny: Any) -> Array:
+    """The most that rounding moves x, in a dtype with that half-ulp at 1 and that smallest normal number."""
+    exponent = lax.bitcast_convert_type(x, jnp.uint64) & np.uint64(0x7FF << 52)
+    return jnp.minimum(jnp.abs(x), half_ulp * jnp.maximum(lax.bitcast_convert_type(exponent, jnp.float64), tiny))
+
+
+def uniform(x: Array, seed: Any, by_place: bool = True, phase: Any = np.uint32(0)) -> Array:  # noqa: B008
+    """From -1 to 1: a hash of the seed, of each fp64 value as fp32 sees it and, `by_place`, of its position."""
+    if by_place:
+        seed = lax.iota(jnp.uint32, x.size).reshape(x.shape) * np.uint32(0x9E3779B1) + seed
+    h = (lax.bitcast_convert_type(x, jnp.uint64) >> np.uint64(29)).astype(jnp.uint32) ^ seed
+    for multiplier in (0x85EBCA6B, 0xC2B2AE35):
+        h = (h ^ (h >> np.uint32(15))) * np.uint32(multiplier)
+    return (h + phase).astype(jnp.float64) * 2.0**-31 - 1
 
 
 @jax.tree_util.register_dataclass
@@ -34,17 +62,12 @@ class Noise:
     def _error(self, x: Array, terms: int, working: bool, skip_exact: bool = False) -> Array:
         x = lax.stop_gradient(x)
         bits, size = lax.bitcast_convert_type(x, jnp.uint64), jnp.abs(x)
-        # fp32 arithmetic: exp, rsqrt and division are good to about 2 ulp, and a long sum errs like a random walk.
-        bound = jnp.where(size < _SINGLE_TINY, size, size * (_SINGLE * (3 + math.sqrt(terms))))
+        # A long sum errs like a random walk.
+        bound = jnp.where(size < _SINGLE_TINY, size, size * (SINGLE * (SINGLE_STEP + math.sqrt(terms))))
         if working:
-            binade = lax.bitcast_convert_type(bits & np.uint64(0x7FF << 52), jnp.float64)
-            rounding = jnp.minimum(size, self.half_ulp * jnp.maximum(binade, self.tiny))
+            rounding = rounding_bound(x, self.half_ulp, self.tiny)
             bound += jnp.where((bits & self.low_bits) == 0, 0, rounding) if skip_exact else rounding
-        position = lax.iota(jnp.uint32, x.size).reshape(x.shape)
-        h = (bits >> np.uint64(29)).astype(jnp.uint32) ^ (position * np.uint32(0x9E3779B1) + self.seed)
-        for multiplier in (0x85EBCA6B, 0xC2B2AE35):
-            h = (h ^ (h >> np.uint32(15))) * np.uint32(multiplier)
-        return jnp.where(jnp.isfinite(x), bound * ((h + self.phase).astype(jnp.float64) * 2.0**-31 - 1), 0)
+        return jnp.where(jnp.isfinite(x), bound * uniform(x, self.seed, phase=self.phase), 0)
 
     def _on_cotangent(self, x: Array, terms: int, working: bool, skip_exact: bool = False) -> Array:
         @jax.custom_vjp
@@ -64,14 +87,31 @@ class Noise:
 
     def dot(self, spec: str, a: Array, b: Array) -> Array:
         """An operand that the working dtype holds exactly, such as a weight, is not rounded again."""
-        result = spec.split("->")[1]
-        second = spec.split("->")[0].split(",")[1]
-        terms = math.prod(n for letter, n in zip(second[::-1], b.shape[::-1], strict=False) if letter not in result)
+        operands, result = spec.split("->")
+        first, second = operands.split(",")
+        terms = _summed_over(second, b.shape, result)
         a, b = (x + self._error(x, terms, True, skip_exact=True) for x in (a, b))
-        return self._on_cotangent(jnp.einsum(spec, a, b), terms, True, skip_exact=True)
+        y = jnp.einsum(spec, a, b)
+        # In the backward, each operand's gradient is a sum over the axes of the result that the operand lacks.
+        a, b = (self._accumulated(x, 1, _summed_over(result, y.shape, own)) for x, own in ((a, first), (b, second)))
+        return self._on_cotangent(self._accumulated(jnp.einsum(spec, a, b), terms, 1), terms, True, skip_exact=True)
+
+    def _accumulated(self, x: Array, terms: int, gradient_terms: int) -> Array:
+        """Noise on the terms averages out, which understates a sum of one sign: that errs in step with its result."""
+
+        def summed(noise: Noise, y: Array, n: int) -> Array:
+            step = SINGLE * math.sqrt(n) / 2
+            return y * (1 + step * uniform(lax.stop_gradient(y), ~noise.seed, phase=noise.phase)) if n > _SHORT else y
+
+        @jax.custom_vjp
+        def through(noise: Noise, y: Array) -> Array:
+            return y
+
+        through.defvjp(lambda noise, y: (y, noise), lambda noise, dy: (None, summed(noise, dy, gradient_terms)))
+        return summed(self, through(self, x) if gradient_terms > _SHORT else x, terms)
 
     def _tie(self, terms: int) -> Array:
-        return _TIE * (self.half_ulp + _SINGLE * (3 + math.sqrt(terms)))
+        return _TIE * (self.half_ulp + SINGLE * (SINGLE_STEP + math.sqrt(terms)))
 
     def argmax(self, x: Array) -> Array:
         """The draws take the candidates of a near tie in turn, so that none is missed by chance."""
@@ -86,8 +126,7 @@ class Noise:
 
 def noise_draws(seed: int, count: int, dtype: torch.dtype, tf32: bool = False) -> list[Noise]:
     info = torch.finfo(dtype)
-    # tf32 has 10 bits after the point, but tensor cores truncate to it, which can cost a whole ulp.
-    half_ulp = 2.0**-10 if tf32 and dtype == torch.float32 else info.eps / 2
+    half_ulp = half_ulp_of(dtype, tf32)
     low_bits = np.uint64(max(1, round(2 * half_ulp * 2**52)) - 1)
     return [
         Noise(np.uint32(seed % 2**32), np.int32(i), np.uint32(i * 2**32 // count), half_ulp, info.tiny, low_bits)

@@ -1,6 +1,7 @@
-"""Running a reference: once for the truth, and several times with noise for the spread."""
+"""The reference's side of one case: the truth, and the verdict on a kernel's results."""
 
 import contextlib
+import dataclasses
 import functools
 import zlib
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -10,42 +11,35 @@ import jax
 import torch
 from torch import Tensor
 
-from ..errors import describe, is_out_of_room, origin
 from ..op.drawn import Drawn
 from ..op.names import check_ranks
+from .allowance import Allowance
 from .bridge import to_jax, to_torch
-from .models import model_for
+from .exact import Exact
+from .models import Problem, RoundingModel, models_for
 from .noise import Noise, noise_draws
-from .reference import Arrays, Reference, current, with_gradients
+from .reference import Arrays, Reference, current
 from .tiles import Tiling
+from .torch_reference import traceable
+from .traced.program import Dtypes
+from .traced.rounding import Level
+from .traced.rules import is_float
 from .verdict import Budget, Verdict
 
-_COMPILED_KEPT = 32
+
+def _seed(drawn: Drawn) -> int:
+    return zlib.crc32(f"{drawn.seed} {drawn.case.name}".encode())
 
 
 def noise_for(drawn: Drawn, count: int) -> list[Noise]:
-    case = drawn.case
-    return noise_draws(zlib.crc32(f"{drawn.seed} {case.name}".encode()), count, case.dtype, case.tf32)
+    return noise_draws(_seed(drawn), count, drawn.case.dtype, drawn.case.tf32)
 
 
-def tiling_for(drawn: Drawn, name: str, shape: Sequence[int]) -> Tiling:
-    return Tiling(shape, drawn.axes(name), drawn.op.tile)
+def tiling_for(drawn: Drawn, name: str, shape: Sequence[int], pooled: bool = False) -> Tiling:
+    return Tiling(shape, drawn.axes(name), drawn.op.tile, pooled)
 
 
-@functools.lru_cache(_COMPILED_KEPT)
-def _results(reference: Reference, differentiable: tuple[str, ...]) -> Callable[..., Arrays]:
-    def evaluate(arrays: Arrays, cotangents: Arrays, noise: Noise | None) -> Arrays:
-        def forward(x: Arrays) -> Arrays:
-            if noise is None:
-                return reference.outputs(reference.op.reference, x)
-            return model_for(reference)(reference, x, noise)
-
-        return with_gradients(forward, arrays, cotangents, differentiable)
-
-    return jax.jit(evaluate)
-
-
-@functools.lru_cache(_COMPILED_KEPT)
+@functools.lru_cache(32)
 def _stages(reference: Reference, function: Callable[..., Arrays]) -> Callable[..., Arrays]:
     def evaluate(arrays: Arrays, extra: Arrays, noise: Noise | None) -> Arrays:
         stages = function(**reference.constants, **arrays, **extra, **({} if noise is None else {"marks": noise}))
@@ -55,83 +49,126 @@ def _stages(reference: Reference, function: Callable[..., Arrays]) -> Callable[.
 
 
 class Oracle:
-    """The reference's side of one case: its own copy of the inputs, and a budget for each result."""
-
     def __init__(self, drawn: Drawn, share: bool = False) -> None:
-        """With `share`, the caller promises that no kernel will run, so large inputs need not be copied."""
+        """It copies the inputs. With `share`, no kernel will run, so large ones need not be copied."""
         op, inputs = drawn.op, {name: drawn.windowed(name, x) for name, x in drawn.inputs.items()}
         constants = {name: x for name, x in inputs.items() if not isinstance(x, Tensor)}
         constants |= {name: tuple(inputs[name].tolist()) for name in op.static if isinstance(inputs.get(name), Tensor)}
         largest = max((x.numel() for x in inputs.values() if isinstance(x, Tensor)), default=0)
-        self._drawn, self._reference = drawn, Reference.of(op, constants)
-        self._noise = noise_for(drawn, 16 if largest < 2**22 else 4)  # A small tensor needs many, and can afford them.
         narrow = set(op.narrow) - set(drawn.differentiable)  # JAX gives a gradient the dtype of its input.
+        self._drawn, self._draws = (
+            drawn,
+            16 if largest < 2**22 else 4,
+        )  # A small tensor needs many, and can afford them.
         self._arrays = {n: to_jax(x, n not in narrow, share) for n, x in inputs.items() if n not in constants}
+        self._allowances: dict[tuple[type, Level], Allowance] = {}
+        with self.tracing():
+            self._reference, outputs = traceable(drawn, constants, self._arrays)
+        declared = {**op.output_dtypes, **drawn.case.output_dtypes}
+        # The outputs that are integers or booleans, on either side
+        self.exact = {
+            name
+            for name, x in outputs.items()
+            if not (is_float(x) and declared.get(name, torch.float32).is_floating_point)
+        }
+        # Those of the outputs that the kernel must return
+        self.shapes = {name: outputs[name].shape for name in op.outputs if name in outputs}
+        check_ranks(drawn, self.shapes)
+        for name, shape in self.shapes.items() if drawn.case.window else ():
+            pairs = zip(drawn.axes(name) or (), shape, strict=True)
+            self.shapes[name] = tuple(drawn.axis_size(axis) if axis in drawn.case.window else n for axis, n in pairs)
 
     @contextlib.contextmanager
-    def _tracing(self) -> Iterator[None]:
+    def tracing(self) -> Iterator[None]:
+        """The context in which to use a model."""
         op = self._drawn.op
         with jax.enable_x64(True), current(op.reference, op.rounding_model, op.stages.reference if op.stages else None):
             yield
 
     @functools.cached_property
-    def shapes(self) -> dict[str, tuple[int, ...]]:
-        """Of the outputs that the kernel must return."""
-        drawn, window = self._drawn, self._drawn.case.window
-        try:
-            with self._tracing():
-                found = jax.eval_shape(_results(self._reference, ()), self._arrays, {}, None)
-        except Exception as error:
-            if is_out_of_room(error):
-                raise
-            where = origin(error)["location"]
-            raise drawn.refuse(
-                f"JAX cannot trace the reference{f' ({where})' if where else ''}. It gets JAX arrays, so write it with "
-                f"jax.numpy, not numpy or torch, and use jnp.where in place of an `if` on values. "
-                f"{describe(error).splitlines()[0]}"
-            ) from error
-        shapes = {name: found[name].shape for name in drawn.op.outputs if name in found}
-        check_ranks(drawn, shapes)
-        for name, shape in shapes.items() if window else ():
-            pairs = zip(drawn.axes(name) or (), shape, strict=True)
-            shapes[name] = tuple(drawn.axis_size(axis) if axis in window else n for axis, n in pairs)
-        return shapes
-
-    @functools.cached_property
     def cotangents(self) -> dict[str, Tensor]:
         """By output. Both sides pull these back."""
         drawn = self._drawn
-        draw, shapes = drawn.draw("cotangents"), self.shapes if drawn.differentiable else {}
+        shapes = {name: x for name, x in self.shapes.items() if drawn.differentiable and name not in self.exact}
         if given := drawn.case.cotangents:
             whole = {name: given.get(name, torch.zeros(shape)) for name, shape in shapes.items()}
             return {name: x.to(drawn.device, drawn.output_dtype(name)) for name, x in whole.items()}
+        draw = drawn.draw("cotangents")
         return {name: draw.normal(*shape, dtype=drawn.output_dtype(name)) for name, shape in shapes.items()}
 
-    def _budgets(self, jitted: Callable[..., Arrays], extra: Mapping[str, Any]) -> dict[str, Budget]:
-        budgets, given = {}, jax.tree.map(to_jax, dict(extra))
-        with self._tracing():
-            for name, x in jitted(self._arrays, given, None).items():
-                if x.dtype != "float64":
-                    raise self._drawn.refuse(f"expected the reference to give {name} in float64, got {x.dtype}")
-                budgets[name] = Budget(to_torch(x), tiling_for(self._drawn, name, x.shape))
-            for noise in self._noise:
-                for name, x in jitted(self._arrays, given, noise).items():
-                    budgets[name].add(to_torch(x)[None])
-        return budgets
+    def dtype_of(self, name: str) -> torch.dtype:
+        """The dtype in which the kernel gives an output or a gradient."""
+        return self._drawn.output_dtype(name) if name in self.shapes else self._drawn.inputs[name[1:]].dtype
 
     @functools.cached_property
-    def budgets(self) -> dict[str, Budget]:
-        """For each output, and for the gradient of each differentiable input x under the name "dx"."""
-        cotangents = {name: self._drawn.windowed(name, x) for name, x in self.cotangents.items()}
-        return self._budgets(_results(self._reference, tuple(self._drawn.differentiable)), cotangents)
+    def problem(self) -> Problem:
+        drawn, wanted = self._drawn, tuple(self._drawn.differentiable)
+        cotangents = {name: to_jax(drawn.windowed(name, x)) for name, x in self.cotangents.items()}
+        dtypes = Dtypes(
+            tuple((name, drawn.inputs[name].dtype) for name in self._arrays),
+            tuple((name, self.dtype_of(name)) for name in (*self.shapes, *(f"d{name}" for name in wanted))),
+        )
+        return Problem(self._reference, self._arrays, cotangents, wanted, dtypes, _seed(drawn))
 
-    def judge(self, name: str, x: Tensor) -> Verdict:
-        drawn = self._drawn
+    @functools.cached_property
+    def models(self) -> list[RoundingModel]:
+        """Those that a kernel may meet, the strictest first."""
+        case = self._drawn.case
+        fused = Level(case.dtype, case.tf32, tensor_cores=self._drawn.on_tensor_cores)
+        return models_for(self.problem, fused, case.precision)
+
+    @functools.cached_property
+    def truths(self) -> dict[str, Tensor]:
+        """Each output, and the gradient of each differentiable input x under the name "dx"."""
+        with self.tracing():
+            truths = {name: to_torch(x) for name, x in self.models[0].truth().items()}
+        for name, x in truths.items():
+            if name not in self.exact and x.dtype != torch.float64:
+                raise self._drawn.refuse(f"expected the reference to give {name} in float64, got {x.dtype}")
+        return {name: x.long() if name in self.exact else x for name, x in truths.items()}
+
+    def _allowance(self, model: RoundingModel) -> Allowance:
+        if (key := (type(model), model.level)) not in self._allowances:
+            tiling = functools.partial(tiling_for, self._drawn, pooled=not self._drawn.op.fully_marked)
+            with self.tracing():
+                self._allowances[key] = Allowance(model, self.truths, tiling, self._draws)
+        return self._allowances[key]
+
+    @property
+    def budgets(self) -> dict[str, Budget | Exact]:
+        """At the strictest level."""
+        return self._allowance(self.models[0]).budgets
+
+    def unmodelled(self) -> list[str]:
+        with self.tracing():
+            return self.models[0].unmodelled()
+
+    def judge_at(self, model: RoundingModel, name: str, x: Tensor, run: Mapping[str, Tensor] | None = None) -> Verdict:
+        drawn, allowance = self._drawn, self._allowance(model)
         corner = {axis: part.indices(drawn.axis_size(axis))[0] for axis, part in drawn.case.window.items()}
-        return self.budgets[name].judge(x, corner)
+        outputs = {} if name in self.shapes else {output: run[output] for output in self.shapes if run}
+        floats = [dtype for dtype in (x.dtype, self.dtype_of(name)) if dtype.is_floating_point]
+        coarser = max(floats, key=lambda dtype: torch.finfo(dtype).eps, default=None)
+        with self.tracing():
+            return allowance.judge(name, x, corner, coarser, lambda: not (outputs and allowance.kept_rankings(outputs)))
+
+    def judge(self, name: str, x: Tensor, run: Mapping[str, Tensor] | None = None) -> Verdict:
+        """At the strictest level that x meets, or else the last. `run` has the other results of the same call."""
+        for model in self.models:
+            verdict = self.judge_at(model, name, x, run)
+            if verdict.status != "fail":
+                break
+        return dataclasses.replace(verdict, figures=verdict.figures | {"precision": model.name})
 
     def stages(
         self, reference: Callable[..., Any], trace: Mapping[str, Tensor], cotangents: Mapping[str, Tensor]
     ) -> dict[str, Budget]:
         """A budget for each traced tensor, computed from the kernel's own inputs to that stage."""
-        return self._budgets(_stages(self._reference, reference), {"given": dict(trace), **cotangents})
+        run, extra = _stages(self._reference, reference), jax.tree.map(to_jax, {"given": dict(trace), **cotangents})
+        with self.tracing():
+            truths = run(self._arrays, extra, None).items()
+            budgets = {name: Budget(to_torch(x), tiling_for(self._drawn, name, x.shape)) for name, x in truths}
+            for noise in noise_for(self._drawn, self._draws):
+                for name, x in run(self._arrays, extra, noise).items():
+                    budgets[name].add(to_torch(x)[None])
+        return budgets

@@ -7,6 +7,7 @@ from contextlib import AbstractContextManager
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import torch
 
 from ..op import Inputs, Op
@@ -29,9 +30,14 @@ def _is_ours(function: Callable[..., Any]) -> bool:
     return str(getattr(function, "__module__", "")).startswith(("jax_ref.", __name__.partition(".")[0] + "."))
 
 
+def epoch(*functions: Callable[..., Any] | None) -> int:
+    """What changes when these references must be traced anew. Ours read nothing but their arguments."""
+    return 0 if all(_is_ours(function) for function in functions if function) else _epoch
+
+
 def current(*functions: Callable[..., Any] | None) -> AbstractContextManager[Any]:
-    """The context in which to trace and call these references. Ours read nothing but their arguments."""
-    return _trace_key(0 if all(_is_ours(function) for function in functions if function) else _epoch)
+    """The context in which to trace and call these references."""
+    return _trace_key(epoch(*functions))
 
 
 @dataclasses.dataclass(frozen=True)
@@ -54,13 +60,23 @@ class Reference:
         """The function that has a kernel's rounding points."""
         return self.op.rounding_model or self.op.reference
 
-    def outputs(self, function: Callable[..., Any], arrays: Arrays, **more: Any) -> Arrays:
-        return by_name(self.op, call(function, self.op.reference, self.constants | arrays | more))
+    def results(
+        self,
+        function: Callable[..., Any],
+        wanted: tuple[str, ...],
+        arrays: Arrays,
+        cotangents: Arrays,
+        marks: Any = None,
+    ) -> Arrays:
+        """The outputs of the reference or of its kernel form, and the gradient of each wanted input x as "dx"."""
 
+        def forward(changed: Arrays) -> tuple[Arrays, Arrays]:
+            inputs = self.constants | arrays | changed | ({} if marks is None else {"marks": marks})
+            outputs = by_name(self.op, call(function, self.op.reference, inputs))
+            outputs = {name: jnp.asarray(x) for name, x in outputs.items()}
+            return {name: outputs[name].astype(x.dtype) for name, x in cotangents.items()}, outputs
 
-def with_gradients(forward: Callable[[Arrays], Arrays], arrays: Arrays, cotangents: Arrays, wanted: Any) -> Arrays:
-    """The outputs, and the gradient of each wanted input x under the name "dx"."""
-    if not wanted:
-        return forward(arrays)
-    outputs, pull_back = jax.vjp(lambda x: forward(arrays | x), {name: arrays[name] for name in wanted})
-    return outputs | {f"d{name}": x for name, x in pull_back(cotangents)[0].items()}
+        if not wanted:
+            return forward({})[1]
+        _, pull_back, outputs = jax.vjp(forward, {name: arrays[name] for name in wanted}, has_aux=True)
+        return outputs | {f"d{name}": x for name, x in pull_back(cotangents)[0].items()}

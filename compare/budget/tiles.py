@@ -15,9 +15,14 @@ _MAP_CELLS = 48
 
 
 class Tiling:
-    def __init__(self, shape: Sequence[int], axes: Sequence[str] | None, extents: Mapping[str, int]) -> None:
+    def __init__(
+        self, shape: Sequence[int], axes: Sequence[str] | None, extents: Mapping[str, int], pooled: bool = False
+    ) -> None:
+        """With `pooled`, a tile has 16 rows unless an axis says otherwise: one row's error can be one random number."""
         self.shape = tuple(shape)
         self.axes = tuple(axes) if axes and len(axes) == len(shape) else tuple(f"axis{i}" for i in range(len(shape)))
+        if pooled and len(shape) > 1 and not {"token", *extents} & set(self.axes[:-1]):
+            extents = {max(self.axes[:-1], key=lambda axis: self.shape[self.axes.index(axis)]): 16, **extents}
         wanted = [{**_EXTENTS, **extents}.get(a, 128 if a == self.axes[-1] else 1) for a in self.axes]
         self.extents = [max(1, min(n, extent)) for n, extent in zip(shape, wanted, strict=True)]
         while math.prod(self.extents) < _FEWEST_ELEMENTS and math.prod(self.grid) > 1:

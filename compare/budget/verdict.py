@@ -22,6 +22,7 @@ WHOLE_LIMIT = 2.0  # error / spread over a whole tensor
 TILE_LIMIT = 3.0  # and over its worst tile, which is the largest of many
 TILE_FLOOR = 0.25  # No tile's spread is below this share of the tensor's average.
 CHANCE = 1e-3  # A ratio that rests on few numbers gets the room that chance fills this rarely.
+TOOK_TIES = "it passes because near ties may fall either way"
 
 
 @dataclass(frozen=True)
@@ -73,23 +74,39 @@ def _rounding_variance(truth: Tensor, dtype: torch.dtype) -> Tensor:
     return torch.minimum(size, ulp / math.sqrt(12)).square_() + last.square_()
 
 
+def _beyond(x: Tensor, slack: Tensor | None) -> Tensor:
+    return x if slack is None else (x.abs() - slack).clamp_(min=0)
+
+
 class Budget:
     """A tensor's truth, and the spread around it of the noisy runs that are added."""
 
-    def __init__(self, truth: Tensor, tiling: Tiling) -> None:
-        self.truth, self.tiling = truth, tiling
+    def __init__(self, truth: Tensor, tiling: Tiling, rounded: bool = False) -> None:
+        """With `rounded`, the noisy runs are eager code's, which have the rounding of the result itself in them."""
+        self.truth, self.tiling, self._rounded = truth, tiling, rounded
         self._finite = truth.isfinite()
         self._sum = torch.zeros_like(truth)
         self._energies: list[Tensor] = []
+        self._biases: list[float] = []
 
     def add(self, noisy: Tensor) -> None:
         """Add runs [draws, *shape]."""
         squared = torch.where(self._finite, noisy - self.truth, 0).square_()
         self._sum += squared.sum(0)
+        self._biases += [self._bias(run - self.truth) for run in noisy] if self._rounded else []
         self._energies.append(self.tiling.sums(squared))
 
-    def judge(self, got: Tensor, origin: Mapping[str, int] | None = None, dtype: torch.dtype | None = None) -> Verdict:
-        """Judge a tensor of the truth's shape. `dtype` is what it was rounded to, if that is not its own."""
+    def judge(
+        self,
+        got: Tensor,
+        origin: Mapping[str, int] | None = None,
+        dtype: torch.dtype | None = None,
+        slack: Tensor | None = None,
+    ) -> Verdict:
+        """Judge a tensor of the truth's shape.
+
+        `dtype` is what it was rounded to, if that is not its own. `slack` is how far near ties can move each element.
+        """
         if got.numel() == 0:
             return Verdict("pass", {"reason": "no elements"})
         sums, dtype = self.tiling.sums, dtype or got.dtype
@@ -99,17 +116,21 @@ class Budget:
         variance = self._variance(truth, dtype)
         error, mismatched = self._error(got, truth, variance, dtype)
         spread, limits = self._limits(variance, signal)
+        error = _beyond(error, slack)
         energy = sums(error.square())
         tiles, share = limits.used(energy)
+        if self._rounded and slack is None and (of_bias := self._bias_used(error, spread, signal, dtype)) > share:
+            share = of_bias
         wrong = int(mismatched.sum())
         norm = float(signal.sum().sqrt())
-        status, kind, reason = self._decide(wrong, share, spread, zeros_pass=norm > 0 and limits.used(signal)[1] <= 1)
+        of_zeros = signal if slack is None else sums(_beyond(truth, slack).square())
+        status, kind, reason = self._decide(wrong, share, spread, zeros_pass=norm > 0 and limits.used(of_zeros)[1] <= 1)
 
         if wrong:
             tiles, share = torch.where(sums(mismatched.double()) > 0, math.inf, tiles), math.inf
         figures = {
             "kind": kind,
-            "reason": reason,
+            "reason": reason or (TOOK_TIES if slack is not None else ""),
             "relative_error": finite(float(energy.sum().sqrt()) / norm) if norm > 0 and not wrong else None,
             "max_error": None if wrong else finite(float(error.abs().max())),
             "relative_spread": finite(spread / norm) if norm > 0 else None,
@@ -120,7 +141,8 @@ class Budget:
 
     def _variance(self, truth: Tensor, dtype: torch.dtype) -> Tensor:
         """Step 1. What rounding explains, by element: the noisy runs' mean squared error, and the result's own."""
-        return self._sum / sum(map(len, self._energies)) + _rounding_variance(truth, dtype)
+        noisy, own = self._sum / sum(map(len, self._energies)), _rounding_variance(truth, dtype)
+        return torch.maximum(noisy, own) if self._rounded else noisy + own
 
     def _error(self, got: Tensor, truth: Tensor, variance: Tensor, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
         """Step 2. The error where both sides are finite, and a mask of where they disagree about being so.
@@ -128,7 +150,10 @@ class Budget:
         Equal infinities agree, as do NaNs. So does an infinity for a value that the dtype cannot hold.
         """
         got = got.detach().double()
-        overflow = (truth.abs() + WHOLE_LIMIT * variance.sqrt() > torch.finfo(dtype).max) & (got * truth == math.inf)
+        largest, past = torch.finfo(dtype).max, got * truth == math.inf
+        if dtype.itemsize == 1:  # A cast to fp8 may saturate, and most kinds of it have a NaN but no infinity.
+            past |= got.isnan() | (got == largest * truth.sign())
+        overflow = (truth.abs() + WHOLE_LIMIT * variance.sqrt() > largest) & past
         agreed = overflow | (~self._finite & ((got == self.truth) | (got.isnan() & self.truth.isnan())))
         mismatched = ~agreed & ~(self._finite & got.isfinite())
         return torch.where(agreed | mismatched, 0, got - truth), mismatched
@@ -145,6 +170,20 @@ class Budget:
         tiles = TILE_LIMIT * _widening(spread / total, squared, energies / total)
         whole = _widening(total / total, squared.sum(), energies.reshape(len(energies), -1).sum(1) / total)
         return float(total.sqrt()), _Limits(torch.maximum(spread, floor) * tiles**2, total * (WHOLE_LIMIT * whole) ** 2)
+
+    def _bias(self, error: Tensor) -> float:
+        """The part of an error that is a multiple of the truth, as that multiple."""
+        truth = torch.where(self._finite, self.truth, 0)
+        return float((torch.where(self._finite, error, 0) * truth).sum() / truth.square().sum())
+
+    def _bias_used(self, error: Tensor, spread: float, signal: Tensor, dtype: torch.dtype) -> float:
+        """Eager code's many roundings give a wide budget. But they average out over a tensor, unlike a wrong scale.
+
+        So the bias may be as much as one rounded constant or the spread explains, and what chance adds to that.
+        """
+        chance = _widening_table(len(self._biases))[0] * math.sqrt(np.mean(np.square(self._biases)))
+        steady = max(torch.finfo(dtype).eps / 2, float(spread / signal.sum().sqrt()))
+        return abs(self._bias(error)) / math.hypot(steady, chance)
 
     def _decide(self, wrong: int, share: float, spread: float, zeros_pass: bool) -> tuple[Status, Kind | None, str]:
         """Step 5 fails what is over a limit. Step 6 withholds a pass that all zeros would get too."""

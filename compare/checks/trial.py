@@ -15,6 +15,7 @@ class Trial(Drawn):
     def __init__(self, op: Op, case: Case, device: str, seed: int) -> None:
         super().__init__(op, case, device, seed)
         self.failed = False  # whether a check has failed so far
+        self.explains = True  # whether to seek a failure's cause, which takes more runs of the reference
 
     def restart(self, op: Op | None = None) -> None:
         """Forget what the kernel did, and keep the budgets. `op` is this op with another kernel."""

@@ -1,6 +1,6 @@
 """Calling a function's kernel, forward and backward."""
 
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from typing import Any, NamedTuple, Protocol
 
 import torch
@@ -52,8 +52,15 @@ class _Activation(torch.autograd.Function):
 class TorchCaller:
     """The `Caller` of a kernel that takes torch tensors, and has its backward in torch's autograd."""
 
-    def __init__(self, drawn: Drawn, shapes: Mapping[str, tuple[int, ...]], cotangents: Mapping[str, Tensor]) -> None:
-        self._drawn, self._shapes, self._cotangents = drawn, shapes, cotangents
+    def __init__(
+        self,
+        drawn: Drawn,
+        shapes: Mapping[str, tuple[int, ...]],
+        cotangents: Mapping[str, Tensor],
+        exact: Collection[str],
+    ) -> None:
+        """`exact` names the outputs that are integers or booleans."""
+        self._drawn, self._shapes, self._cotangents, self._exact = drawn, shapes, cotangents, exact
 
     def __call__(
         self,
@@ -111,6 +118,8 @@ class TorchCaller:
                 raise KernelFailure(Kind.MALFORMED, f"expected a tensor, got {type(x).__name__}", name)
             if x.shape != shape:
                 raise KernelFailure(Kind.MALFORMED, f"expected shape {list(shape)}, got {list(x.shape)}", name)
+            if name in self._exact and name not in {**self._drawn.op.output_dtypes, **self._drawn.case.output_dtypes}:
+                dtype = torch.int64 if x.is_floating_point() else x.dtype  # Any width will do, unless one is declared.
             if x.dtype != dtype:
                 raise KernelFailure(Kind.MALFORMED, f"expected dtype {dtype}, got {x.dtype}", name)
             if x.device.type != device:

@@ -58,6 +58,7 @@ def calling_kernel(drawn: Drawn, guarded: Sequence[Guarded] = (), poison: bool =
         stack.enter_context(_tf32(drawn.case.tf32))
         if drawn.device == "cpu":
             stack.enter_context(patches.checked_accesses({x.bytes.data_ptr(): x.inside for x in guarded}))
+            stack.enter_context(patches.gpu_idioms())
         if poison:
             stack.enter_context(poisoned_allocations())
         stack.enter_context(_observed())
@@ -68,4 +69,4 @@ def calling_kernel(drawn: Drawn, guarded: Sequence[Guarded] = (), poison: bool =
         except (KernelFailure, CannotJudge):
             raise
         except (Exception, SystemExit) as error:
-            raise failure_from(error) from error
+            raise failure_from(error, drawn.device) from error

@@ -6,10 +6,15 @@ from typing import Any
 from ..errors import causes, describe, is_library, is_out_of_room, origin
 from ..op import Op
 from ..row import Kind, Status
-from .patches import OutOfBounds
+from .patches import OutOfBounds, needs_a_gpu
 
-# What torch says when a backward reaches an autograd.Function, a custom op or a built-in op that has none.
-_NO_BACKWARD = ("must implement either the backward", "no autograd formula was registered", "derivative for ")
+# What is said when a backward reaches an autograd.Function, a custom op, a built-in op or a Pallas call that has none.
+_NO_BACKWARD = (
+    "must implement either the backward",
+    "no autograd formula was registered",
+    "derivative for ",
+    "Linearization failed",
+)
 _FORWARD_ONLY = "If it is meant to have no backward, pass --forward-only"
 
 
@@ -24,6 +29,8 @@ class KernelFailure(Exception):
     def status(self, op: Op) -> Status:
         if self.kind is Kind.OUT_OF_ROOM:
             return "inconclusive"
+        if self.kind is Kind.UNAVAILABLE:
+            return "unsupported"
         declined = self.kind is Kind.REFUSED or (self.kind is Kind.NO_BACKWARD and op.backward_optional)
         return "unsupported" if declined and not op.strict else "fail"
 
@@ -47,12 +54,15 @@ def _is_deliberate(error: BaseException) -> bool:
     return raises and not is_library(last.tb_frame.f_globals.get("__name__"))
 
 
-def failure_from(error: BaseException) -> KernelFailure:
+def failure_from(error: BaseException, device: str) -> KernelFailure:
     if isinstance(error, NotImplementedError) and _is_deliberate(error):
         return KernelFailure(Kind.REFUSED, f"the kernel refused: {describe(error)}", error=error)
     if is_out_of_room(error):
         return KernelFailure(Kind.OUT_OF_ROOM, f"memory or disk ran out in the kernel: {describe(error)}", error=error)
-    if isinstance(error, RuntimeError) and any(words in str(error) for words in _NO_BACKWARD):
+    if device == "cpu" and needs_a_gpu(error):
+        reason = f"it cannot run without a GPU: {describe(error).splitlines()[0]}"
+        return KernelFailure(Kind.UNAVAILABLE, reason, error=error)
+    if isinstance(error, RuntimeError | ValueError) and any(words in str(error) for words in _NO_BACKWARD):
         return no_backward(error)
     kind = Kind.BAD_MEMORY if any(isinstance(cause, OutOfBounds) for cause in causes(error)) else Kind.RAISED
     return KernelFailure(kind, f"the kernel raised: {describe(error)}", error=error)

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, Literal
 
 import torch
 from torch import Tensor
@@ -37,8 +37,12 @@ class Case:
     cotangents: Mapping[str, Tensor] = field(default_factory=dict)  # by output; if none are given, they are drawn
     frozen: tuple[str, ...] = ()  # differentiable inputs whose gradients this case does not ask for
     optional: bool = False  # It has arguments that a kernel need not take: someone else's that raises has refused it.
+    # The level that a kernel must meet if the reference has no marks. None takes either, and reports which.
+    precision: Literal["fused", "eager"] | None = None
 
     def __post_init__(self) -> None:
+        if self.precision not in ("fused", "eager", None):
+            raise ValueError(f'case {self.name}: expected precision "fused", "eager" or None, got {self.precision!r}')
         object.__setattr__(self, "checks", as_names(self.checks))
         object.__setattr__(self, "frozen", as_names(self.frozen))
         object.__setattr__(self, "axes", {name: as_names(axes) for name, axes in self.axes.items()})

@@ -20,7 +20,7 @@ class Op:
 
     Both take a case's inputs: those that the reference requires by position, the others by name. Both return one
     tensor, or a tuple in the order of `outputs`, in which None stands for an output that was not asked for. A
-    reference with a `marks` keyword says where a kernel must round; any other has its inputs perturbed.
+    reference with a `marks` keyword says where a kernel must round; for any other, that is read off its jaxpr.
     """
 
     name: str
@@ -47,6 +47,8 @@ class Op:
     benchmarks: Sequence[Benchmark] = ()
     mutates: tuple[str, ...] = ()  # the inputs that a kernel may overwrite, and the cotangents: "dy" is that of y
     backward_optional: bool = False  # A kernel with no backward at all gets a partial pass, not a failure.
+    fully_marked: bool = False  # The marks are all the rounding there is, so the trace adds none to the backward.
+    adapt: Callable[[Any], Callable[..., Any]] | None = None  # from what --kernel names to what is called
 
     def __post_init__(self) -> None:
         for name in ("outputs", "differentiable", "static", "narrow", "mutates"):
@@ -65,6 +67,7 @@ class Op:
         stages = self.stages and dataclasses.replace(self.stages, trace=getattr(kernel, "stages", None))
         if self.replay and self.stepper is None:  # An optimizer's adapter is for the function that a dump makes of it.
             kernel = self.replay.adapt(kernel)
+        kernel = self.adapt(kernel) if self.adapt else kernel
         return dataclasses.replace(self, kernel=kernel, stages=stages, configs=(), strict=False)
 
     def forward_only(self) -> "Op":

@@ -17,13 +17,21 @@ class Draw:
         self._generator = torch.Generator(self._source).manual_seed(zlib.crc32(f"{seed} {label}".encode()))
 
     def _empty(self, shape: Sequence[int], dtype: torch.dtype | None) -> Tensor:
-        return torch.empty(tuple(shape), dtype=dtype or self.dtype, device=self._source)
+        dtype = dtype or self.dtype
+        drawable = torch.float32 if dtype.is_floating_point and dtype.itemsize == 1 else dtype  # torch draws no fp8.
+        return torch.empty(tuple(shape), dtype=drawable, device=self._source)
 
     def normal(self, *shape: int, mean: float = 0.0, std: float = 1.0, dtype: torch.dtype | None = None) -> Tensor:
-        return self._empty(shape, dtype).normal_(mean, std, generator=self._generator).to(self.device)
+        return (
+            self._empty(shape, dtype).normal_(mean, std, generator=self._generator).to(self.device, dtype or self.dtype)
+        )
 
     def uniform(self, *shape: int, low: float = 0.0, high: float = 1.0, dtype: torch.dtype | None = None) -> Tensor:
-        return self._empty(shape, dtype).uniform_(low, high, generator=self._generator).to(self.device)
+        return (
+            self._empty(shape, dtype)
+            .uniform_(low, high, generator=self._generator)
+            .to(self.device, dtype or self.dtype)
+        )
 
     def integers(self, *shape: int, low: int = 0, high: int, dtype: torch.dtype = torch.int64) -> Tensor:
         """From `low` to below `high`."""

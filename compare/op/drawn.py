@@ -20,6 +20,11 @@ class Drawn:
     def __init__(self, op: Op, case: Case, device: str, seed: int) -> None:
         self.op, self.case, self.device, self.seed = op, case, device, seed
 
+    @property
+    def on_tensor_cores(self) -> bool:
+        """Whether the results that are judged may have been computed on a GPU."""
+        return self.device != "cpu"
+
     def draw(self, purpose: str) -> Draw:
         return Draw(self.seed, f"{self.case.name} {purpose}", self.case.dtype, self.device, self.case.gpu_gib > 0)
 

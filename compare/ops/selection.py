@@ -54,11 +54,11 @@ def find_op(spec: str, kernel: str | None = None) -> Op:
         if not isinstance(op, Op):
             raise BadInput(f"{spec}: expected a compare.Op, got {type(op).__name__}. For a kernel, use --kernel.")
     else:
-        from .registry import OPS
+        from .registry import NAMED
 
-        if spec not in OPS:
-            raise BadInput(f"unknown op {spec!r}: expected one of {', '.join(OPS)}, or MODULE:NAME")
-        op = OPS[spec]
+        if spec not in NAMED:
+            raise BadInput(f"unknown op {spec!r}: expected one of {', '.join(NAMED)}, or MODULE:NAME")
+        op = NAMED[spec]
     return op if kernel is None else op.with_kernel(find_kernel(kernel))
 
 

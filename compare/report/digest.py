@@ -3,13 +3,15 @@
 from collections import Counter
 from typing import NamedTuple
 
-from ..result import Coverage, Report, fold
+from ..result import Coverage, Report, by_case, fold
 from ..row import Kind, Row
 
 INTERPRETER_LIMITS = (
     "No GPU was used. The interpreter checks the kernels' logic and rounding. It cannot show races, compiler faults, "
     "tensor-core arithmetic, real sizes or speed: run `nox -s gpu_compare` before you merge a kernel."
 )
+_WITH_CAVEATS = ("accuracy", "gradients", "determinism", "trajectory")
+_LEVELS = {"fused": "met the fused level", "eager": "met the eager level, which rounds after every step"}
 SUMMARY_COLUMNS = ("op", "verdict", "cases", "rows", "failed", "unjudged", "rel. error", "budget used", "in")
 
 
@@ -95,6 +97,8 @@ def detail(row: Row) -> str:
         parts.append(f"{percent(row.budget_used)} of the budget")
     if row.worst_tile:
         parts.append(f"worst at {tile(row)}")
+    if row.explanation:
+        parts.append(row.explanation)
     label = " ".join(filter(None, (f"stage {row.stage}" if row.stage else row.check, row.tensor)))
     return plain(f"{label}: {'; '.join(parts)}")
 
@@ -107,16 +111,19 @@ def notes(report: Report) -> list[str]:
         if row.unjudged:
             where = f", at {row.location}" if row.location else ""
             found.setdefault((row.op, f"{row.status}: {row.reason}{where}"), []).append(row.case)
-        elif (
-            row.status == "pass"
-            and row.reason
-            and row.budget_used is not None
-            and row.check in ("determinism", "trajectory")
+        elif row.kind is Kind.NO_RULE or (
+            row.status == "pass" and row.reason and row.budget_used is not None and row.check in _WITH_CAVEATS
         ):
             found.setdefault((row.op, row.reason), []).append(row.case)
         elif row.check == "measure":
             best = measures.setdefault((row.op, row.tensor), row)
             measures[row.op, row.tensor] = max(best, row, key=lambda x: (x.value is None, x.value or 0))
+    for (op, case), rows in by_case(report.rows).items():
+        levels = {row.precision for row in rows if row.status == "pass"}
+        if (level := next((x for x in ("eager", "fused") if x in levels), None)) and all(
+            x.status != "fail" for x in rows
+        ):
+            found.setdefault((op, _LEVELS[level]), []).append(case)
     lines = []
     for (op, what), cases in found.items():
         first, *others = dict.fromkeys(cases)
@@ -160,6 +167,7 @@ def _detection(report: Report) -> str:
         f"{'INTERRUPTED: ' * report.interrupted}{len(report.rows)} of {report.run['mutants']} mutants tried in "
         f"{report.seconds:.0f} s: {caught} caught, {n[Kind.SURVIVED]} survived, {n[Kind.WITHIN_ROUNDING]} known to "
         f"stay within rounding, {n[Kind.EQUIVALENT]} known to be equivalent, {n[Kind.INVALID]} did not run, "
+        f"{n[Kind.UNREACHED]} are on lines that no case runs, "
         f"{n[Kind.TIMED_OUT]} timed out, {n[Kind.CRASHED]} crashed their process, "
         f"{sum(row.is_trouble for row in report.rows)} broke the judge. "
         f"Detection: {caught / max(1, caught + missed):.1%}."

@@ -62,7 +62,7 @@ class _Worker:
             self.process.start()
         theirs.close()
         self.task: Task | None = None
-        self.cases: set[tuple[str, str]] = set()  # for which it has compiled the reference
+        self.cases: set[str] = set()  # for which it has compiled the reference
         self.rows: list[Row] = []
         self.started = self._deadline = 0.0
         self._in_kernel = False
@@ -70,7 +70,7 @@ class _Worker:
     def give(self, task: Task) -> None:
         self.task, self.rows, self.started = task, [], time.monotonic()
         self._deadline = self.started + _START_SECONDS
-        self.cases.add((task.op, task.case))
+        self.cases.add(task.case)
         with contextlib.suppress(ConnectionError):  # `poll` finds out how it ended.
             self.connection.send(task)
 
@@ -186,8 +186,9 @@ class Pool:
             if len(busy) == len(self._workers):
                 self._workers.append(_Worker(self._device))
             worker = next(worker for worker in self._workers if not worker.task)
-            # The first, except that one case's seeds stay with one worker while the others have other cases to take.
-            taken = {(task.op, task.case) for task in busy}
-            task = min(fitting, key=lambda x: -1 if (x.op, x.case) in worker.cases else (x.op, x.case) in taken)
+            # The first, except that a case's other seeds and kernels stay with the worker that has compiled its
+            # reference, while the others have other cases to take.
+            taken = {task.case for task in busy}
+            task = min(fitting, key=lambda x: -1 if x.case in worker.cases else x.case in taken)
             worker.give(task)
             self._waiting.remove(task)

@@ -72,9 +72,9 @@ def test_a_refusal_is_unsupported_and_never_a_pass_but_a_strict_op_may_not_refus
     assert compare.verify(op(refusing, strict=True)).exit_status == 1
 
 
-def test_a_reference_that_is_not_fp64_is_no_truth():
-    with pytest.raises(ValueError, match="float64, got float32"):
-        compare.verify(op(launching(), lambda x: 2 * x.astype("float32")))
+def test_a_marked_reference_that_is_not_fp64_is_no_truth():
+    with pytest.raises(ValueError, match=r"float64, got torch\.float32"):
+        compare.verify(op(launching(), lambda x, marks=None: 2 * x.astype("float32")))
 
 
 def test_a_wrong_gradient():

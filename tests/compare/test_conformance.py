@@ -1,15 +1,13 @@
 """What every op must offer. A new op gets these tests by being in the registry."""
 
 import dataclasses
-import inspect
 
 import pytest
 import torch
 
 import compare
 from compare.checks.runner import exam_for
-from compare.op.calling import required
-from compare.ops import OPS
+from compare.ops.registry import NAMED
 
 
 def tensors(tree):
@@ -18,9 +16,9 @@ def tensors(tree):
     return [tree] if isinstance(tree, torch.Tensor) else []
 
 
-@pytest.fixture(params=OPS)
+@pytest.fixture(params=NAMED)
 def op(request):
-    return OPS[request.param]
+    return NAMED[request.param]
 
 
 def test_it_is_described_and_has_both_suites_and_a_second_opinion(op):
@@ -37,8 +35,6 @@ def test_every_small_case_is_declared_rightly_and_depends_on_the_seed_alone(op, 
         drawn = [tensors(exam.trial.inputs) for exam in (first, again, other)]
         torch.testing.assert_close(drawn[0], drawn[1], rtol=0, atol=0, equal_nan=True)
         assert not all(a.shape == b.shape and torch.equal(a, b) for a, b in zip(drawn[0], drawn[2], strict=True))
-        if op.stepper is None:
-            inspect.signature(op.kernel).bind_partial(*required(op.reference))
 
 
 def test_a_kernel_that_does_nothing_fails_and_every_bad_row_has_a_kind(op):

@@ -2,24 +2,36 @@
 
 from collections.abc import Iterator
 
+from ...budget.explain import Explainer
+from ...errors import describe
 from ...result import finite
-from ...row import Row
+from ...row import Kind, Row
 from .groups import by_group
 from .trial import FunctionTrial
 
 
 def _rows(trial: FunctionTrial, check: str, names: list[str]) -> Iterator[Row]:
+    oracle, results = trial.oracle, trial.first.results
+    explains = trial.explains and not trial.failed  # A wrong forward is reason enough for wrong gradients.
+    explain = Explainer(trial, oracle, lambda inputs: trial.run(inputs).results)
     for name in names:
-        verdict, tiling = trial.oracle.judge(name, trial.first.results[name]), trial.oracle.budgets[name].tiling
-        shown = verdict.tiles is not None and (verdict.status == "fail" or name == trial.op.outputs[0])
-        error_map = tiling.coarse_map(verdict.tiles) if shown and verdict.tiles is not None else None
-        yield trial.row(
-            check, name, verdict.status, **verdict.figures, **by_group(trial, verdict, tiling), error_map=error_map
-        )
+        verdict, tiling = oracle.judge(name, results[name], results), oracle.budgets[name].tiling
+        fields = verdict.figures | by_group(trial, verdict, tiling)
+        if verdict.tiles is not None and (verdict.status == "fail" or name == trial.op.outputs[0]):
+            fields["error_map"] = tiling.coarse_map(verdict.tiles)
+        if explains and fields.get("kind") is Kind.OVER_BUDGET:
+            try:
+                fields["explanation"] = explain(name, results[name])
+            except Exception as error:  # The verdict stands all the same.
+                fields["explanation"] = f"its cause could not be sought: {describe(error).splitlines()[0]}"
+        yield trial.row(check, name, verdict.status, **fields)
 
 
 def outputs(trial: FunctionTrial) -> Iterator[Row]:
     yield from _rows(trial, "accuracy", list(trial.oracle.shapes))
+    for primitive in trial.oracle.unmodelled():
+        reason = f"the rounding model has no rule for `{primitive}`, and takes it for one step of arithmetic"
+        yield trial.row("model", primitive, "info", kind=Kind.NO_RULE, reason=reason)
     for name, measure in trial.op.measures.items() if not trial.case.window else ():
         yield trial.row("measure", name, "info", value=finite(measure(trial.inputs, trial.first.results)))
 

@@ -25,7 +25,7 @@ class FunctionTrial(Trial):
     @functools.cached_property
     def run(self) -> Caller:
         """The oracle has its copy of the inputs before any kernel sees them."""
-        return TorchCaller(self, self.oracle.shapes, self.oracle.cotangents)
+        return TorchCaller(self, self.oracle.shapes, self.oracle.cotangents, self.oracle.exact)
 
     @property
     def first(self) -> Run:
@@ -48,7 +48,7 @@ class FunctionTrial(Trial):
         """One row for a whole further run: that of its worst result. `failed` says what a failure means."""
         if run.backward_failure and not self.first.backward_failure:
             return self.failure_row(check, run.backward_failure, tensor)
-        verdicts = {name: self.oracle.judge(name, x) for name, x in run.results.items()}
+        verdicts = {name: self.oracle.judge(name, x, run.results) for name, x in run.results.items()}
         name, worst = max(verdicts.items(), key=lambda item: item[1].severity)
         reason = f"{failed}: {name}: {worst.figures['reason']}" if worst.status == "fail" else passed
         status: Status = (

@@ -4,10 +4,12 @@ import contextlib
 import dataclasses
 import inspect
 import random
+import sys
 import textwrap
-from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
+from types import FrameType
+from typing import Any
 
 from ...checks.runner import exam_for, unavailable
 from ...errors import CannotJudge, is_library
@@ -24,29 +26,41 @@ from .plant import Mutant
 from .rules import mutations
 
 
-def _functions_run(op: Op, suite: str, seed: int) -> Iterator[tuple[Function, int, str]]:
-    """(function, the case's work, the case) for each Triton function that a case runs, but for Triton's own."""
-    for _, case in select([op], suite, None):
-        if unavailable(case, "cpu"):
-            continue
-        calls: list[Function] = []
-        with intercepting(calls.append), contextlib.suppress(KernelFailure):  # A refused case runs nothing.
-            exam_for(op, case, "cpu", seed).exercise()
-        work = len(calls) * (1 + len(case.checks))
-        yield from ((function, work, case.name) for function in Counter(calls) if not is_library(function.__module__))
+@contextlib.contextmanager
+def _noting_lines(calls: Sequence[Function], lines: set[tuple[str, int]]) -> Iterator[None]:
+    """Add to `lines` the (file, line) of whatever runs in a function that is the latest of `calls` as it starts."""
+
+    def in_function(frame: FrameType, event: str, argument: object) -> Any:
+        lines.add((frame.f_code.co_filename, frame.f_lineno))
+        return in_function
+
+    before = sys.gettrace()
+    sys.settrace(lambda frame, *_: in_function if calls and frame.f_code.co_name == calls[-1].__name__ else None)
+    try:
+        yield
+    finally:
+        sys.settrace(before)
 
 
 def find_mutants(ops: Mapping[str, Op], kernel: str | None, suite: str, seed: int) -> Iterator[Mutant]:
+    """Those of each Triton function that a case runs, but for Triton's own."""
     reach: dict[Function, list[tuple[int, str, str]]] = {}
+    ran: set[tuple[str, int]] = set()
     for spec, op in ops.items():
-        for function, work, case in _functions_run(op, suite, seed):
-            reach.setdefault(function, []).append((work, spec, case))
+        for case in (case for _, case in select([op], suite, None) if not unavailable(case, "cpu")):
+            calls: list[Function] = []
+            # A case that is refused runs nothing, and one that fails is told of when its first mutant is tried.
+            with intercepting(calls.append), _noting_lines(calls, ran), contextlib.suppress(KernelFailure):
+                exam_for(op, case, "cpu", seed).exercise()
+            for function in {function for function in calls if not is_library(function.__module__)}:
+                reach.setdefault(function, []).append((len(calls) * (1 + len(case.checks)), spec, case.name))
     for function in sorted(reach, key=lambda function: (function.__module__, function.__qualname__)):
         lines, first = inspect.getsourcelines(function)
         module, cases = function.__module__, tuple((spec, case) for _, spec, case in sorted(reach[function]))
         for mutation in mutations(textwrap.dedent("".join(lines))):
             where = f"{module.replace('.', '/')}.py:{first + mutation.line - 1}"
-            yield Mutant(cases[0][0], where, (module, function.__qualname__), mutation, cases, kernel, seed)
+            reached = any((function.__code__.co_filename, first + line - 1) in ran for line in mutation.statement)
+            yield Mutant(cases[0][0], where, (module, function.__qualname__), mutation, cases, kernel, seed, reached)
 
 
 def run_campaign(

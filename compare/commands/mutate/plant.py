@@ -27,6 +27,7 @@ def _exam(spec: str, kernel: str | None, name: str, seed: int) -> Exam:
     """Kept from one mutant to the next, with its budgets."""
     op = find_op(spec, kernel)
     exam = exam_for(op, next(case for case in op.cases if case.name == name), "cpu", seed)
+    exam.trial.explains = False
     if row := _first_bad_row(exam):  # Such a case would catch everything.
         raise CannotJudge(f"{spec} {name} does not pass with no mutant planted: {row.reason}")
     return exam
@@ -41,6 +42,7 @@ class Mutant:
     cases: tuple[tuple[str, str], ...]  # (op, case), for those that run the function, cheapest first
     kernel: str | None
     seed: int
+    reached: bool = True  # whether any case runs its line
     excuse: Excuse | None = None
     gpu_gib: float = 0
 
@@ -75,8 +77,12 @@ class Mutant:
     def finish(self, rows: list[Row]) -> list[Row]:
         survived = Row(self.op, self.case, "mutant", self.name, "fail", f"survived ({self.mutation.rule})")
         row = functools.partial(dataclasses.replace, survived)
+        if not rows and self.excuse:
+            return [row(status="info", **self.excuse._asdict())]
         if not rows:
-            return [row(status="info", **self.excuse._asdict()) if self.excuse else row(kind=Kind.SURVIVED)]
+            return [
+                row(kind=Kind.SURVIVED) if self.reached else row(kind=Kind.UNREACHED, reason="no case runs its line")
+            ]
         bad = rows[0]
         if bad.is_trouble or bad.kind in (Kind.TIMED_OUT, Kind.CRASHED):  # No check has shown it to be wrong.
             return [row(status="inconclusive", kind=bad.kind, reason=bad.reason, traceback=bad.traceback)]

@@ -16,6 +16,7 @@ class Mutation(NamedTuple):
     before: str
     after: str
     source: str  # of the whole function, mutated
+    statement: range  # the lines of the innermost statement that it is in
     twin: tuple[int, int] = (1, 1)  # which it is, in the source's order, of how many in the function that read alike
 
     @property
@@ -89,6 +90,12 @@ def _placed(source: str) -> Iterator[tuple[tuple[int, int], Mutation]]:
     assert isinstance(function, ast.FunctionDef)
     function.decorator_list = []
     accumulators = _accumulators(function)
+    statements = {
+        node: range(statement.lineno, (statement.end_lineno or 0) + 1)
+        for statement in ast.walk(function)  # from the outside in
+        if isinstance(statement, ast.stmt)
+        for node in ast.walk(statement)
+    }
     for parent in list(ast.walk(function)):
         for field, value in ast.iter_fields(parent):
             for i, node in enumerate(value if isinstance(value, list) else [value]):
@@ -97,7 +104,10 @@ def _placed(source: str) -> Iterator[tuple[tuple[int, int], Mutation]]:
                     mutated = ast.unparse(function)
                     setattr(parent, field, value)
                     place = (node.lineno, node.col_offset)
-                    yield place, Mutation(rule, node.lineno, ast.unparse(node), ast.unparse(new), mutated)
+                    yield (
+                        place,
+                        Mutation(rule, node.lineno, ast.unparse(node), ast.unparse(new), mutated, statements[node]),
+                    )
 
 
 def mutations(source: str) -> Iterator[Mutation]:

@@ -24,6 +24,10 @@ _PLACES = ("expert", "sequence", "batch", "head", "token")
 _REPEATS = 3
 
 
+class _Replayed(FunctionTrial):
+    on_tensor_cores = True  # A dump's own output comes from a GPU, wherever it is replayed.
+
+
 class Diagnosis(NamedTuple):
     name: str
     sentence: str
@@ -66,9 +70,9 @@ def _bad_input(subject: Subject, trial: FunctionTrial) -> str | None:
 def _beyond(trial: FunctionTrial, peaks: Mapping[str, float]) -> tuple[str | None, str | None]:
     """Whether the truth leaves fp64, and whether it leaves the dtype: in a stage, or in a result."""
     limits = [(f"stage {stage}", peak, trial.case.dtype) for stage, peak in peaks.items()]
-    for name, budget in trial.oracle.budgets.items():
-        dtype = trial.output_dtype(name) if name in trial.oracle.shapes else trial.inputs[name[1:]].dtype
-        limits.append((name, float(budget.truth.abs().max()) if budget.truth.numel() else 0, dtype))
+    for name, truth in trial.oracle.truths.items():
+        if truth.numel() and name not in trial.oracle.exact:
+            limits.append((name, float(truth.abs().max()), trial.oracle.dtype_of(name)))
     for what, peak, _ in limits:
         if not math.isfinite(peak):
             return f"The maths is unstable, so no kernel can help: {what} is not finite even in fp64.", None
@@ -113,7 +117,7 @@ def _kernel_fault(trial: FunctionTrial, rows: list[Row]) -> str | None:
     except KernelFailure as failure:
         rows.append(trial.failure_row("stages", failure))
     where = headline([row for row in rows if row.status == "fail"])
-    parts = filter(None, (where, f"{first.tensor} is worst at {tile(first)}"))
+    parts = filter(None, (where, f"{first.tensor} is worst at {tile(first)}", first.explanation))
     return f"Only the kernel diverges, {how_often}: {'; '.join(parts)}."
 
 
@@ -124,7 +128,7 @@ def _partition_fault(trial: FunctionTrial, shards: list[Inputs], rows: list[Row]
     name = trial.op.outputs[0]
     try:
         total = torch.stack([trial.run(shard).results[name] for shard in shards]).double().sum(0)
-        verdict = trial.oracle.budgets[name].judge(total, dtype=trial.case.dtype)
+        verdict = trial.oracle.judge(name, total)
         rows.append(trial.row("partition", name, verdict.status, **verdict.figures))
     except KernelFailure as failure:
         rows.append(trial.failure_row("partition", failure))
@@ -136,14 +140,13 @@ def _partition_fault(trial: FunctionTrial, shards: list[Inputs], rows: list[Row]
 def _recorded(trial: FunctionTrial, recorded: Tensor) -> tuple[Row, str | None]:
     name = trial.op.outputs[0]
     budget = trial.oracle.budgets[name]
-    if recorded.squeeze().shape != budget.truth.squeeze().shape or not recorded.is_floating_point():
-        raise BadInput(
-            f"output: expected floats of shape {list(budget.truth.shape)}, got {recorded.dtype} {list(recorded.shape)}"
-        )
+    if recorded.squeeze().shape != budget.truth.squeeze().shape or recorded.is_floating_point() == (
+        name in trial.oracle.exact
+    ):
+        expected = f"{'integers' if name in trial.oracle.exact else 'floats'} of shape {list(budget.truth.shape)}"
+        raise BadInput(f"output: expected {expected}, got {recorded.dtype} {list(recorded.shape)}")
     got = recorded.to(trial.device).reshape(budget.truth.shape)
-    verdict = budget.judge(
-        got, dtype=max(got.dtype, trial.output_dtype(name), key=lambda dtype: torch.finfo(dtype).eps)
-    )
+    verdict = trial.oracle.judge(name, got)
     row = trial.row("recorded", "output", verdict.status, **verdict.figures, **by_group(trial, verdict, budget.tiling))
     if verdict.status != "fail" or verdict.tiles is None:
         return row, None
@@ -176,7 +179,8 @@ def _ill_conditioned(trial: FunctionTrial) -> str | None:
 
 
 def diagnose(subject: Subject, name: str, device: str, run_kernel: bool, evidence: bool, tp: int | None) -> Diagnosis:
-    trial = FunctionTrial(subject.op, subject.case(name), device, 0, share=not run_kernel)
+    trial = _Replayed(subject.op, subject.case(name), device, 0, share=not run_kernel)
+    trial.explains = evidence
     check_names(trial)
     rows, shards = subject.replay.partition(trial.inputs, tp) if tp and subject.replay.partition else ([], [])
     bad_input = _bad_input(subject, trial)

@@ -1,0 +1,107 @@
+"""A reference that is written in torch, which torchax turns into JAX."""
+
+import dataclasses
+import functools
+import inspect
+import warnings
+from collections.abc import Callable
+from typing import Any
+from unittest import mock
+
+import jax
+import torch
+from torch import Tensor
+
+from ..errors import describe, is_out_of_room, origin
+from ..op import Inputs
+from ..op.calling import by_name, call
+from ..op.drawn import Drawn
+from .bridge import to_torch
+from .reference import Arrays, Reference
+
+_IN_JAX = (
+    "A reference gets JAX arrays in fp64, so write it with jax.numpy: jnp.einsum for torch.einsum, "
+    "jax.nn.softmax(x) for x.softmax(-1), keepdims= for keepdim=, and jnp.where in place of an `if` on values"
+)
+_AGREEMENT = 0.02  # torch rounds where the reference casts, so only a gross difference shows
+
+
+@functools.cache
+def _torchax() -> Any:
+    """torchax 0.0.13 lists the overloads for named tensors as it loads. torch 2.13 has dropped them."""
+    find = torch._ops.OpOverloadPacket.__getattr__
+
+    def or_any_other(packet: Any, name: str) -> Any:
+        dropped = "name" in name.lower() and not name.startswith("_") and name not in packet.overloads()
+        return find(packet, packet.overloads()[0] if dropped else name)
+
+    with mock.patch.object(torch._ops.OpOverloadPacket, "__getattr__", or_any_other):
+        import torchax.interop
+
+        torchax.default_env()
+    return torchax
+
+
+@functools.cache
+def _in_jax(function: Callable[..., Any]) -> Callable[..., Any]:
+    torchax = _torchax()
+
+    @functools.wraps(function)
+    def translated(*args: Any, **kwargs: Any) -> Any:
+        with torchax.default_env(), torch.device("jax"):
+            return torchax.interop.jax_view(function)(*args, **kwargs)
+
+    return translated
+
+
+def _in_torch(drawn: Drawn, constants: Inputs, arrays: Arrays) -> dict[str, Tensor] | None:
+    """The reference's outputs on torch tensors in fp64, if it is a function of those."""
+    try:
+        with warnings.catch_warnings(action="ignore"), torch.device(drawn.device):
+            inputs = constants | {name: to_torch(x) for name, x in arrays.items()}
+            outputs = by_name(drawn.op, call(drawn.op.reference, drawn.op.reference, inputs))
+    except Exception:
+        return None
+    return outputs if all(isinstance(x, Tensor) for x in outputs.values()) else None
+
+
+def _shapes(reference: Reference, arrays: Arrays) -> Arrays:
+    return jax.eval_shape(lambda x: reference.results(reference.op.reference, (), x, {}), arrays)
+
+
+def _translated(
+    drawn: Drawn, constants: Inputs, arrays: Arrays, in_torch: dict[str, Tensor]
+) -> tuple[Reference, Arrays]:
+    reference = Reference.of(dataclasses.replace(drawn.op, reference=_in_jax(drawn.op.reference)), constants)
+    outputs = jax.jit(lambda x: reference.results(reference.op.reference, (), x, {}))(arrays)
+    for name, expected in in_torch.items():
+        got, expected = (x.double().nan_to_num(0, 0, 0) for x in (to_torch(outputs[name]), expected))
+        if in_torch[name].is_floating_point() and (got - expected).norm() > _AGREEMENT * expected.norm():
+            raise ValueError(f"its {name} is not what torch computes")
+    return reference, jax.eval_shape(lambda: outputs)
+
+
+def traceable(drawn: Drawn, constants: Inputs, arrays: Arrays) -> tuple[Reference, Arrays]:
+    """The reference as JAX can trace it, and the shapes and dtypes of its outputs.
+
+    A function such as `x.var(-1)` runs in both frameworks, and means two things. It is JAX unless annotated as torch.
+    """
+    annotations = [p.annotation for p in inspect.signature(drawn.op.reference).parameters.values()]
+    problem: Exception = TypeError("its arguments are annotated as torch tensors")
+    if not any(each in (Tensor, "Tensor", "torch.Tensor") for each in annotations):
+        try:
+            return (reference := Reference.of(drawn.op, constants)), _shapes(reference, arrays)
+        except Exception as error:
+            if is_out_of_room(error):
+                raise
+            problem = error
+    what = "JAX cannot trace the reference"
+    if in_torch := _in_torch(drawn, constants, arrays):
+        try:
+            return _translated(drawn, constants, arrays, in_torch)
+        except ImportError as error:
+            what, problem = "the reference is in torch, which needs torchax (`pip install torchax`), or else JAX", error
+        except Exception as error:
+            what, problem = "torchax cannot turn the reference into JAX", error
+    where = origin(problem)["location"]
+    raise drawn.refuse(f"{what} ({describe(problem).splitlines()[0]}{f', at {where}' if where else ''}). {_IN_JAX}.")

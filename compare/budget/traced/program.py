@@ -1,0 +1,87 @@
+"""A reference with its backward as one jaxpr, and the compiled runs of it."""
+
+from collections.abc import Callable, Mapping
+from typing import Any, NamedTuple
+
+import jax
+import torch
+from jax import Array
+
+from ..reference import Arrays
+from .facts import Facts
+from .interpreter import LEAD, MAIN, SAVED, Interpreter, Value
+from .rounding import Level, Rounding
+from .rules import Rule, equations, is_float, rule_of
+from .steps import wide
+
+
+class Dtypes(NamedTuple):
+    """Those that the kernel has, where the reference has fp64. They are pairs, so that this can be hashed."""
+
+    inputs: tuple[tuple[str, torch.dtype], ...]
+    results: tuple[tuple[str, torch.dtype], ...]  # A cotangent has its output's.
+
+
+class Program:
+    def __init__(self, function: Callable[..., Arrays], dtypes: Dtypes, *examples: Any) -> None:
+        """`function` takes the inputs and the cotangents by name, and perhaps a third argument, as do all the runs."""
+        self._jaxpr, self.shapes = jax.make_jaxpr(function, return_shape=True)(*examples)
+        self._inputs, self._results = dict(dtypes.inputs), dict(dtypes.results)
+        rules = [(rule_of(eqn), eqn.primitive.name) for eqn in equations(self._jaxpr)]
+        self.unmodelled = sorted({name for rule, name in rules if rule is Rule.UNKNOWN})
+        self.has_rankings = any(rule is Rule.RANKING for rule, _ in rules)
+        self.has_choices = self.has_rankings or any(rule is Rule.THRESHOLD for rule, _ in rules)
+        self.has_products = any(rule in (Rule.MATMUL, Rule.SOLVE, Rule.LOOP) for rule, _ in rules)
+        self.exact = jax.jit(lambda *args: self._run(Level(torch.float32), {MAIN: None}, args))
+        self.noisy = jax.jit(self._noisy, static_argnums=0)
+        self.tied = jax.jit(self._tied, static_argnums=(0, 1))
+        self.with_saved_outputs = jax.jit(self._with_saved_outputs, static_argnums=0)
+
+    def _noisy(self, level: Level, seed: Array, *args: Any) -> Arrays:
+        """With noise, and the truth's choices."""
+        main, saved = Rounding(level, seed), Rounding(level, ~seed)
+        return self._run(level, {MAIN: main, SAVED: saved} | ({LEAD: None} if self.has_choices else {}), args, saved)
+
+    def _tied(self, level: Level, rankings: bool, seed: Array, *args: Any) -> Arrays:
+        """With no noise, but with the choices that noise would make."""
+        return self._run(level, {MAIN: None, LEAD: Rounding(level, seed, seeks_ties=True)}, args, rankings=rankings)
+
+    def _with_saved_outputs(self, level: Level, seed: Array, *args: Any) -> Arrays:
+        """With no noise but that of a backward that reads saved outputs. The function brings the rest itself."""
+        return self._run(level, {MAIN: None, SAVED: None}, args, Rounding(level, seed))
+
+    def _run(
+        self,
+        level: Level,
+        noise: Mapping[str, Rounding | None],
+        args: tuple[Any, ...],
+        saved: Rounding | None = None,
+        rankings: bool = True,
+    ) -> Arrays:
+        def facts(dtype: torch.dtype, backward: bool) -> Facts:
+            if not dtype.is_floating_point:
+                return Facts()
+            dtype = level.working if dtype.itemsize == 1 else dtype  # Nobody does arithmetic in fp8.
+            dtype = torch.bfloat16 if dtype.itemsize == 1 else dtype
+            return Facts(dtype, dtype, backward)
+
+        def value(x: Array, dtype: torch.dtype, backward: bool = False) -> Value:
+            lanes = {MAIN: x}
+            if level.everything and is_float(x):
+                lanes = {lane: each.stored(wide(x), level.working) if each else x for lane, each in noise.items()}
+            return Value(interpreter.as_cotangent(lanes) if backward else lanes, facts(dtype, backward))
+
+        interpreter = Interpreter(noise, level.working, saved, rankings)
+        arrays, cotangents, *rest = args
+        inputs = [value(arrays[name], self._inputs[name]) for name in sorted(arrays)]
+        inputs += [value(cotangents[name], self._results[name], True) for name in sorted(cotangents)]
+        inputs += [Value({MAIN: x}) for x in jax.tree.leaves(rest)]
+        outputs = interpreter.run(self._jaxpr, inputs)
+        return {name: self._final(name, x, noise[MAIN]) for name, x in zip(sorted(self.shapes), outputs, strict=True)}
+
+    def _final(self, name: str, x: Value, noise: Rounding | None) -> Array:
+        """Eager code's noise includes the rounding of its results, also of those that it held in a wider dtype."""
+        y, dtype = wide(x(MAIN)), self._results[name]
+        if noise and noise.level.rounds_results and is_float(y) and dtype.is_floating_point and dtype.itemsize < 4:
+            return y if noise.level.held_in(x.facts.dtype) is dtype else noise.stored(y, dtype)
+        return y

@@ -1,0 +1,153 @@
+"""One primitive, in fp64, with the noise of its rule. Control flow and choices are the interpreter's."""
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import jax.numpy as jnp
+from jax import Array, lax
+
+from ..noise import SINGLE
+from .facts import Facts, as_torch
+from .rounding import Rounding
+from .rules import Rule, is_float, rule_of, terms_of
+
+# These take one array and pick from it, so a weight that came in its own dtype can stay in it until it is used.
+_PICKS = ("dynamic_slice", "gather", "reshape", "slice", "squeeze", "transpose")
+_SCATTERS = ("scatter-add", "scatter-sub", "scatter-mul", "scatter-max", "scatter-min")
+# Adding the same term again and again rounds the same way each time. torch's CPU sum of 50,257 equal terms, in the
+# backward of a smoothed cross entropy, errs far more than a random walk. So this many equal terms add a half-ulp.
+_STEPS_TO_A_BIAS = 32
+_DTYPE_PARAMS = ("dtype", "new_dtype", "out_dtype", "preferred_element_type")
+
+
+class Site(NamedTuple):
+    """An equation in its context."""
+
+    eqn: Any
+    operands: Sequence[Facts]
+    result: Facts
+    in_recurrence: bool  # inside a loop that carries floats
+    is_summed: bool  # Its result feeds a reduce_sum.
+
+
+def _widest(dtype: Any) -> Any:
+    return jnp.dtype("complex128" if jnp.issubdtype(dtype, jnp.complexfloating) else "float64")
+
+
+def wide(x: Any) -> Any:
+    return jnp.asarray(x, _widest(x.dtype)) if is_float(x) else x
+
+
+def bind(eqn: Any, *operands: Any, **changed: Any) -> list[Array]:
+    params = eqn.primitive.get_bind_params(eqn.params | changed)
+    out = eqn.primitive.bind(*operands, **params)
+    return out if eqn.primitive.multiple_results else [out]
+
+
+def as_declared(eqn: Any, *operands: Any) -> list[Array]:
+    """In the dtypes that the reference gave it."""
+    pairs = zip(operands, eqn.invars, strict=True)
+    return bind(eqn, *(jnp.asarray(x, v.aval.dtype) if is_float(v.aval) else x for x, v in pairs))
+
+
+def exactly(eqn: Any, *operands: Any) -> list[Array]:
+    """In fp64, whatever narrower floats the reference asks for."""
+    name, p = eqn.primitive.name, eqn.params
+    if name in _PICKS:
+        return bind(eqn, *operands)
+    if name == "bitcast_convert_type" or rule_of(eqn) is Rule.UNKNOWN:
+        return as_declared(eqn, *operands)
+    if name == "reduce_precision":
+        return [wide(operands[0])]
+    if name in _SCATTERS and is_float(eqn.outvars[0].aval):  # Its parameters hold a jaxpr of the narrower dtype.
+        hints = {key: p[key] for key in ("indices_are_sorted", "unique_indices", "mode")}
+        return [getattr(lax, name.replace("-", "_"))(*map(wide, operands), p["dimension_numbers"], **hints)]
+    floats = [key for key in _DTYPE_PARAMS if p.get(key) is not None and jnp.issubdtype(p[key], jnp.inexact)]
+    return bind(eqn, *map(wide, operands), **{key: _widest(p[key]) for key in floats})
+
+
+def _on_floats(change: Any, values: Sequence[Any]) -> list[Any]:
+    return [change(wide(x)) if is_float(x) else x for x in values]
+
+
+def _operands_of_a_product(site: Site, noise: Rounding, operands: Sequence[Any], chunked: bool) -> list[Any]:
+    """A recurrence is computed in chunks, which scale even an exact operand before they round it."""
+    level = noise.level
+    return [
+        noise.operand(wide(x), chunked)
+        if is_float(x) and (chunked or level.held_in(facts.dtype) is not level.working)
+        else x
+        for x, facts in zip(operands, site.operands, strict=True)
+    ]
+
+
+def _is_chunked_product(site: Site) -> bool:
+    """An outer product that a recurrence adds up, or a product that it sums, is a matmul in its chunked form."""
+    eqn = site.eqn
+    if not site.in_recurrence or eqn.primitive.name not in ("mul", "dot_general"):
+        return False
+    outer = all(v.aval.size < eqn.outvars[0].aval.size for v in eqn.invars)
+    return (outer or site.is_summed) and all(x.dtype is not None for x in site.operands)
+
+
+def _share_of_repeats(eqn: Any, terms: Array) -> Array:
+    """For each sum, how many of its terms equal the one before them. Zeros do not count."""
+    axes = eqn.params["axes"]
+    longest = max(axes, key=lambda axis: terms.shape[axis])
+    return ((terms == jnp.roll(terms, 1, longest)) & (terms != 0)).mean(axes, dtype=jnp.float64)
+
+
+def _summed(site: Site, noise: Rounding, operands: Sequence[Any], matmul: bool) -> list[Array]:
+    """Partial sums are as large as the result or as the terms' norm, so the noise goes on both."""
+    eqn, name, terms = site.eqn, site.eqn.primitive.name, terms_of(site.eqn)
+    if name in ("scatter-add", "scatter-sub"):  # How many land in one place is only known as it runs.
+        counts = exactly(eqn, jnp.zeros_like(operands[0]), operands[1], jnp.ones_like(operands[2]))[0]
+        terms = jnp.abs(counts).max(initial=0)  # type: ignore[assignment]
+    bound = of_terms = noise.sum_bound(terms, matmul)
+    if name == "reduce_sum" and terms > _STEPS_TO_A_BIAS:
+        bound += _share_of_repeats(eqn, operands[0]) * terms / _STEPS_TO_A_BIAS * SINGLE
+    if name in ("cumprod", "reduce_prod"):  # There, the terms' relative errors add up by themselves.
+        of_terms = SINGLE
+    rounded_anyway = matmul and site.in_recurrence and noise.level.working.itemsize < 4 and not noise.level.narrow_sums
+    if not rounded_anyway:
+        operands = _on_floats(lambda x: noise.relative(x, of_terms / (2**0.5 if matmul else 1), True), operands)
+    return _on_floats(lambda y: noise.result(y, site.result.dtype, bound), exactly(eqn, *operands))
+
+
+def _cast(site: Site, noise: Rounding, x: Any) -> Array:
+    """A cast to 16 bits says that a kernel rounds there. The truth does not."""
+    eqn, (y,) = site.eqn, exactly(site.eqn, x)
+    if eqn.primitive.name == "reduce_precision":
+        return noise.relative(y, 2.0 ** -(eqn.params["mantissa_bits"] + 1))
+    to = as_torch(eqn.outvars[0].aval.dtype)
+    narrow = to if to.itemsize == 2 else noise.level.held_in(site.result.dtype)
+    return noise.stored(y, narrow) if narrow and narrow is not noise.level.held_in(site.operands[0].dtype) else y
+
+
+def noisily(site: Site, noise: Rounding, operands: Sequence[Any]) -> list[Array]:
+    eqn, rule = site.eqn, rule_of(site.eqn)
+    if rule in (Rule.MOVE, Rule.KINK):
+        return exactly(eqn, *operands)
+    if rule is Rule.CAST:
+        return [_cast(site, noise, *operands)]
+
+    if rule is Rule.ARITHMETIC and _is_chunked_product(site):
+        operands = _operands_of_a_product(site, noise, operands, chunked=True)
+    elif rule is Rule.ARITHMETIC and (narrow := noise.level.held_in(site.result.dtype)):
+        # Eager code casts a table of constants, such as RoPE's cosines, to the dtype of what it meets.
+        is_table = [
+            x.dtype is None and is_float(v.aval) and v.aval.size > 1
+            for x, v in zip(site.operands, eqn.invars, strict=True)
+        ]
+        operands = [noise.stored(wide(x), narrow) if table else x for x, table in zip(operands, is_table, strict=True)]
+    elif rule is Rule.FUNCTION:
+        operands = _on_floats(lambda x: noise.relative(x, SINGLE), operands[:1]) + list(operands[1:])
+    elif rule in (Rule.MATMUL, Rule.SOLVE):
+        operands = _operands_of_a_product(site, noise, operands, site.in_recurrence or rule is Rule.SOLVE)
+
+    if rule in (Rule.MATMUL, Rule.SUM, Rule.SOLVE):
+        return _summed(site, noise, operands, matmul=rule is not Rule.SUM)
+    out = exactly(eqn, *operands)
+    if rule is Rule.RUNNING_SUM:
+        out = [noise.running(out[0], lambda errors: exactly(eqn, errors)[0])]
+    return _on_floats(lambda y: noise.result(y, site.result.dtype), out)

@@ -1,0 +1,127 @@
+"""What compiles for a GPU, but fails in Triton's interpreter: autotuning, libdevice, and methods on plain numbers."""
+
+import ast
+import contextlib
+import math
+import traceback
+from collections.abc import Iterator
+from typing import Any
+from unittest import mock
+
+import torch
+import triton
+import triton.language as tl
+from triton.language.extra import libdevice as declared
+from triton.runtime import autotuner
+from triton.runtime import interpreter as stock
+
+from ...errors import causes
+from . import libdevice
+from .proof import Patch, proven, wrapping
+
+_REWRITTEN: dict[Any, Any] = {}  # Triton's own cache may hold functions that were rewritten without these idioms.
+# What torch and Triton say when code asks for a GPU that is not there, or is not in use.
+_NO_GPU = (
+    "not compiled with CUDA", "Found no NVIDIA driver", "No CUDA GPUs", "0 active drivers", "need CUDA tensors",
+    "cannot be accessed from Triton", "Only interpret mode is supported on CPU",
+)  # fmt: skip
+
+
+class CannotInterpret(NotImplementedError):
+    pass
+
+
+def needs_a_gpu(error: BaseException) -> bool:
+    """Whether an exception on the CPU says only that this code cannot run there."""
+    *_, cause = causes(error)
+    frames = [frame.f_globals.get("__name__") for frame, _ in traceback.walk_tb(cause.__traceback__)]
+    in_interpreter = frames[-1:] == [stock.__name__]
+    return (
+        isinstance(cause, CannotInterpret)
+        or (
+            isinstance(cause, AttributeError)
+            and isinstance(cause.obj, stock.InterpreterBuilder | stock.InterpretedFunction)
+        )
+        or (in_interpreter and any(words in str(cause).lower() for words in ("not supported", "unsupported")))
+        or any(words in str(cause) for words in _NO_GPU)
+    )
+
+
+def _callee(function: Any) -> Any:
+    module = getattr(function, "__module__", None)
+    if not (isinstance(module, str) and module.startswith("triton.language.extra")):
+        return function
+    if found := libdevice.stand_in(function.__name__):
+        return found
+    raise CannotInterpret(f"{module}.{function.__name__} has no stand-in for the interpreter")
+
+
+def _of_semantic(name: str, *args: ast.expr) -> ast.Call:
+    """Triton puts `interpreter_semantic` among the globals of each function that it rewrites."""
+    return ast.Call(ast.Attribute(ast.Name("interpreter_semantic", ast.Load()), name, ast.Load()), list(args), [])
+
+
+class _Idioms(ast.NodeTransformer):
+    def visit_Attribute(self, node: ast.Attribute) -> ast.AST:
+        """A float argument and a loop's index are tensors on a GPU, and Python's numbers here."""
+        self.generic_visit(node)
+        if node.attr in ("to", "cast", "dtype"):
+            node.value = ast.copy_location(_of_semantic("to_tensor", node.value, ast.Constant(False)), node.value)
+        return node
+
+    def visit_Call(self, node: ast.Call) -> ast.AST:
+        """A libdevice function may have been imported under any name."""
+        self.generic_visit(node)
+        node.func = ast.copy_location(_of_semantic("kerntwin_callee", node.func), node.func)
+        return node
+
+
+def _transform(original: Any, self: Any, source: str) -> ast.AST:
+    tree = original(self, source)
+    function = tree.body[0]
+    function.body = [_Idioms().visit(statement) for statement in function.body]
+    return ast.fix_missing_locations(tree)
+
+
+def _bench(original: Any, self: Any, *args: Any, config: Any, **meta: Any) -> list[float]:
+    """There is nothing to time, so the first config wins. It still runs, since tuning can repeat an update in place."""
+    if self._do_bench is not None:
+        return original(self, *args, config=config, **meta)
+    if config is not self.prune_configs(meta)[0]:
+        return [math.inf] * 3
+    with mock.patch.dict(vars(self), do_bench=lambda launch, quantiles: (launch(), [0.0] * 3)[1]):
+        return original(self, *args, config=config, **meta)
+
+
+def _probe(x: tl.tensor, small: tl.tensor, scale: tl.tensor, STEPS: tl.constexpr) -> None:
+    for i in tl.range(STEPS):
+        value = declared.rsqrt(tl.load(x + i.to(tl.int64))) * scale.to(tl.float32)
+        tl.store(small + i, value.to(tl.float8e4nv))
+
+
+def _holds(patch: Patch) -> bool:
+    x = torch.tensor([4.0, 1e-8], dtype=torch.float32, device="cpu")
+    small, configs = torch.zeros_like(x, dtype=torch.float8_e4m3fn), [triton.Config({"STEPS": n}) for n in (2, 1)]
+    with patch():
+        triton.autotune(configs, key=[], cache_results=True)(stock.InterpretedFunction(_probe))[(1,)](x, small, 3.95)
+    return small.float().tolist() == [2, 448]
+
+
+@proven("run autotuners, libdevice and fp8 casts in the interpreter", _holds)
+def gpu_idioms() -> Iterator[None]:
+    def skip_the_disk(original: Any, self: Any, key: Any, configs: Any, tune: Any) -> None:
+        tune()
+
+    with contextlib.ExitStack() as stack:
+        stack.enter_context(mock.patch.object(stock.InterpretedFunction, "rewritten_fn", _REWRITTEN))
+        stack.enter_context(mock.patch.object(stock.interpreter_semantic, "kerntwin_callee", _callee, create=True))
+        stack.enter_context(
+            wrapping(
+                (stock.FunctionRewriter, "_transform_ast", _transform),
+                (stock.InterpreterBuilder, "create_fp_to_fp", libdevice.cast_fp8),
+                (stock.InterpreterBuilder, "create_dot", libdevice.dot_fp8),
+                (autotuner.Autotuner, "_bench", _bench),
+                (autotuner.Autotuner, "check_disk_cache", skip_the_disk),
+            )
+        )
+        yield

@@ -1,0 +1,11 @@
+"""Ops that many people write kernels for, declared so that they need not. torch's own kernel stands in for ours."""
+
+from .attention import ATTENTION
+from .cross_entropy import CROSS_ENTROPY
+from .gated_delta_rule import GATED_DELTA_RULE
+from .matmul import MATMUL
+from .norms import LAYER_NORM, RMS_NORM
+from .rope import ROPE
+from .swiglu import SWIGLU
+
+READY = {op.name: op for op in (ATTENTION, RMS_NORM, LAYER_NORM, SWIGLU, CROSS_ENTROPY, ROPE, MATMUL, GATED_DELTA_RULE)}

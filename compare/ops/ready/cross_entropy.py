@@ -1,0 +1,57 @@
+"""`cross_entropy`, with the signature of torch's."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch.nn.functional as F
+from torch import Tensor
+
+from jax_ref import ready as reference
+
+from ...op import Draw, Inputs
+from ..naming import BF16, FP16, FP32
+from .declaring import Kernel, in_each_dtype, in_fp32, ready
+
+
+def _inputs(rows: int, classes: int, mean: float = 0, std: float = 1, **options: Any) -> Callable[[Draw], Inputs]:
+    def draw_inputs(draw: Draw) -> Inputs:
+        logits, target = draw.normal(rows, classes, mean=mean, std=std), draw.integers(rows, high=classes)
+        target[0], target[1], target[2] = 0, classes - 1, logits[2].argmax()
+        target[3::4] = options.get("ignore_index", -100)
+        return {"input": logits, "target": target} | options
+
+    return draw_inputs
+
+
+def _in_either_dtype(kernel: Kernel) -> Kernel:
+    """torch gives the loss in the logits' dtype, and many kernels in fp32."""
+
+    def narrowed(logits: Tensor, target: Tensor, **options: Any) -> Any:
+        loss = kernel(logits, target, **options)
+        return loss.to(logits.dtype) if isinstance(loss, Tensor) and loss.dtype is FP32 else loss
+
+    return narrowed
+
+
+CROSS_ENTROPY = ready(
+    "cross_entropy",
+    F.cross_entropy,
+    _in_either_dtype,
+    summary="cross_entropy(input, target, ignore_index, reduction, label_smoothing), as torch's",
+    reference=reference.cross_entropy,
+    plain=in_fp32(F.cross_entropy),
+    outputs=("loss",),
+    axes={"input": ("token", "class"), "target": ("token",)},
+    tile={"token": 1},
+    differentiable=("input",),
+    mutates=("input",),  # Liger writes the gradient over the logits.
+    cases=(
+        *in_each_dtype("mean", _inputs(13, 1003), BF16, FP32, every_check=True),
+        *in_each_dtype("each-token", _inputs(13, 1003, std=3, reduction="none", ignore_index=7), FP32),
+        *in_each_dtype("smoothed", _inputs(13, 1003, std=3, mean=2, label_smoothing=0.1), FP32),
+        *in_each_dtype("sharp-sum", _inputs(13, 1003, std=40, reduction="sum"), FP16),  # exp overflows unless shifted
+        *in_each_dtype("far-below-zero", _inputs(13, 1003, mean=-100), BF16),  # and here it underflows
+        *in_each_dtype("vocabulary", _inputs(5, 50257, std=3, reduction="sum", label_smoothing=0.05), FP32),
+        *in_each_dtype("many-tokens", _inputs(4096, 1003, std=3), gpu_gib=2),
+    ),
+)

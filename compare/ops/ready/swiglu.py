@@ -1,0 +1,33 @@
+"""`swiglu`: silu(gate) * up."""
+
+from collections.abc import Callable
+
+import torch.nn.functional as F
+
+from jax_ref import ready as reference
+
+from ...op import Draw, Inputs
+from ..naming import BF16, FP16, FP32
+from .declaring import in_each_dtype, in_fp32, ready
+
+
+def _inputs(rows: int, width: int, mean: float = 0, std: float = 1) -> Callable[[Draw], Inputs]:
+    return lambda draw: {"gate": draw.normal(rows, width, mean=mean, std=std), "up": draw.normal(rows, width)}
+
+
+SWIGLU = ready(
+    "swiglu",
+    lambda gate, up: F.silu(gate) * up,
+    summary="swiglu(gate, up)",
+    reference=reference.swiglu,
+    plain=in_fp32(lambda gate, up: gate * gate.sigmoid() * up),
+    axes=dict.fromkeys(("gate", "up", "y"), ("token", "channel")),
+    differentiable=("gate", "up"),
+    mutates=("gate", "up"),  # Liger writes their gradients over them.
+    cases=(
+        *in_each_dtype("odd-width", _inputs(21, 300), BF16, FP32, every_check=True),
+        *in_each_dtype("saturated", _inputs(21, 300, std=60), FP16),  # exp overflows on either side
+        *in_each_dtype("negative", _inputs(21, 300, mean=-6), FP32),
+        *in_each_dtype("wide", _inputs(5, 28672)),
+    ),
+)

@@ -1,0 +1,99 @@
+"""The references of the ready ops. They mark nothing, as a user's would not, and expect fp64 arrays with x64 on."""
+
+from collections.abc import Sequence
+from itertools import pairwise
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+
+
+def attention(
+    query: Array,
+    key: Array,
+    value: Array,
+    is_causal: bool = False,
+    scale: float | None = None,
+    enable_gqa: bool = False,
+    window_size: tuple[int, int] | None = None,
+) -> Array:
+    """[B, H, T, D]. With a window, token t sees the keys from t - window_size[0] to t + window_size[1]."""
+    if enable_gqa:
+        key, value = (jnp.repeat(x, query.shape[1] // x.shape[1], axis=1) for x in (key, value))
+    scores = query @ key.mT * (query.shape[-1] ** -0.5 if scale is None else scale)
+    ahead = jnp.arange(key.shape[2]) - jnp.arange(query.shape[2])[:, None]
+    if is_causal:
+        scores = jnp.where(ahead <= 0, scores, -jnp.inf)
+    if window_size:
+        scores = jnp.where((-window_size[0] <= ahead) & (ahead <= window_size[1]), scores, -jnp.inf)
+    return jax.nn.softmax(scores) @ value
+
+
+def rms_norm(x: Array, weight: Array, eps: float) -> Array:
+    return x * jax.lax.rsqrt((x * x).mean(-1, keepdims=True) + eps) * weight
+
+
+def layer_norm(x: Array, weight: Array, bias: Array, eps: float) -> Array:
+    return rms_norm(x - x.mean(-1, keepdims=True), weight, eps) + bias
+
+
+def swiglu(gate: Array, up: Array) -> Array:
+    return gate * jax.nn.sigmoid(gate) * up
+
+
+def cross_entropy(
+    input: Array, target: Array, ignore_index: int = -100, reduction: str = "mean", label_smoothing: float = 0.0
+) -> Array:
+    log_p, counted = jax.nn.log_softmax(input), target != ignore_index
+    losses = -jnp.take_along_axis(log_p, jnp.where(counted, target, 0)[:, None], 1)[:, 0]
+    if label_smoothing:
+        losses = (1 - label_smoothing) * losses - label_smoothing * log_p.mean(-1)
+    losses = jnp.where(counted, losses, 0)
+    return {"none": losses, "sum": losses.sum(), "mean": losses.sum() / counted.sum()}[reduction]
+
+
+def rope(q: Array, k: Array, cos: Array, sin: Array) -> tuple[Array, Array]:
+    """q and k are [B, H, T, D]. Channel d turns with channel d + D/2; cos and sin [B, T, D] hold each angle twice."""
+
+    def turned(x: Array) -> Array:
+        first, second = jnp.split(x, 2, axis=-1)
+        return x * cos[:, None] + jnp.concatenate([-second, first], -1) * sin[:, None]
+
+    return turned(q), turned(k)
+
+
+def matmul(a: Array, b: Array) -> Array:
+    return a @ b
+
+
+def gated_delta_rule(
+    q: Array,
+    k: Array,
+    v: Array,
+    g: Array,
+    beta: Array,
+    scale: float | None = None,
+    initial_state: Array | None = None,
+    output_final_state: bool = False,
+    use_qk_l2norm_in_kernel: bool = False,
+    cu_seqlens: Sequence[int] | None = None,
+) -> tuple[Array, Array | None]:
+    """KDA with one log decay for each head: g and beta are [B, T, H], and the state is [N, H, K, V]."""
+
+    def token(S: Array, x: Sequence[Array]) -> tuple[Array, Array]:
+        q, k, v, g, beta = x
+        S = jnp.exp(g)[..., None, None] * S
+        S += k[..., None] * (beta[..., None] * (v - jnp.einsum("bhk,bhkv->bhv", k, S)))[..., None, :]
+        return S, jnp.einsum("bhk,bhkv->bhv", q, S)
+
+    if use_qk_l2norm_in_kernel:
+        q, k = (x * jax.lax.rsqrt((x * x).sum(-1, keepdims=True) + 1e-6) for x in (q, k))
+    (B, _, H, K), bounds = q.shape, cu_seqlens or (0, q.shape[1])
+    tokens = [x.swapaxes(0, 1) for x in (q * (K**-0.5 if scale is None else scale), k, v, g, beta)]
+    states = jnp.zeros((B * (len(bounds) - 1), H, K, v.shape[3])) if initial_state is None else initial_state
+    runs = [
+        jax.lax.scan(jax.checkpoint(token), S, [x[start:end] for x in tokens])
+        for S, (start, end) in zip(jnp.split(states, len(bounds) - 1), pairwise(bounds), strict=True)
+    ]
+    final, o = (jnp.concatenate(parts) for parts in zip(*runs, strict=True))
+    return o.swapaxes(0, 1), final if output_final_state else None
