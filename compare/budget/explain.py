@@ -51,7 +51,7 @@ class Explainer:
         failed, factor = oracle.models[-1], float(_dot(got, truth) / _dot(truth, truth))
         if got.numel() >= _FEWEST_FOR_A_FACTOR and abs(factor) > 0.01:
             if oracle.judge_at(failed, name, got.double() / factor).status == "pass":
-                return f"the maths differs: the result is about {factor:.6g} times the truth"
+                return f"the maths differs: the result is about {1 + float(f'{factor - 1:.2g}'):.9g} times the truth"
         with oracle.tracing():
             has_products = Traced(oracle.problem, failed.level).program.has_products
         for level, what in _coarser(failed.level, has_products):

@@ -60,7 +60,7 @@ def _widening_table(draws: int) -> np.ndarray:
 
 def _widening(variance: Tensor, squared: Tensor, energies: Tensor) -> Tensor:
     """The factor for chance. Numbers count as few if a few hold the variance, or if they move together over draws."""
-    together = 2 * energies.mean(0) ** 2 / energies.var(0)
+    together = 2 * variance**2 / energies.var(0)
     freedom = torch.minimum((variance**2 / squared).nan_to_num(math.inf), together.nan_to_num(math.inf))
     table = torch.from_numpy(_widening_table(len(energies))).to(variance.device)
     return table[(4 * freedom.clamp(1, 2**20).log2()).long()]
