@@ -44,13 +44,13 @@ def default_jobs(device: str) -> int:
 
 
 def path_to_this_package() -> list[str]:
-    """The import path, less any folder of the user's whose own `compare` a new process would find before ours."""
+    """The import path, with any folder of the user's that has a `compare` of its own moved to the end."""
     ours = Path(__file__).resolve().parents[1]
 
     def shadows(folder: Path) -> bool:
-        return folder != ours.parent and any((folder / ours.name).with_suffix(x).exists() for x in ("", ".py"))
+        return folder != ours.parent and any((folder / f"{ours.name}{x}").exists() for x in (".py", "/__init__.py"))
 
-    return [folder for folder in sys.path if not shadows(Path(folder).resolve())]
+    return sorted(sys.path, key=lambda folder: shadows(Path(folder).resolve()))
 
 
 class _Worker:
