@@ -51,8 +51,13 @@ class FirstConfigs(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx, *cotangents):
-        with autotuners_take(0, []):
-            return None, *torch.autograd.grad(ctx.outputs, ctx.leaves, cotangents)
+        try:
+            with autotuners_take(0, []):
+                return None, *torch.autograd.grad(ctx.outputs, ctx.leaves, cotangents)
+        except RuntimeError as error:
+            if "Please upgrade Triton" in str(error):
+                raise NotImplementedError("fla-core has no backward on this Triton and this card") from error
+            raise
 
 
 def fla_chunked(q, k, v, g, beta, initial_state=None, **options):
@@ -69,6 +74,13 @@ EFFICIENT = attention_by(SDPBackend.EFFICIENT_ATTENTION)
 CUDNN = attention_by(SDPBackend.CUDNN_ATTENTION)
 FLA = under_test("gated_delta_rule", "fla-core", fla_chunked)
 FLA = dataclasses.replace(FLA, cases=[dataclasses.replace(case, checks=()) for case in FLA.cases])
+# Tensor cores truncate as they accumulate, which shows only in an fp32 result.
+FP32_RESULT = dataclasses.replace(
+    under_test("matmul", "torch with an fp32 result", lambda a, b: torch.mm(a, b, out_dtype=torch.float32)),
+    cases=[case for case in READY["matmul"].cases if case.dtype.itemsize == 2],
+    output_dtypes={"y": torch.float32},
+    differentiable=(),
+)
 for name in ("rms_norm", "layer_norm", "swiglu", "cross_entropy", "rope", "matmul"):
     globals()[f"TORCH_{name.upper()}"] = under_test(name, "torch")
     if name != "matmul":

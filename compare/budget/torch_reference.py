@@ -3,6 +3,7 @@
 import dataclasses
 import functools
 import inspect
+import sys
 import warnings
 from collections.abc import Callable
 from typing import Any
@@ -28,17 +29,26 @@ _AGREEMENT = 0.02  # torch rounds where the reference casts, so only a gross dif
 
 @functools.cache
 def _torchax() -> Any:
-    """torchax 0.0.13 lists the overloads for named tensors as it loads. torch 2.13 has dropped them."""
+    """torchax 0.0.13, loaded with two corrections.
+
+    It registers a device with torch, after which no backward runs on a GPU in that process. Here that device stays
+    nameless. And it lists the overloads for named tensors, which torch 2.13 has dropped.
+    """
     find = torch._ops.OpOverloadPacket.__getattr__
 
     def or_any_other(packet: Any, name: str) -> Any:
         dropped = "name" in name.lower() and not name.startswith("_") and name not in packet.overloads()
         return find(packet, packet.overloads()[0] if dropped else name)
 
-    with mock.patch.object(torch._ops.OpOverloadPacket, "__getattr__", or_any_other):
+    with (
+        mock.patch.object(torch._ops.OpOverloadPacket, "__getattr__", or_any_other),
+        mock.patch.object(torch.utils, "rename_privateuse1_backend"),
+        mock.patch.object(torch, "_register_device_module"),
+    ):
         import torchax.interop
 
         torchax.default_env()
+    sys.modules.setdefault("torch.privateuseone", torchax.device_module)
     return torchax
 
 
@@ -48,7 +58,8 @@ def _in_jax(function: Callable[..., Any]) -> Callable[..., Any]:
 
     @functools.wraps(function)
     def translated(*args: Any, **kwargs: Any) -> Any:
-        with torchax.default_env(), torch.device("jax"):
+        device = torch.device("privateuseone", 0)
+        with mock.patch.object(torchax.tensor.Tensor, "device", device), torchax.default_env(), device:
             return torchax.interop.jax_view(function)(*args, **kwargs)
 
     return translated

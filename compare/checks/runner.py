@@ -1,17 +1,18 @@
 """Running the checks on one case, in this process."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from typing import Any
 
 import torch
 
 from ..errors import BadInput, CannotJudge
-from ..harness.device import require_dtype
+from ..harness.device import is_usable, require_dtype
 from ..harness.failure import KernelFailure
 from ..op import Case, Op
 from ..row import Kind, Row, trouble_row
 from .function.exam import FunctionExam
 from .optimizer.exam import OptimizerExam
-from .trial import Exam
+from .trial import Exam, Trial
 
 
 def exam_for(op: Op, case: Case, device: str, seed: int) -> Exam:
@@ -24,6 +25,13 @@ def unavailable(case: Case, device: str) -> str | None:
     return require_dtype(device, case.dtype) or ("it needs a GPU" if case.gpu_gib and device == "cpu" else None)
 
 
+def _rows(trial: Trial, name: str, check: Callable[[Any], Iterator[Row]]) -> Iterator[Row]:
+    try:
+        yield from torch.enable_grad()(check)(trial)
+    except KernelFailure as failure:
+        yield trial.failure_row(name, failure)
+
+
 def examine(exam: Exam) -> Iterator[Row]:
     """Every row of one case. Only a wrong declaration, or a machine that cannot judge at all, raises."""
     trial, name = exam.trial, "inputs"
@@ -32,13 +40,11 @@ def examine(exam: Exam) -> Iterator[Row]:
         return
     try:
         for name, check in exam.checks():
-            try:
-                with torch.enable_grad():
-                    rows = list(check(trial))
-            except KernelFailure as failure:
-                rows = [trial.failure_row(name, failure)]
-            trial.failed |= any(row.status == "fail" for row in rows)
-            yield from rows
+            for row in _rows(trial, name, check):
+                trial.failed |= row.status == "fail"
+                yield row
+                if row.kind is Kind.RAISED and not is_usable(trial.device):
+                    return
     except (BadInput, CannotJudge):
         raise
     except Exception as error:

@@ -11,6 +11,7 @@ from ..op.calling import by_name, call
 from ..op.drawn import Drawn
 from ..row import Kind
 from .conditions import calling_kernel
+from .device import is_usable
 from .failure import KernelFailure, no_backward
 from .poison import Guarded
 
@@ -101,6 +102,8 @@ class TorchCaller:
                 results |= _gradients(outputs, leaves, cotangents)
         except KernelFailure as error:
             failure = error
+            if not is_usable(drawn.device):  # The results cannot be read any more.
+                raise
         # Copies, since a kernel may hand out a buffer that its next call writes again.
         results = {n: drawn.windowed(n, x) if drawn.case.window else x.clone() for n, x in results.items()}
         damage = {label: found for label, x in guarded.items() if (found := x.damage(label in may_change))}

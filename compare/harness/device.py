@@ -43,6 +43,16 @@ def require_backends(device: str) -> None:
             raise CannotJudge("torch has a GPU but JAX has none. Install jax[cuda13], or use --device cpu.") from error
 
 
+def is_usable(device: str) -> bool:
+    """After an illegal access, every later CUDA call of the process fails."""
+    try:
+        if device == "cuda":
+            torch.cuda.synchronize()
+    except RuntimeError:
+        return False
+    return True
+
+
 def require_dtype(device: str, dtype: torch.dtype) -> str | None:
     """Correct the interpreter, for anyone's kernel. Returns the reason if it cannot be trusted with this dtype."""
     from torch_impl import interpreter

@@ -31,17 +31,12 @@ def _end_with_parent() -> None:
         os.killpg(0, signal.SIGKILL)
 
 
-def _still_usable(device: str) -> bool:
+def _free_memory(device: str) -> None:
     import torch
 
-    try:
-        if device == "cuda":
-            gc.collect()
-            torch.cuda.synchronize()  # After an illegal access, every later CUDA call fails.
-            torch.cuda.empty_cache()
-    except RuntimeError:
-        return False
-    return True
+    if device == "cuda":
+        gc.collect()
+        torch.cuda.empty_cache()
 
 
 def serve(connection: Connection, device: str, environment: dict[str, str]) -> None:
@@ -49,7 +44,7 @@ def serve(connection: Connection, device: str, environment: dict[str, str]) -> N
     threading.Thread(target=_end_with_parent, daemon=True).start()
     os.environ.update(environment)
     from ..harness import conditions
-    from ..harness.device import require_backends
+    from ..harness.device import is_usable, require_backends
 
     conditions.observers.append(lambda inside: connection.send(Says.IN_KERNEL if inside else Says.IN_JUDGE))
     while True:
@@ -64,4 +59,6 @@ def serve(connection: Connection, device: str, environment: dict[str, str]) -> N
             connection.send(error)
         except Exception as error:
             connection.send(trouble_row(task.op, task.case, "process", error))
-        connection.send(Says.DONE if _still_usable(device) else Says.SPOILED)
+        if usable := is_usable(device):
+            _free_memory(device)
+        connection.send(Says.DONE if usable else Says.SPOILED)

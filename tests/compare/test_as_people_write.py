@@ -165,7 +165,7 @@ def test_a_jax_kernel_takes_options_and_integers_and_gives_several_results():
 
 
 def test_a_reference_in_torch(tmp_path):
-    """In a process of its own, as torchax registers a device with torch."""
+    """In a process of its own, so that it is seen what loading torchax does to torch."""
     if not importlib.util.find_spec("torchax"):
         pytest.skip("needs torchax")
     (tmp_path / "theirs.py").write_text("""
@@ -186,9 +186,10 @@ run(attention, attention)
 run(lambda q, k: attention(q * 1.1, k), attention)
 run(spread, spread)
 run(lambda q, k: (q * k).var(-1, correction=0), spread)
+print(getattr(torch.accelerator.current_accelerator(), "type", "cuda"))
 """)
     result = python("theirs.py", cwd=tmp_path)
-    assert result.stdout.split() == ["0", "1", "0", "1"], result.stderr[-3000:]
+    assert result.stdout.split() == ["0", "1", "0", "1", "cuda"], result.stderr[-3000:]
 
 
 def test_without_torchax_the_error_says_what_to_do(monkeypatch):

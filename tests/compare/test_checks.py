@@ -2,7 +2,6 @@
 
 import itertools
 
-import jax.numpy as jnp
 import pytest
 import torch
 import triton
@@ -85,7 +84,7 @@ def test_a_wrong_gradient():
 def test_a_row_that_zeros_would_pass_is_inconclusive():
     cancelling = op(
         lambda x: (x + 1e-4) - x,
-        lambda x: jnp.broadcast_to(x[:1] - x[1:2], x.shape) + 1e-4,
+        lambda x: (x + 1e-4) - x,
         lambda d: {"x": 1 + 0 * d.normal(40, 24)},
         torch.bfloat16,
     )

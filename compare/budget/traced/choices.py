@@ -27,5 +27,7 @@ def choose(eqn: Any, deciding: Sequence[Any]) -> Apply:
         times = jnp.round((deciding[0] - exactly(eqn, *deciding)[0]) / deciding[1])
         return lambda x: [wide(x[0]) - times * wide(x[1])]
     quantizes = name == "convert_element_type" and is_float(eqn.outvars[0].aval)
-    decided = [wide(y) for y in (as_declared if quantizes else exactly)(eqn, *deciding)]
+    # On a GPU, XLA drops a cast to a narrower float and back unless something stands between them.
+    decided = lax.optimization_barrier(as_declared(eqn, *deciding)) if quantizes else exactly(eqn, *deciding)
+    decided = [wide(y) for y in decided]
     return lambda x: decided

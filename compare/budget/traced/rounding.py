@@ -95,8 +95,8 @@ class Rounding:
         if level.narrow_sums:  # A tensor core adds 16 terms at a time.
             return (terms / (16 if matmul else 1)) ** 0.5 / 2 * half_ulp_of(level.working)
         bound = terms**0.5 / 2
-        if matmul and level.tensor_cores:  # These errors all have one sign. fp32 takes 3 passes, of 8 terms a step.
-            bound += terms / (16 if level.working.itemsize < 4 else 8 if level.tf32 else 8 / 3) / 2
+        if matmul and level.tensor_cores:  # These errors all have one sign, and so add up in full.
+            bound += terms / (16 if level.working.itemsize < 4 else 8) / 2
         return bound * SINGLE
 
     def running(self, partial_sums: Array, accumulate: Callable[[Array], Array]) -> Array:

@@ -9,8 +9,8 @@ from torch import Tensor
 
 from jax_ref import ready as reference
 
-from ...op import Draw, Inputs
-from ..naming import BF16, FP16, FP32
+from ...op import Case, Draw, Inputs
+from ..naming import BF16, FP16, FP32, named
 from .declaring import Kernel, in_each_dtype, in_fp32, parameters, ready
 
 
@@ -32,6 +32,12 @@ def _inputs(
         return {"query": query, "key": key, "value": value} | ({"enable_gqa": True} if group > 1 else {}) | options
 
     return draw_inputs
+
+
+def _from_one_projection(draw: Draw) -> Inputs:
+    """Strided as in a model: three slices of one tensor [B, T, 3, H, D]."""
+    query, key, value = draw.normal(2, 150, 3, 2, 64).permute(2, 0, 3, 1, 4)
+    return {"query": query, "key": key, "value": value, "is_causal": True}
 
 
 def _seen(query: Tensor, key: Tensor, window_size: tuple[int, int], is_causal: bool) -> Tensor:
@@ -78,7 +84,9 @@ ATTENTION = ready(
     axes=dict.fromkeys(("query", "key", "value", "y"), _AXES),
     differentiable=("query", "key", "value"),
     cases=(
-        *in_each_dtype("causal", _inputs(T=150, B=2, is_causal=True), BF16, FP32, every_check=True),
+        *in_each_dtype("causal", _inputs(T=150, B=2, is_causal=True), BF16, FP32),
+        Case(named("fused-qkv", BF16), _from_one_projection, BF16, checks=("determinism", "stale", "configs")),
+        Case(named("any-strides", BF16), _inputs(T=150, B=2, is_causal=True), BF16, quick=False, checks=("layout",)),
         *in_each_dtype("cross", _inputs(T=70, S=203, D=40, scale=0.3), FP16),
         *in_each_dtype("grouped", _inputs(T=150, B=2, D=32, group=3, is_causal=True), BF16),
         *in_each_dtype("window", _inputs(T=150, B=2, is_causal=True, window_size=(37, 0)), BF16),
