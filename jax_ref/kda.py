@@ -13,7 +13,7 @@ from .packing import Packing
 
 
 class Tokens(NamedTuple):
-    """What the recurrence reads, [B, T, HV, ...]: q is scaled, g is the log decay, beta has a last axis of 1."""
+    """What the recurrence reads, [B, T, HV, ...]: q is scaled, g is the log decay, beta has a last axis of 1 or V."""
 
     q: Array
     k: Array
@@ -51,7 +51,7 @@ def activate(
     if use_beta_sigmoid_in_kernel:
         beta = marks.single(sigmoid(beta) * (2 if allow_neg_eigval else 1))
     q, k = (jnp.repeat(x, HV // H, axis=2) for x in (q, k))
-    return Tokens(q * (K**-0.5 if scale is None else scale), k, v, g, beta[..., None])
+    return Tokens(q * (K**-0.5 if scale is None else scale), k, v, g, beta if beta.ndim == 4 else beta[..., None])
 
 
 def sigmoid(x: Array) -> Array:
@@ -63,6 +63,29 @@ def first_state(x: Tokens, sequences: int, initial_state: Array | None, state_v_
     if initial_state is None:
         return jnp.zeros((sequences, *x.k.shape[2:], x.v.shape[3]))
     return wide(initial_state).mT if state_v_first else wide(initial_state)
+
+
+def walk(
+    x: Tokens, S: Array, packing: Packing, marks: Marks, keep_states: bool = False
+) -> tuple[Array, Array, Array | None]:
+    """From the states S [N, HV, K, V]: the last ones, o, and if asked the states after each token, [token, N, ...]."""
+
+    def token(before: Array, inputs: tuple[Tokens, Array]) -> tuple[Array, Any]:
+        (x, real), K = inputs, before.shape[2]
+        S = marks.single(jnp.exp(x.g))[..., None] * before
+        recalled = (S * marks.single(x.k, K)[..., None]).sum(-2)
+        S = marks.single(S + x.k[..., None] * marks.single(x.beta * (x.v - recalled))[..., None, :])
+        o = (S * marks.single(x.q, K)[..., None]).sum(-2)
+        S = jnp.where(real[:, None, None, None], S, before)  # Padding is entitled to no rounding.
+        return S, (o, S if keep_states else None)
+
+    @jax.checkpoint  # A vjp keeps one state in 64, and computes the others again.
+    def block(S: Array, x: tuple[Tokens, Array]) -> tuple[Array, Any]:
+        S, (o, states) = jax.lax.scan(token, S, jax.tree.map(lambda y: y.swapaxes(0, 1), x))
+        return S, (o.swapaxes(0, 1), states)
+
+    S, (o, states) = jax.lax.scan(block, S, (jax.tree.map(packing.chunked, x), packing.real))
+    return S, packing.unchunked(o), None if states is None else states.reshape(-1, *S.shape)
 
 
 @jit64
@@ -81,22 +104,8 @@ def kda_recurrent(
     **options: Any,
 ) -> tuple[Array, Array | None]:
     """o [B, T, HV, V] and the final state [N, HV, K, V] or None. `options` are the keywords of `activate`."""
-
-    def token(before: Array, inputs: tuple[Tokens, Array]) -> tuple[Array, Array]:  # The state is [N, HV, K, V].
-        (x, real), K = inputs, before.shape[2]
-        S = marks.single(jnp.exp(x.g))[..., None] * before
-        recalled = (S * marks.single(x.k, K)[..., None]).sum(-2)
-        S = marks.single(S + x.k[..., None] * marks.single(x.beta * (x.v - recalled))[..., None, :])
-        o = (S * marks.single(x.q, K)[..., None]).sum(-2)
-        return jnp.where(real[:, None, None, None], S, before), o  # Padding is entitled to no rounding.
-
-    @jax.checkpoint  # A vjp keeps one state in 64, and computes the others again.
-    def block(S: Array, x: tuple[Tokens, Array]) -> tuple[Array, Array]:
-        S, o = jax.lax.scan(token, S, jax.tree.map(lambda y: y.swapaxes(0, 1), x))
-        return S, o.swapaxes(0, 1)
-
     x = activate(q, k, v, g, beta, marks, **options)
     packing = Packing(q.shape[0], q.shape[1], None, cu_seqlens)
     S = first_state(x, packing.sequences, initial_state, state_v_first)
-    S, o = jax.lax.scan(block, S, (jax.tree.map(packing.chunked, x), packing.real))
-    return packing.unchunked(o), (S.mT if state_v_first else S) if output_final_state else None
+    S, o, _ = walk(x, S, packing, marks)
+    return o, (S.mT if state_v_first else S) if output_final_state else None

@@ -14,7 +14,7 @@ class Packing:
     def __init__(self, B: int, T: int, C: int | None, cu_seqlens: Sequence[int] | None) -> None:
         """With no C, chunks are 64 tokens long, or as long as the longest sequence if that is less."""
         bounds = np.arange(B + 1) * T if cu_seqlens is None else np.asarray(cu_seqlens)
-        lengths = np.diff(bounds)
+        self.lengths = lengths = np.diff(bounds)
         C = C or int(np.clip(lengths.max(), 1, 64))
         chunks = max(1, -(-int(lengths.max()) // C))
         self.tokens, self.sequences = (B, T), len(lengths)

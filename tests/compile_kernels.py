@@ -16,7 +16,7 @@ from triton.backends.compiler import GPUTarget
 import torch_impl
 from torch_impl import interpreter, launch
 
-SHARED_BYTES = {80: 166_912, 90: 232_448, 100: 232_448}
+SHARED_BYTES = {80: 166_912, 86: 101_376, 89: 101_376, 90: 232_448, 100: 232_448}
 
 
 def stand_in(capability):
@@ -49,13 +49,13 @@ def stand_in(capability):
     launch.Card = lambda *_, card=launch.Card: card(132, SHARED_BYTES[capability], capability == 90)
 
 
-def kda(dtype, size):
+def kda(dtype, size, packed):
     q, k, v, g = (torch.zeros(1, 64, 16, size, dtype=dtype, requires_grad=True) for _ in range(4))
     options = {
         "A_log": torch.zeros(16),
         "dt_bias": torch.zeros(16 * size),
         "initial_state": torch.zeros(1, 16, size, size),
-        "cu_seqlens": torch.tensor([0, 64]) if size == 256 else None,
+        "cu_seqlens": torch.tensor([0, 64]) if packed else None,
         "output_final_state": True,
         "use_qk_l2norm_in_kernel": True,
         "use_gate_in_kernel": True,
@@ -63,7 +63,7 @@ def kda(dtype, size):
     }
     beta = torch.zeros(1, 64, 16, dtype=dtype)
     torch_impl.fused_recurrent_kda(q, k, v, g, beta, **options)
-    for row in range(2):
+    for row in range(3):
         with launch.forcing(row):
             o, _ = torch_impl.chunk_kda(q, k, v, g, beta, **options)
             o.backward(torch.zeros_like(o))
@@ -88,14 +88,15 @@ def psgd(dtype):
 
 
 GROUPS = {
-    "model": lambda: (kda(torch.bfloat16, 128), moe(torch.bfloat16, 8), psgd(torch.bfloat16)),
-    "largest": lambda: (
-        kda(torch.bfloat16, 256),
-        moe(torch.bfloat16, 128),
-        kda(torch.float32, 256),
-        moe(torch.float32, 128),
+    "model": lambda: (kda(torch.bfloat16, 128, True), moe(torch.bfloat16, 8), psgd(torch.bfloat16)),
+    "largest": lambda: (kda(torch.bfloat16, 256, True), moe(torch.bfloat16, 128)),
+    "largest-fp32": lambda: (kda(torch.float32, 256, True), moe(torch.float32, 128)),
+    "others": lambda: (
+        kda(torch.float16, 128, False),
+        kda(torch.float32, 128, False),
+        moe(torch.float16, 32),
+        psgd(torch.float32),
     ),
-    "others": lambda: (kda(torch.float16, 128), kda(torch.float32, 128), moe(torch.float16, 32), psgd(torch.float32)),
 }
 
 if __name__ == "__main__":

@@ -4,6 +4,8 @@ from collections.abc import Sequence
 
 import torch
 
+from .buffers import Buffer
+
 FLOATS = (torch.bfloat16, torch.float16, torch.float32)
 INTEGERS = (torch.int32, torch.int64)
 
@@ -17,7 +19,7 @@ def expect(
     device: torch.device | None,
 ) -> None:
     """Check one tensor. An axis in `sizes` must have that size; the others are added to `sizes`."""
-    if not isinstance(x, torch.Tensor):
+    if not isinstance(x, (torch.Tensor, Buffer)):
         raise TypeError(f"{name}: expected a tensor [{', '.join(axes)}], got {type(x).__name__}")
     if x.ndim != len(axes) or any(axis in sizes and sizes[axis] != n for axis, n in zip(axes, x.shape, strict=True)):
         wanted = ", ".join(f"{axis}={sizes[axis]}" if axis in sizes else axis for axis in axes)

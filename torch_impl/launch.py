@@ -9,6 +9,7 @@ from typing import Any, NamedTuple, TypeVar
 import torch
 
 from . import interpreter
+from .buffers import Array
 
 Config = TypeVar("Config")
 _forced: list[int] = []  # Not thread-local: autograd runs a CUDA backward on a thread of its own.
@@ -66,15 +67,20 @@ def ceil_div(a: int, b: int) -> int:
     return -(-a // b)
 
 
-def strided(x: torch.Tensor) -> tuple[Any, ...]:
+def strided(x: Array) -> tuple[Any, ...]:
     """A tensor as one kernel argument: its pointer, then its strides. Kernels read it in place."""
     return (x, *x.stride())
 
 
-def aligned(x: torch.Tensor) -> bool:
+def aligned(x: Array) -> bool:
     """Whether every row of x is dense, and can be copied 16 bytes at a time."""
     *outer, last = x.stride()
     return last == 1 and x.data_ptr() % 16 == 0 and math.gcd(*outer) * x.element_size() % 16 == 0
+
+
+def settings(dtype: torch.dtype) -> tuple[Any, ...]:
+    """All that `pick` and `dot_precision(dtype)` depend on beside their arguments."""
+    return dtype == torch.float32 and dot_precision(dtype), *_forced
 
 
 def pick(table: Sequence[Config], best: int) -> Config:

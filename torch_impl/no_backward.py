@@ -1,9 +1,11 @@
-"""Forward-only ops: asking for a gradient raises, in eager and compiled code alike."""
+"""Asking an op for a derivative that it lacks raises, in eager and compiled code alike."""
 
+from collections.abc import Iterable
 from typing import Any
 
 import torch
 from torch import Tensor
+from torch.autograd import forward_ad
 
 
 @torch.library.custom_op("kerntwin::refuse_backward", mutates_args=())
@@ -33,3 +35,18 @@ def refuse_backward(op: Any, message: str) -> None:
         )
 
     op.register_autograd(backward, setup_context=save)
+
+
+def refuse_tangents(name: str, inputs: Iterable[Any]) -> None:
+    """Raise if an input carries a forward-mode tangent. torch would give a custom op's result a tangent of zero."""
+    if forward_ad._current_level < 0:
+        return
+    for x in inputs:
+        if isinstance(x, Tensor) and x.is_floating_point() and _may_have_tangent(x):
+            raise NotImplementedError(f"{name} has no forward-mode derivative, which jvp, jacfwd and dual tensors need")
+
+
+def _may_have_tangent(x: Tensor) -> bool:
+    # Under nested transforms, such as jvp of grad, the tangent is hidden beneath the innermost wrapper.
+    wrapped = not torch.compiler.is_compiling() and torch._C._functorch.is_functorch_wrapped_tensor(x)
+    return wrapped or forward_ad.unpack_dual(x).tangent is not None

@@ -1,18 +1,38 @@
-"""Compile and launch CUDA C++ with the NVRTC library that torch brings. No toolkit and no host compiler is needed."""
+"""Compile and launch CUDA C++ through cuda-bindings, which torch's CUDA wheels bring. No toolkit is needed.
 
-import ctypes
+A kernel takes one struct, `Arguments`, whose fields are pointers, int64 and doubles. A launch names each field, and
+the build asserts that the struct has those very fields, in that order and of those kinds.
+"""
+
 import functools
 import hashlib
 import struct
 import warnings
-from collections.abc import Sequence
+from array import array
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import torch
 from triton.runtime.cache import get_cache_manager
 
-_MAX_DYNAMIC_SHARED_BYTES = 8  # a CUfunction_attribute
+from .binding import Place
+from .buffers import Buffer
+
+_LAYOUT_CHECK = """
+#ifdef __CUDACC_RTC__
+#define OFFSET(field) __INTADDR__(&((Arguments*)0)->field)
+#else
+#define OFFSET(field) __builtin_offsetof(Arguments, field)
+#endif
+template <class T> constexpr char KIND = '?';
+template <class T> constexpr char KIND<T*> = 'P';
+template <> constexpr char KIND<long long> = 'q';
+template <> constexpr char KIND<double> = 'd';
+#define FIELD(index, field, kind) static_assert( \\
+    OFFSET(field) == 8 * index && KIND<decltype(((Arguments*)0)->field)> == kind, \\
+    "the launch and the struct disagree on the place or the kind of " #field);
+"""
 
 
 class Kernel(NamedTuple):
@@ -22,104 +42,118 @@ class Kernel(NamedTuple):
     threads: int
     shared_bytes: int
     defines: tuple[tuple[str, int], ...] = ()
+    layout: tuple[tuple[str, str], ...] = ()  # each field of its argument, and its kind as `struct` spells it
 
     @property
     def flags(self) -> list[str]:
         defines = (*self.defines, ("SHARED_BYTES", self.shared_bytes))
         return ["-std=c++17", *(f"-D{name}={value}" for name, value in defines)]
 
+    @property
+    def layout_check(self) -> str:
+        """C++ to follow the source."""
+        fields = "".join(f"FIELD({i}, {name}, '{kind}')\n" for i, (name, kind) in enumerate(self.layout))
+        size = f'static_assert(sizeof(Arguments) == {8 * len(self.layout)}, "the launch leaves out a field");\n'
+        return _LAYOUT_CHECK + fields + size
+
 
 @functools.cache
-def compiler() -> ctypes.CDLL | None:
-    """NVRTC, or None and a warning."""
+def compiler() -> Any:
+    """The bindings of NVRTC, or None and a warning."""
     try:
-        return ctypes.CDLL(f"libnvrtc.so.{str(torch.version.cuda).split('.')[0]}")
-    except OSError as error:
+        from cuda.bindings import nvrtc  # type: ignore[import-untyped, import-not-found, unused-ignore]
+
+        nvrtc.nvrtcVersion()  # The library itself loads on first use.
+    except (ImportError, RuntimeError, OSError) as error:
         warnings.warn(f"kerntwin takes its slower Triton kernels, since NVRTC did not load: {error}", stacklevel=2)
         return None
+    return nvrtc
 
 
-def _output(library: ctypes.CDLL, program: ctypes.c_void_p, what: str) -> bytes:
-    size = ctypes.c_size_t()
-    getattr(library, f"nvrtcGet{what}Size")(program, ctypes.byref(size))
-    buffer = ctypes.create_string_buffer(size.value)
-    getattr(library, f"nvrtcGet{what}")(program, buffer)
-    return buffer.raw
+def _checked(answer: tuple[Any, ...]) -> Any:
+    """Each binding returns a status, and then its result if it has one."""
+    if answer[0]:
+        raise RuntimeError(f"CUDA error {int(answer[0])}: {answer[0].name}")
+    return answer[-1]
 
 
-def build(kernel: Kernel, library: ctypes.CDLL) -> bytes:
-    """The machine code for sm_90. It is kept in Triton's cache."""
+def build(kernel: Kernel, nvrtc: Any) -> bytes:
+    """The machine code for Hopper. It is kept in Triton's cache."""
     headers = sorted(kernel.source.parent.glob("*.cuh"))
-    source, *texts = (path.read_bytes() for path in (kernel.source, *headers))
-    flags, major, minor = [flag.encode() for flag in ("-arch=sm_90", *kernel.flags)], ctypes.c_int(), ctypes.c_int()
-    library.nvrtcVersion(ctypes.byref(major), ctypes.byref(minor))
-    cache = get_cache_manager(hashlib.sha256(repr((source, texts, flags, major, minor)).encode()).hexdigest())
+    source, texts = (kernel.source.read_text() + kernel.layout_check).encode(), [x.read_bytes() for x in headers]
+    flags = [flag.encode() for flag in ("-arch=sm_90a", *kernel.flags)]
+    cache = get_cache_manager(hashlib.sha256(repr((source, texts, flags, nvrtc.nvrtcVersion())).encode()).hexdigest())
     if path := cache.get_file("kernel.cubin"):
         return Path(path).read_bytes()
 
-    def array(items: Sequence[bytes]) -> Any:
-        return (ctypes.c_char_p * len(items))(*items)
+    names = [path.name.encode() for path in headers]
+    program = _checked(nvrtc.nvrtcCreateProgram(source, kernel.source.name.encode(), len(texts), texts, names))
 
-    program, names = ctypes.c_void_p(), array([path.name.encode() for path in headers])
-    library.nvrtcCreateProgram(
-        ctypes.byref(program), source, kernel.source.name.encode(), len(texts), array(texts), names
-    )
+    def output(size: Any, read: Any) -> bytes:
+        _checked(read(program, buffer := bytearray(_checked(size(program)))))
+        return bytes(buffer)
+
     try:
-        if status := library.nvrtcCompileProgram(program, len(flags), array(flags)):
-            log = _output(library, program, "ProgramLog").rstrip(b"\0").decode(errors="replace")
-            raise RuntimeError(f"NVRTC could not compile {kernel.source.name} (status {status}):\n{log}")
-        cubin = _output(library, program, "CUBIN")
+        if status := nvrtc.nvrtcCompileProgram(program, len(flags), flags)[0]:
+            log = output(nvrtc.nvrtcGetProgramLogSize, nvrtc.nvrtcGetProgramLog).rstrip(b"\0").decode(errors="replace")
+            raise RuntimeError(f"NVRTC could not compile {kernel.source.name} ({status.name}):\n{log}")
+        cubin = output(nvrtc.nvrtcGetCUBINSize, nvrtc.nvrtcGetCUBIN)
     finally:
-        library.nvrtcDestroyProgram(ctypes.byref(program))
+        nvrtc.nvrtcDestroyProgram(program)
     cache.put(cubin, "kernel.cubin")
     return cubin
 
 
 @functools.cache
-def _driver() -> ctypes.CDLL:
-    return ctypes.CDLL("libcuda.so.1")
+def _driver() -> Any:
+    from cuda.bindings import driver
 
-
-def _call(name: str, *args: Any) -> None:
-    if status := getattr(_driver(), name)(*args):
-        text = ctypes.c_char_p()
-        _driver().cuGetErrorString(status, ctypes.byref(text))
-        raise RuntimeError(f"CUDA error {status} in {name}: {(text.value or b'unknown').decode()}")
-
-
-def _enter_context(index: int) -> None:
-    """torch leaves a thread without a context until it needs one there."""
-    context, device = ctypes.c_void_p(), ctypes.c_int()
-    _call("cuCtxGetCurrent", ctypes.byref(context))
-    if not context:
-        _call("cuDeviceGet", ctypes.byref(device), index)
-        _call("cuDevicePrimaryCtxRetain", ctypes.byref(context), device)
-        _call("cuCtxSetCurrent", context)
+    return driver
 
 
 @functools.cache
-def _loaded(kernel: Kernel, index: int) -> ctypes.c_void_p:
-    library, module, function = compiler(), ctypes.c_void_p(), ctypes.c_void_p()
-    assert library is not None
-    _call("cuModuleLoadData", ctypes.byref(module), build(kernel, library))
-    _call("cuModuleGetFunction", ctypes.byref(function), module, kernel.source.stem.encode())
-    _call("cuFuncSetAttribute", function, _MAX_DYNAMIC_SHARED_BYTES, kernel.shared_bytes)
+def _loaded(kernel: Kernel, index: int) -> Any:
+    driver = _driver()
+    module = _checked(driver.cuModuleLoadData(build(kernel, compiler())))
+    function = _checked(driver.cuModuleGetFunction(module, kernel.source.stem.encode()))
+    limit = driver.CUfunction_attribute.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
+    _checked(driver.cuFuncSetAttribute(function, limit, kernel.shared_bytes))
     return function
 
 
-def packed(fields: Sequence[torch.Tensor | int | float | None]) -> bytes:
-    """A kernel's one argument: a struct of pointers, int64 and doubles."""
-    # An isinstance of Tensor is slow, and this runs for every field of every launch.
-    values = [x if isinstance(x, (int, float)) else 0 if x is None else x.data_ptr() for x in fields]
-    return struct.pack("".join(["d" if type(x) is float else "q" for x in values]), *values)
+def _flattened(fields: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
+    for name, x in fields.items():
+        yield from _flattened(x, f"{prefix}{name}.") if isinstance(x, dict) else [(prefix + name, x)]
 
 
-def launch(kernel: Kernel, programs: int, fields: Sequence[torch.Tensor | int | float | None]) -> None:
-    """On torch's current device and stream."""
-    if programs:
-        stream = torch.cuda.current_stream()
-        _enter_context(stream.device_index)
-        _call(
-            "cuLaunchKernel", _loaded(kernel, stream.device_index), programs, 1, 1, kernel.threads, 1, 1,
-            kernel.shared_bytes, ctypes.c_void_p(stream.cuda_stream), (ctypes.c_char_p * 1)(packed(fields)), None,
-        )  # fmt: skip
+class Call:
+    """One launch of a plan. A field is a Buffer, None for a null pointer, a number, or a dict for an inner struct."""
+
+    def __init__(
+        self, kernel: Kernel, programs: int, fields: Mapping[str, Any], place: Place, device: torch.device
+    ) -> None:
+        names, values = zip(*_flattened(fields), strict=True)
+        kinds = ["d" if isinstance(x, float) else "q" if isinstance(x, int) else "P" for x in values]
+        self.kernel = kernel._replace(layout=tuple(zip(names, kinds, strict=True)))
+        self.programs, self.device, self.function = programs, device, None
+        self.pointers = [(i, *place(x)) for i, x in enumerate(values) if isinstance(x, Buffer)]
+        self._constants = struct.pack("".join(kinds), *(x if isinstance(x, int | float) else 0 for x in values))
+
+    def packed(self, tensors: Sequence[Any]) -> "array[int]":
+        words = array("Q", self._constants)
+        for i, slot, offset in self.pointers:
+            words[i] = tensors[slot].data_ptr() + offset
+        return words
+
+
+def launch(call: Call, tensors: Sequence[Any], stream: int) -> None:
+    """On the current device, with the plan's tensors by slot."""
+    driver, kernel, argument = _driver(), call.kernel, call.packed(tensors)
+    if not int(_checked(driver.cuCtxGetCurrent())):  # torch leaves a thread without a context until it needs one there.
+        device = _checked(driver.cuDeviceGet(call.device.index))
+        _checked(driver.cuCtxSetCurrent(_checked(driver.cuDevicePrimaryCtxRetain(device))))
+    if call.function is None:
+        call.function = _loaded(kernel, call.device.index)
+    arguments = array("Q", argument.buffer_info()[:1])
+    shape = (call.programs, 1, 1, kernel.threads, 1, 1, kernel.shared_bytes)
+    _checked(driver.cuLaunchKernel(call.function, *shape, stream, arguments.buffer_info()[0], 0))

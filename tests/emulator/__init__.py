@@ -3,6 +3,7 @@
 import contextlib
 import ctypes
 import functools
+import re
 import subprocess
 import tempfile
 from pathlib import Path
@@ -15,21 +16,25 @@ HERE = Path(__file__).parent
 FLAGS = "-O1 -w -shared -fPIC -fno-gnu-unique -fvisibility=hidden -fno-strict-aliasing -U_FORTIFY_SOURCE".split()
 TRAPS = ["-fsanitize=alignment,bounds", "-fsanitize-undefined-trap-on-error"]
 ENTRY = """
-extern "C" __attribute__((visibility("default"))) int run(unsigned programs, unsigned count, char* bytes, int size) {
-  return run_kernel(%s, programs, count, bytes, size);
+extern "C" __attribute__((visibility("default"))) int run(unsigned programs, unsigned count, char* bytes) {
+  return run_kernel(%s, MOST_THREADS, programs, count, bytes);
 }
 """
-FAULTS = {1: "the argument's size differs from its struct's", 2: "threads wait at different barriers"}
+FAULTS = {1: "the launch has more threads than the kernel allows", 2: "threads wait for ever, or at different barriers"}
 
 
 class BuildError(Exception):
     pass
 
 
+class Fault(Exception):
+    """What a GPU would refuse to launch, or hang on."""
+
+
 @functools.cache
-def build(flags, files, name):
+def build(flags, files, name, check):
     with tempfile.TemporaryDirectory() as folder:
-        for file, text in (*files, ("main.cpp", f'#include "{name}.cu"\n{ENTRY % name}')):
+        for file, text in (*files, ("main.cpp", f'#include "{name}.cu"\n{check}{ENTRY % name}')):
             Path(folder, file).write_text(text)
         command = ["g++", *FLAGS, *TRAPS, *flags, "main.cpp", "-o", "kernel.so"]
         if (result := subprocess.run(command, cwd=folder, capture_output=True, text=True)).returncode:
@@ -37,17 +42,27 @@ def build(flags, files, name):
         return ctypes.CDLL(str(Path(folder, "kernel.so")))
 
 
+def sources(path):
+    """The file and all that it includes, with the emulator's own files in the place of the GPU's."""
+    found = {path}
+    for name in re.findall(r'^#include "(.+)"', path.read_text(), re.MULTILINE):
+        found |= sources(HERE / name if (HERE / name).exists() else launch.FOLDER / name)
+    return found
+
+
+def run(library, call, tensors):
+    if status := library.run(call.programs, call.kernel.threads, call.packed(tensors).tobytes()):
+        raise Fault(FAULTS[status])
+
+
 @contextlib.contextmanager
 def emulating(edit=("", "")):
     """Make the CPU count as a Hopper card. `edit` is a text in the source, and a fault to put in its place."""
 
-    def emulate(kernel, programs, fields):
-        argument = nvrtc.packed(fields)
-        paths = (kernel.source, *launch.FOLDER.glob("*.cuh"), HERE / "ptx.cuh", HERE / "threads.h")
-        files = tuple((path.name, path.read_text().replace(*edit)) for path in paths)
-        library = build(tuple(kernel.flags), files, kernel.source.stem)
-        status = library.run(programs, kernel.threads, argument, len(argument))
-        assert status == 0, FAULTS[status]
+    def emulate(call, tensors, stream):
+        kernel = call.kernel
+        files = tuple((path.name, path.read_text().replace(*edit)) for path in sorted(sources(kernel.source)))
+        run(build(tuple(kernel.flags), files, kernel.source.stem, kernel.layout_check), call, tensors)
 
     with mock.patch.object(nvrtc, "launch", emulate), mock.patch.object(launch, "runs_on", lambda device: True):
         yield

@@ -6,7 +6,9 @@
 #include "threads.h"
 
 #define DEVICE inline
-#define KERNEL(threads, programs) void
+#define KERNEL(threads, programs)              \
+  constexpr unsigned MOST_THREADS = (threads); \
+  void
 
 #include "vec.cuh"
 
@@ -14,10 +16,10 @@ alignas(128) inline char dynamic_shared[SHARED_BYTES];
 inline char* shared_memory() { return dynamic_shared; }
 
 template <class Arguments>
-int run_kernel(void (*kernel)(Arguments), unsigned programs, unsigned count, const char* bytes, size_t size) {
+int run_kernel(void (*kernel)(Arguments), unsigned most, unsigned programs, unsigned count, const char* bytes) {
+  if (count > most) return 1;
   Arguments arguments;
-  if (size != sizeof(arguments)) return 1;
-  memcpy(&arguments, bytes, size);
+  memcpy(&arguments, bytes, sizeof(arguments));
   body = [&] { kernel(arguments); };
   for (blockIdx.x = 0; blockIdx.x < programs; ++blockIdx.x) {
     memset(dynamic_shared, 0xff, SHARED_BYTES);
@@ -31,6 +33,27 @@ inline void sync_block() { wait_as(Thread::AT_BLOCK); }
 inline float from_lane(float x, int lane) { return from_all_lanes(x)[lane]; }
 inline float exchange(float x, int bits) { return from_lane(x, threadIdx.x % 32 ^ bits); }
 inline bool in_any_lane(bool x) { return memchr(from_all_lanes(x), true, 32); }
+inline int uniform(int x) { return from_all_lanes(x)[0]; }
+
+struct alignas(8) Barrier {
+  u16 expected, missing, rounds, unset;
+  void expect(int warps) { *this = {u16(warps), u16(warps), 0, 0}; }
+};
+inline void arrive(Barrier& barrier) {
+  sync_warp();
+  if (threadIdx.x % 32 == 0) {
+    ++arrivals;
+    if (--barrier.missing == 0) barrier.missing = barrier.expected, ++barrier.rounds;
+  }
+  sync_warp();
+}
+inline void wait_for(Barrier& barrier, u32 round) {
+  while (barrier.unset || barrier.rounds % 2 == round % 2) wait_as(Thread::AT_BARRIER);
+}
+template <int COUNT>
+void take_registers() {}
+template <int COUNT>
+void give_registers() {}
 
 inline float as_float(u32 x) { return at<float>(&x); }
 inline u32 as_bits(float x) { return at<u32>(&x); }
@@ -51,6 +74,9 @@ inline u32 pair(float first, float second) { return without_bits(first, 16) >> 1
 inline u32 pair_fp16(float first, float second) {
   const _Float16 x[2] = {_Float16(first), _Float16(second)};
   return at<u32>(x);
+}
+inline u32 max_or_nan_fp16(u32 x, u32 y) {
+  return pair_fp16(max_or_nan(from_fp16(x), from_fp16(y)), max_or_nan(from_fp16(x >> 16), from_fp16(y >> 16)));
 }
 inline u32 multiply_pairs(u32 x, u32 y) {
   return pair(from_bf16(x) * from_bf16(y), from_bf16(x >> 16) * from_bf16(y >> 16));

@@ -20,12 +20,13 @@ struct Copy {
   char bytes[16];
 };
 struct Thread {
-  enum { NEW, READY, AT_WARP, AT_BLOCK, DONE } state = NEW;
+  enum { NEW, READY, AT_WARP, AT_BLOCK, AT_BARRIER, DONE } state = NEW;
   jmp_buf place;
   unsigned collectives = 0;
   std::deque<std::vector<Copy>> groups{1};  // of copies under way; the last is still open
 };
 inline std::vector<Thread> threads;
+inline unsigned arrivals;  // at barriers in shared memory
 inline jmp_buf scheduler;
 inline std::function<void()> body;
 inline Thread& self() { return threads[threadIdx.x]; }
@@ -48,7 +49,7 @@ __attribute__((noinline)) inline void resume(unsigned index) {
   setcontext(&context);
 }
 
-// Returns false if threads that must meet wait in different places.
+// Returns false if threads that must meet wait in different places, or for a round that nobody will end.
 inline bool run_program(unsigned count) {
   threads.assign(count, Thread());
   const auto ordered = [](unsigned i, unsigned n) { return blockIdx.x % 2 ? n - 1 - i : i; };
@@ -57,17 +58,21 @@ inline bool run_program(unsigned count) {
       if (threads[i].state != threads[first].state) return false;
     return true;
   };
-  do {
+  for (;;) {
+    const unsigned before = arrivals;
     for (unsigned w = 0; w < count / 32; ++w) {
       const unsigned first = 32 * ordered(w, count / 32);
+      if (threads[first].state == Thread::AT_BLOCK || threads[first].state == Thread::DONE) continue;
       do {
         for (unsigned i = 0; i < 32; ++i) resume(first + ordered(i, 32));
         if (!agree(first, 32)) return false;
       } while (threads[first].state == Thread::AT_WARP);
     }
-    if (!agree(0, count)) return false;
-  } while (threads[0].state != Thread::DONE);
-  return true;
+    if (arrivals != before) continue;
+    if (!agree(0, count) || threads[0].state == Thread::AT_BARRIER) return false;
+    if (threads[0].state == Thread::DONE) return true;
+    for (Thread& thread : threads) thread.state = Thread::READY;
+  }
 }
 
 // Every lane's x. Two buffers take turns, since a lane may give its next value before another has read this one.

@@ -11,6 +11,7 @@ from hypothesis import strategies as st
 import jax_ref
 from compare import Draw
 from compare.ops.kda.inputs import KdaInputs
+from jax_ref.kda_pool import kda_in_pool
 
 BOTH_FORMS = pytest.mark.parametrize("kda", [jax_ref.kda_recurrent, jax_ref.kda_chunkwise])
 
@@ -107,3 +108,24 @@ def test_the_solve_inverts_each_block_and_has_a_closed_form_for_ones():
         assert relative_error(X[0, rows, 1, :n], np.linalg.inv(np.eye(n) + np.tril(A[0, rows, 1, :n], -1))) < 1e-13
     ones = np.asarray(jax_ref.solve_tril(np.tril(np.ones((16, 16)), -1)[None, :, None]))
     assert np.array_equal(ones[0, :, 0], np.eye(16) - np.eye(16, k=-1))
+
+
+def test_a_beta_for_each_channel_is_one_call_for_each_channel():
+    inputs = inputs_of("model", 5, 1, 4, 2, state=False)
+    beta = np.random.default_rng(0).normal(size=(1, 5, 1, 2))
+    apart = [jax_ref.kda_recurrent(**inputs | {"v": inputs["v"][..., [i]], "beta": beta[..., i]})[0] for i in range(2)]
+    assert relative_error(jax_ref.kda_recurrent(**inputs | {"beta": beta})[0], np.concatenate(apart, -1)) < 1e-14
+
+
+def test_a_pool_in_closed_form():
+    """With no decay, a unit key and beta = 1/2, a token with v = 0 halves the state."""
+    ones, pool = np.ones((3, 2, 1, 1)), 2.0 ** np.arange(4, 10).reshape(6, 1, 1, 1)
+
+    def call(**options):
+        found = kda_in_pool(ones, ones, 0 * ones, 0 * ones, ones[..., 0] / 2, initial_state=pool, **options)
+        return [np.ravel(x).tolist() for x in found]
+
+    assert call(ssm_state_indices=np.array([2, -1, 6])) == [[32, 16, 0, 0, 0, 0], [16, 32, 16, 128, 256, 512]]
+    table, accepted = np.array([[0, 1], [5, -1], [2, 3]]), np.array([2, 1, 0])
+    o, after = call(ssm_state_indices=table, num_accepted_tokens=accepted)
+    assert (o, after) == ([16, 8, 256, 128, 0, 0], [16, 8, 64, 128, 256, 256])

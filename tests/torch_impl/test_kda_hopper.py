@@ -1,20 +1,23 @@
 """The CUDA kernels of `chunk_kda`: on a Hopper card, or else from the same source in tests/emulator."""
 
 import contextlib
-import ctypes
-import importlib.metadata
 import shutil
+import subprocess
+import sys
 from unittest import mock
 
 import pytest
 import torch
-from emulator import emulating
+import triton
+from emulator import Fault, emulating
 from helpers import on, one_case, relative_error
 
 import compare
 from compare.ops.kda.inputs import KdaInputs
 from torch_impl import chunk_kda, nvrtc
 from torch_impl.kda.hopper import launch
+from torch_impl.launch import forcing
+from torch_impl.plan import Plan
 
 BF16 = torch.bfloat16
 TOKENS = ("q", "k", "v", "g", "beta")
@@ -22,7 +25,7 @@ TOKENS = ("q", "k", "v", "g", "beta")
 
 @pytest.fixture
 def launched(device):
-    """The CUDA kernels launched so far, as (kernel, programs, fields)."""
+    """The CUDA kernels launched so far, as the arguments of `nvrtc.launch`."""
     if device == "cuda" and not launch.runs_on(torch.device("cuda")):
         pytest.skip("needs a Hopper GPU, or no GPU")
     if device == "cpu" and not shutil.which("g++"):
@@ -33,7 +36,7 @@ def launched(device):
 
 
 def names(launched):
-    return [call.args[0].source.stem for call in launched]
+    return [call.args[0].kernel.source.stem for call in launched]
 
 
 def results(inputs):
@@ -54,20 +57,25 @@ def test_they_pass_the_gate(launched):
     """In one test, so that the reference compiles once."""
     for regime in ("model", "steep"):
         compare.assert_matches(one_case("kda_chunk", KdaInputs(regime, 85, 1, 128, 128), BF16))
-    assert set(names(launched)) == {"prepare", "grad_keys"}
+    assert set(names(launched)) == {"forward", "prepare", "grad_keys"}
+
+
+def test_the_forward_keeps_the_range_of_the_state_in_fp16(launched):
+    compare.assert_matches("kda_chunk", suite="full", pattern="tuned-large-state-fp16")
+    assert {dict(call.args[0].kernel.defines)["SLICE"] for call in launched} == {64}
 
 
 @pytest.mark.parametrize(
     ("inputs", "change"),
     [
-        (KdaInputs("unnormed", 40, 1, 128, 128, B=2, v_first=True), lambda x: {}),
+        (KdaInputs("unnormed", 40, 1, 128, 128, B=2, v_first=True), lambda x: {"g": x["g"].to(BF16)}),
         (
             KdaInputs("spike", 70, 1, 128, 128, group=2, lengths=(66, 0, 2)),
             lambda x: {"beta": x["beta"].half(), "A_log": x["A_log"].half(), "dt_bias": x["dt_bias"].to(BF16)},
         ),
         (KdaInputs("model", 9, 1, 128, 128, state=False, negative=True), lambda x: {"scale": 0.0}),
     ],
-    ids=["given-fp32-gate", "packed-with-narrow-parameters", "zero-scale"],
+    ids=["given-gate", "packed-with-narrow-parameters", "zero-scale"],
 )
 def test_they_agree_with_the_triton_kernels_which_take_unaligned_rows(launched, draw, device, inputs, change):
     inputs = on(device, inputs(draw(BF16)))
@@ -75,50 +83,79 @@ def test_they_agree_with_the_triton_kernels_which_take_unaligned_rows(launched, 
     from_triton = results(inputs | {"k": unaligned(inputs["k"])})
     assert not launched
     errors = [relative_error(x, y) for x, y in zip(results(inputs), from_triton, strict=True)]
-    assert names(launched) == ["prepare", "prepare", "grad_keys"]
+    assert names(launched) == ["forward", *["prepare"] * (inputs["q"].shape[3] == 128), "grad_keys"]
     assert max(errors) < 0.02  # A few roundings; the gate is the judge of accuracy.
 
 
 def test_a_gate_of_minus_infinity_resets_the_state_and_nan_is_not_swallowed(launched, draw, device):
     inputs = on(device, KdaInputs("plain", 40, 1, 128, 128)(draw(BF16)))
+    inputs["g"] = inputs["g"].to(BF16)
     inputs["g"][:, 20] = -torch.inf
     fresh, _ = chunk_kda(*(inputs[name][:, 20:] for name in TOKENS))
     assert relative_error(chunk_kda(**inputs)[0][:, 20:], fresh) < 0.01
     inputs["g"][0, 20, 0, 3] = torch.nan
     assert chunk_kda(**inputs)[0][:, 20:].isnan().all()
-    assert names(launched) == ["prepare"] * 3
+    assert names(launched) == ["forward"] * 3
 
 
 @pytest.mark.interpreter
-def test_the_emulator_shows_a_missing_barrier(launched, draw):
-    inputs = KdaInputs("model", 128, 1, 128, 128)(draw(BF16))
+def test_the_emulator_shows_a_missing_wait_and_one_that_never_ends(launched, draw):
+    inputs = KdaInputs("model", 40, 1, 128, 128)(draw(BF16))
     assert chunk_kda(**inputs)[0].isfinite().all()
-    with emulating(edit=("warp.scale_values();\n  sync_block();", "warp.scale_values();\n  sync_warp();")):
+    with emulating(edit=("finish_copies<0>();\n    arrive", "arrive")):
         assert not chunk_kda(**inputs)[0].isfinite().all()
+    with emulating(edit=("arrive(stage.empty);", "")), pytest.raises(Fault, match="wait for ever"):
+        chunk_kda(**inputs)
 
 
 @pytest.mark.interpreter
 def test_nvrtc_compiles_them_and_names_an_error(launched, draw, tmp_path, monkeypatch):
-    files = {path.name: path.locate() for path in importlib.metadata.files("nvidia-cuda-nvrtc")}
-    ctypes.CDLL(files["libnvrtc-builtins.so.13.0"])
-    library = ctypes.CDLL(files["libnvrtc.so.13"])
     monkeypatch.setenv("TRITON_CACHE_DIR", str(tmp_path))
     results(KdaInputs("model", 1, 1, 128, 128)(draw(BF16)))
-    kernels = {call.args[0] for call in launched}
-    assert [nvrtc.build(kernel, library)[:4] for kernel in kernels] == [b"\x7fELF"] * 2
-    with pytest.raises(RuntimeError, match=r"(?s)could not compile .*static assertion failed"):
-        nvrtc.build(kernels.pop()._replace(shared_bytes=1024), library)
+    kernels, library = [call.args[0].kernel for call in launched], nvrtc.compiler()
+    assert [nvrtc.build(kernel, library)[:4] for kernel in kernels] == [b"\x7fELF"] * 3
+    kernel = kernels[1]
+    *others, second_last, last = kernel.layout
+    for change, message in (
+        ({"shared_bytes": 1024}, "static assertion failed"),
+        ({"layout": (*others, last, second_last)}, "disagree on the place or the kind of keep"),
+        ({"layout": (*others, second_last, ("keep", "d"))}, "disagree on the place or the kind of keep"),
+        ({"layout": (*others, second_last)}, "the launch leaves out a field"),
+    ):
+        with pytest.raises(RuntimeError, match=f"(?s)could not compile prepare.cu.*{message}"):
+            nvrtc.build(kernel._replace(**change), library)
 
 
-def test_a_missing_nvrtc_is_a_warning(monkeypatch):
-    monkeypatch.setattr(torch.version, "cuda", "0.0")
-    with pytest.warns(UserWarning, match=r"slower Triton kernels.*libnvrtc\.so\.0"):
+@pytest.mark.interpreter
+def test_the_wide_forward_starts_with_all_the_registers_that_its_warps_trade(launched, draw, tmp_path):
+    """With fewer, the consumers would wait for theirs for ever."""
+    with forcing(0):
+        chunk_kda(**KdaInputs("model", 1, 1, 128, 128)(draw(BF16)))
+    (tmp_path / "cubin").write_bytes(nvrtc.build(launched[0].args[0].kernel, nvrtc.compiler()))
+    command = [triton.knobs.nvidia.cuobjdump.path, "-res-usage", tmp_path / "cubin"]
+    assert f"REG:{(200 + 2 * 152) // 3} " in subprocess.run(command, capture_output=True, text=True).stdout
+
+
+@pytest.mark.parametrize(
+    ("B", "T", "H", "first"), [(1, 2047, 32, "forward"), (1, 2048, 32, "prepare"), (2, 2048, 32, "forward")]
+)
+def test_only_a_few_long_sequences_take_two_steps(launched, device, B, T, H, first):
+    q = torch.zeros(1, 1, 1, 128, dtype=BF16, device=device).expand(B, T, H, -1)
+    with mock.patch.object(Plan, "launch"), mock.patch.object(Plan, "launch_cuda") as planned:
+        chunk_kda(q, q, q, q, q[..., 0])
+    assert [call.args[0].source.stem for call in planned.call_args_list] == [first]
+
+
+def test_missing_bindings_are_a_warning(monkeypatch):
+    monkeypatch.setitem(sys.modules, "cuda.bindings", None)
+    with pytest.warns(UserWarning, match=r"slower Triton kernels.*cuda\.bindings"):
         assert nvrtc.compiler.__wrapped__() is None
 
 
 @pytest.mark.gpu
-def test_they_replay_in_a_cuda_graph_and_never_wait_for_the_gpu(launched, draw, no_sync):
-    inputs, other = (on("cuda", KdaInputs("model", 150, 2, 128, 128)(draw(BF16, seed))) for seed in (0, 1))
+@pytest.mark.parametrize("T", [150, 2048])  # The longer one's backward runs its two scans on two streams.
+def test_they_replay_in_a_cuda_graph_and_never_wait_for_the_gpu(launched, draw, no_sync, T):
+    inputs, other = (on("cuda", KdaInputs("model", T, 2, 128, 128)(draw(BF16, seed))) for seed in (0, 1))
     with no_sync():
         expected = results(other)
     with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):

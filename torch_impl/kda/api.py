@@ -2,15 +2,12 @@
 
 from typing import Any
 
-import torch
 from torch import Tensor
 
-from ..launch import on_device_of
-from .ops import chunk_op, recurrent_op
-from .prepare import FOR_TRACE, prepare
-from .scan import scan_outputs, scan_states
-from .sequences import by_token, check_bounds, plan_chunks
-from .validate import validate
+from .keywords import ignore
+from .ops import call
+from .stages import intermediate_states
+from .validate import problem_of
 
 
 def chunk_kda(
@@ -39,13 +36,18 @@ def chunk_kda(
     *,
     A_log: Tensor | None = None,
     dt_bias: Tensor | None = None,
+    ssm_state_indices: Tensor | None = None,
+    num_accepted_tokens: Tensor | None = None,
+    inplace_final_state: bool | None = None,
+    out: Tensor | None = None,
+    transpose_state_layout: bool = False,
     **kwargs: Any,
 ) -> tuple[Tensor, Tensor | None]:
     """Kimi Delta Attention in its chunkwise form, for training and prefill. Differentiable and deterministic.
 
     Args:
-        q, k: [B, T, H, K], in bf16, fp16 or fp32.
-        v: [B, T, HV, V], in q's dtype. Value head j reads key head j // (HV / H).
+        q, k: [B, T, H, K], in bf16, fp16 or fp32. q's dtype sets the accuracy.
+        v: [B, T, HV, V]. Value head j reads key head j // (HV / H).
         g: [B, T, HV, K], the log decay; with `use_gate_in_kernel`, the gate's raw input.
         beta: [B, T, HV]; with `use_beta_sigmoid_in_kernel`, a logit.
         scale: multiplies the output; K^-1/2 by default.
@@ -56,20 +58,29 @@ def chunk_kda(
         allow_neg_eigval: beta is 2 * sigmoid.
         cu_seqlens: [N + 1] bounds of N sequences packed into B = 1. Tokens after the last one give zeros.
         cu_seqlens_cpu: the same values on the host, so that checking them does not wait for the GPU.
+        return_intermediate_states: also return the state before every 64th token, as [B, chunks, HV, K, V].
+        ssm_state_indices: [N] slots. `initial_state` is then a pool [slots, HV, K, V] in any of the three dtypes.
+            A sequence whose slot is negative or past the pool gives zeros, and writes nothing.
+        inplace_final_state: the final states overwrite the initial ones. The default is to do so in a pool.
+        out: where o goes.
+        transpose_state_layout: fla's earlier name for `state_v_first`.
+        kwargs: ignored, as in fla.
 
     Returns:
-        o [B, T, HV, V] in v's dtype, and the final state if `output_final_state`, else None.
+        o [B, T, HV, V] in q's dtype, and the final state if `output_final_state`, else None. In place, the second
+        result is `initial_state` itself. A call with a pool, in place or with `out` has no backward.
     """
-    p, on_host = validate(
-        q, k, v, g, beta, scale=scale, initial_state=initial_state, output_final_state=output_final_state,
-        use_qk_l2norm_in_kernel=use_qk_l2norm_in_kernel, use_gate_in_kernel=use_gate_in_kernel, A_log=A_log,
-        dt_bias=dt_bias, lower_bound=lower_bound, safe_gate=safe_gate,
-        use_beta_sigmoid_in_kernel=use_beta_sigmoid_in_kernel, allow_neg_eigval=allow_neg_eigval,
-        cu_seqlens=cu_seqlens, cu_seqlens_cpu=cu_seqlens_cpu, state_v_first=state_v_first,
-        return_intermediate_states=return_intermediate_states, cp_context=cp_context, **kwargs,
+    if kwargs or cp_context is not None:
+        ignore("chunk_kda", kwargs | {"cp_context": cp_context})
+    p = problem_of(
+        q, k, v, g, beta, A_log, dt_bias, scale, initial_state, output_final_state, use_qk_l2norm_in_kernel,
+        use_gate_in_kernel, use_beta_sigmoid_in_kernel, allow_neg_eigval, lower_bound, state_v_first, cu_seqlens,
+        safe_gate, ssm_state_indices, num_accepted_tokens, inplace_final_state, out, transpose_state_layout,
     )  # fmt: skip
-    o, final_state = chunk_op(*p, on_host)
-    return o, final_state if output_final_state else None
+    if return_intermediate_states:
+        states = intermediate_states(p, cu_seqlens_cpu, kwargs.get("chunk_size", 64))
+        return *call(p, cu_seqlens_cpu, True), states  # type: ignore[return-value]
+    return call(p, cu_seqlens_cpu, True)
 
 
 def fused_recurrent_kda(
@@ -90,39 +101,28 @@ def fused_recurrent_kda(
     lower_bound: float | None = None,
     state_v_first: bool = False,
     cu_seqlens: Tensor | None = None,
+    *,
+    safe_gate: bool = False,
+    ssm_state_indices: Tensor | None = None,
+    num_accepted_tokens: Tensor | None = None,
+    inplace_final_state: bool | None = None,
+    out: Tensor | None = None,
+    transpose_state_layout: bool = False,
     **kwargs: Any,
 ) -> tuple[Tensor, Tensor | None]:
-    """Kimi Delta Attention token by token, for decoding. Arguments and results as for `chunk_kda`; no backward."""
-    p, on_host = validate(
-        q, k, v, g, beta, scale=scale, initial_state=initial_state, output_final_state=output_final_state,
-        use_qk_l2norm_in_kernel=use_qk_l2norm_in_kernel, use_gate_in_kernel=use_gate_in_kernel, A_log=A_log,
-        dt_bias=dt_bias, lower_bound=lower_bound, use_beta_sigmoid_in_kernel=use_beta_sigmoid_in_kernel,
-        allow_neg_eigval=allow_neg_eigval, cu_seqlens=cu_seqlens, state_v_first=state_v_first, **kwargs,
-    )  # fmt: skip
-    o, final_state = recurrent_op(*p, on_host)
-    return o, final_state if output_final_state else None
+    """Kimi Delta Attention token by token, for decoding. It has no backward.
 
-
-@torch.no_grad()
-def chunk_kda_stages(q: Tensor, k: Tensor, v: Tensor, g: Tensor, beta: Tensor, **options: Any) -> dict[str, Tensor]:
-    """Run the forward kernels of `chunk_kda` and return what each stage produced, by name.
-
-    `decay` and `states` have one row per chunk, [chunks, HV, ...]; `final_state` is as `chunk_kda` returns it; the
-    rest are [B, T, HV, ...]. The last axis of `Akk` is the chunk size that the kernels chose.
+    Arguments and results are as for `chunk_kda`, except that:
+        beta may be [B, T, HV, V], with a value for each channel of v.
+        initial_state may always be bf16 or fp16 too, and o has v's dtype.
+        ssm_state_indices may be [N, m], for speculative decoding. Sequence n then starts from the slot
+            [n, num_accepted_tokens[n] - 1], and writes the state after its token t to the slot [n, t].
     """
-    p, _ = validate(q, k, v, g, beta, **{**options, "output_final_state": True})
-    B, T = q.shape[:2]
-    if p.cu_seqlens is not None:
-        check_bounds(p.cu_seqlens, T)
-    with on_device_of(p.q):
-        chunks = plan_chunks(B, T, p.chunk_size, p.cu_seqlens)
-        x = prepare(p, chunks, FOR_TRACE)
-        o, final_state = scan_outputs(p, chunks, x)
-        states, D = scan_states(p, chunks, x)
-
-    strength = x.scalars[:, :, 0]
-    blocks = {"log_decay": x.g, "strength": strength, "Akk": x.Akk * strength[..., None], "D": D}
-    blocks |= {name: getattr(x, name) for name in ("q_in", "k_in", "k_out", "Aqk", "inverse", "W", "U")}
-    stages = {name: by_token(y, chunks, B, T) for name, y in blocks.items()}
-    used = chunks.slots if chunks.table is None else int(chunks.table[2 * chunks.sequences + 1])
-    return stages | {"decay": x.decay[:used], "states": states[:used].mT, "o": o, "final_state": final_state}
+    if kwargs:
+        ignore("fused_recurrent_kda", kwargs)
+    p = problem_of(
+        q, k, v, g, beta, A_log, dt_bias, scale, initial_state, output_final_state, use_qk_l2norm_in_kernel,
+        use_gate_in_kernel, use_beta_sigmoid_in_kernel, allow_neg_eigval, lower_bound, state_v_first, cu_seqlens,
+        safe_gate, ssm_state_indices, num_accepted_tokens, inplace_final_state, out, transpose_state_layout,
+    )  # fmt: skip
+    return call(p, kwargs.get("cu_seqlens_cpu"), False)

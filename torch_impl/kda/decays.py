@@ -34,6 +34,7 @@ def decays_kernel(
     L2NORM: tl.constexpr,
     GATE: tl.constexpr,
     BETA_MAX: tl.constexpr,
+    PRECISION: tl.constexpr,
 ):
     DTYPE: tl.constexpr = out.q_in.dtype.element_ty
     i_block, i_slice = tl.program_id(0).to(tl.int64) // tl.cdiv(K, BK), tl.program_id(0) % tl.cdiv(K, BK)
@@ -58,7 +59,7 @@ def decays_kernel(
     tl.store(out.decay + i_block * K + d, tl.exp(tl.sum(b_g, 0)), mask=d < K)
     gates, i = split_gate(b_g), row_numbers(C, BK)
     store_gates(out.gates, i_block, d, gates, K, C, DTYPE)
-    tl.store(out.halvings + tl.program_id(0), halvings_needed(i, gates, C, LEVELS, DTYPE))
+    tl.store(out.halvings + tl.program_id(0), halvings_needed(i, gates, C, LEVELS, PRECISION))
     decay = since_start(i, gates, C, DTYPE)
     store_block(out.q_in, i_block, c, C, d, K, b_q * decay * q_factor[:, None])
     store_block(out.k_in, i_block, c, C, d, K, b_k * decay * (k_factor * b_beta)[:, None])

@@ -5,6 +5,15 @@ import triton.language as tl
 
 from ..tile_math import exp, sigmoid
 
+FLOOR = tl.constexpr(-170.0)  # of a log decay: exp is zero there in fp32, and the gate still fits fp16
+_HUGE = tl.constexpr(1e38)
+
+
+@triton.jit
+def finite(x: tl.tensor):
+    """x with a huge number for an infinite one, so that a saturated gate's zeros stay zero in products."""
+    return tl.clamp(x, -_HUGE, _HUGE, tl.PropagateNan.ALL)
+
 
 @triton.jit
 def softplus(x: tl.tensor):
@@ -21,7 +30,7 @@ def gate_parameters(A_log: tl.tensor, dt_bias: tl.tensor, i_head: tl.tensor, d: 
     """One head's exp(A_log), and its dt_bias for channels d."""
     rate = 1.0
     if A_log is not None:
-        rate = tl.exp(tl.load(A_log + i_head).to(tl.float32))
+        rate = finite(tl.exp(tl.load(A_log + i_head).to(tl.float32)))
     bias = 0.0
     if dt_bias is not None:
         bias = tl.load(dt_bias + i_head * K + d, mask=d < K, other=0.0).to(tl.float32)
@@ -43,13 +52,15 @@ def log_decay(raw: tl.tensor, parameters: tl.tuple, lower_bound: tl.tensor, GATE
 def log_decay_backward(dg: tl.tensor, raw: tl.tensor, parameters: tl.tuple, lower_bound: tl.tensor, GATE: tl.constexpr):
     """The raw gate's gradient, and each entry's share of A_log's. The gate is not "given"."""
     rate, bias = parameters
-    x = raw.to(tl.float32) + bias
+    x = finite(raw.to(tl.float32) + bias)
     if GATE == "softplus":
-        d_raw = dg * -rate * sigmoid(x)
-        dA_log = dg * -rate * softplus(x)
+        g = -rate * softplus(x)
+        # Where nothing survives the decay, dg is only what rounding left of terms that cancel, and the slope is huge.
+        d_raw = tl.where(g < FLOOR, 0.0, dg * (-rate * sigmoid(x)))
+        dA_log = tl.where(g < FLOOR, 0.0, dg * g)
     else:
         y = exp(-tl.abs(rate * x))  # sigmoid * (1 - sigmoid) would cancel where the gate saturates.
-        d_raw = dg * (lower_bound * rate) * y / ((1.0 + y) * (1.0 + y))
+        d_raw = dg * lower_bound * (rate * (y / ((1.0 + y) * (1.0 + y))))
         dA_log = d_raw * x
     return d_raw, dA_log
 

@@ -54,3 +54,29 @@ def grad_gate_kernel(
     if GATE != "given":  # Sums per chunk, which the launcher adds in a fixed order: atomics would not be repeatable.
         tl.store(gate_sums + i_block * 2 * K + d, dA_log, mask=d < K)
         tl.store(gate_sums + i_block * 2 * K + K + d, ddt_bias, mask=d < K)
+
+
+@triton.jit(do_not_specialize=["chunks", "HV"])
+def gate_totals_kernel(
+    gate_sums: tl.tensor,
+    dA_log: tl.tensor,
+    ddt_bias: tl.tensor,
+    chunks: tl.tensor,
+    HV: tl.tensor,
+    K: tl.constexpr,
+    ALL_K: tl.constexpr,
+    ROWS: tl.constexpr,
+):
+    """One head's sums over all chunks, in a fixed order."""
+    i_head, d = tl.program_id(0), tl.arange(0, ALL_K)
+    for_A_log = tl.zeros([ROWS, ALL_K], tl.float32)
+    for_dt_bias = tl.zeros([ROWS, ALL_K], tl.float32)
+    for done in range(0, chunks, ROWS):
+        i_chunk = (done + tl.arange(0, ROWS))[:, None].to(tl.int64)
+        p, mask = gate_sums + (i_chunk * HV + i_head) * 2 * K + d[None, :], (i_chunk < chunks) & (d[None, :] < K)
+        for_A_log += tl.load(p, mask=mask, other=0.0)
+        for_dt_bias += tl.load(p + K, mask=mask, other=0.0)
+    if dA_log is not None:
+        tl.store(dA_log + i_head, tl.sum(for_A_log).to(dA_log.dtype.element_ty))
+    if ddt_bias is not None:
+        tl.store(ddt_bias + i_head * K + d, tl.sum(for_dt_bias, 0).to(ddt_bias.dtype.element_ty), mask=d < K)

@@ -93,7 +93,7 @@ def grad_keys_kernel(
         d_v = first + tl.arange(0, BV)
         S_t = load_block(states, i_block, d_v, V, d, K)
         dS_t = load_block(d_states, i_block, d_v, V, d, K)
-        dq_in = dot(load_tokens(do, tokens, i_head, d_v, V), S_t, dq_in, PRECISION)
+        dq_in = dot(load_tokens(do, tokens, i_head, d_v, V).to(DTYPE), S_t, dq_in, PRECISION)
         minus_dk_in = dot(load_block(dR, i_block, c, C, d_v, V), S_t, minus_dk_in, PRECISION)
         dk_out = dot(load_block(D, i_block, c, C, d_v, V), dS_t, dk_out, PRECISION)
         # In a short sequence this term is most of ddt_bias, and rounded states would be most of its error.

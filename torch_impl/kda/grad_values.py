@@ -61,7 +61,7 @@ def grad_values_kernel(
         rounded = b_dR.to(DTYPE)
         dbeta += tl.sum(rounded.to(tl.float32) * load_tokens(v, tokens, i_head, d, V).to(tl.float32), 1)
         D_t = tl.trans(load_block(D, i_block, c, C, d, V))
-        b_dAqk = dot(load_tokens(do, tokens, i_head, d, V), D_t, b_dAqk, PRECISION)
+        b_dAqk = dot(load_tokens(do, tokens, i_head, d, V).to(DTYPE), D_t, b_dAqk, PRECISION)
         minus_dM = dot(rounded, D_t, minus_dM, PRECISION)
 
     dM = -minus_dM  # Only what lies below the diagonal counts: Akk is zero elsewhere.

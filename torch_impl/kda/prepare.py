@@ -5,9 +5,9 @@ from typing import NamedTuple
 import torch
 import triton
 import triton.language as tl
-from torch import Tensor
 
-from ..launch import ceil_div, dot_precision, strided, tile_for
+from ..buffers import Array
+from ..launch import ceil_div, strided, tile_for
 from ..tile_math import dot
 from . import hopper
 from .decays import decays_kernel, load_factors
@@ -21,21 +21,21 @@ from .tilings import tiling
 
 
 class Prepared(NamedTuple):
-    """Blocks [chunks, HV, C, ...] in the working dtype, unless noted. G is the gate's running sum in a chunk."""
+    """Blocks [chunks, HV, C, ...] in the operands' dtype, unless noted. G is the gate's running sum in a chunk."""
 
-    q_in: Tensor  # scale * q * exp(G)
-    k_in: Tensor  # beta * k * exp(G); W overwrites it, except in a trace
-    k_out: Tensor  # k * exp(G_C - G)
-    W: Tensor
-    U: Tensor
-    Aqk: Tensor
-    decay: Tensor  # exp(G_C): fp32 [chunks, HV, K]
-    scalars: Tensor  # fp32 [chunks, HV, 3, C]: beta, and the factors that scale q and k
-    gates: tuple[Tensor, Tensor]  # fp16: see `split_gate`. bf16 needs the first only, and has it twice.
-    halvings: Tensor  # int32 [chunks, HV, slices]: see spans.py
-    Akk: Tensor  # fp32, before its rows are scaled by beta; empty in a plain forward
-    inverse: Tensor  # empty in a plain forward
-    g: Tensor  # the log decay in fp32; empty except in a trace
+    q_in: Array  # scale * q * exp(G)
+    k_in: Array  # beta * k * exp(G); W overwrites it, except in a trace
+    k_out: Array  # k * exp(G_C - G)
+    W: Array
+    U: Array
+    Aqk: Array
+    decay: Array  # exp(G_C): fp32 [chunks, HV, K]
+    scalars: Array  # fp32 [chunks, HV, 3, C]: beta, and the factors that scale q and k
+    gates: tuple[Array, Array]  # fp16: see `split_gate`. bf16 needs the first only, and has it twice.
+    halvings: Array  # int32 [chunks, HV, slices]: see spans.py
+    Akk: Array  # fp32, before its rows are scaled by beta; empty in a plain forward
+    inverse: Array  # empty in a plain forward
+    g: Array  # the log decay in fp32; empty except in a trace
 
 
 # What to store beyond the forward's needs. It is a run-time value, so that a trace runs the very binary that ships.
@@ -98,7 +98,7 @@ def prepare_kernel(
 
 def prepare(p: Problem, chunks: Chunks, keep: int) -> Prepared:
     _, T, H, HV, K, V = p.sizes
-    C, single, fused = chunks.size, torch.float32, hopper.suits(p)
+    C, single, fused = chunks.size, torch.float32, hopper.takes_prepare(p)
     W, high = p.scratch(chunks, K), p.scratch(chunks, 0 if fused else K, torch.float16)
     out = Prepared(
         q_in=p.scratch(chunks, K),
@@ -109,7 +109,7 @@ def prepare(p: Problem, chunks: Chunks, keep: int) -> Prepared:
         Aqk=p.scratch(chunks, C),
         decay=p.q.new_empty((chunks.slots, HV, K), dtype=single),
         scalars=p.q.new_empty((chunks.slots, HV, 3, C), dtype=single),
-        gates=(high, high if p.q.dtype == torch.bfloat16 else torch.empty_like(high)),
+        gates=(high, high if p.q.dtype == torch.bfloat16 else p.scratch(chunks, K, torch.float16)),
         halvings=p.q.new_empty((chunks.slots, HV, ceil_div(K, SLICE.value)), dtype=torch.int32),
         Akk=p.scratch(chunks, C if keep >= FOR_BACKWARD else 0, single),
         inverse=p.scratch(chunks, C if keep >= FOR_BACKWARD else 0),
@@ -119,17 +119,18 @@ def prepare(p: Problem, chunks: Chunks, keep: int) -> Prepared:
         hopper.prepare(p, chunks, out, keep)
         return out
     tiles, where = tiling(p), (chunks.table, chunks.sequences, T, HV)
-    shared = {"GROUP": HV // H, "K": K, "C": C, "LEVELS": C.bit_length() - 1}
-    decays_kernel[(out.halvings.numel(),)](
+    shared = {"GROUP": HV // H, "K": K, "C": C, "LEVELS": C.bit_length() - 1, "PRECISION": p.precision}
+    p.plan.launch(
+        decays_kernel, out.halvings.numel(),
         strided(p.q), strided(p.k), strided(p.beta), *p.gate_arguments, out, p.scale, int(keep == FOR_TRACE), *where,
         ALL_K=tile_for(K), BK=tile_for(K, SLICE.value), L2NORM=p.l2norm, GATE=p.gate, BETA_MAX=p.beta_max,
         **shared, **tiles.decays.options,
     )  # fmt: skip
     # The solve can use fp16, which is as fine as tf32 and twice as fast, where the options keep its entries below 2.
     in_fp16 = p.q.dtype == torch.bfloat16 and p.l2norm and p.beta_max > 0 and p.gate != "given"
-    prepare_kernel[(chunks.slots * HV,)](
-        strided(p.q), strided(p.k), strided(p.v), out, keep, *where,
+    p.plan.launch(
+        prepare_kernel, chunks.slots * HV, strided(p.q), strided(p.k), strided(p.v), out, keep, *where,
         V=V, BK=tile_for(K, tiles.prepare.keys), OPERANDS=tl.float16 if in_fp16 else tl.float32,
-        PRECISION=dot_precision(p.q.dtype), **shared, **tiles.prepare.options,
+        **shared, **tiles.prepare.options,
     )  # fmt: skip
     return out

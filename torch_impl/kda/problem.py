@@ -1,24 +1,26 @@
-"""One KDA call, after its arguments have been checked, as the launchers see it."""
+"""One KDA call, as the launchers see it."""
 
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import torch
-from torch import Tensor
 
-from ..launch import strided, tile_for
-from .sequences import Chunks, token_output
+from ..buffers import Array
+from ..launch import dot_precision, strided, tile_for
+from ..plan import Plan
+from .sequences import Chunks, plan_chunks, token_output
 
 
 class Problem(NamedTuple):
-    q: Tensor  # [B, T, H, K]
-    k: Tensor  # [B, T, H, K]
-    v: Tensor  # [B, T, HV, V]
-    g: Tensor  # [B, T, HV, K]
-    beta: Tensor  # [B, T, HV]
-    A_log: Tensor | None  # [HV]
-    dt_bias: Tensor | None  # [HV * K]
-    initial_state: Tensor | None  # [N, HV, K, V], or [N, HV, V, K]
-    cu_seqlens: Tensor | None  # [N + 1]
+    q: Array  # [B, T, H, K]
+    k: Array  # [B, T, H, K]
+    v: Array  # [B, T, HV, V]
+    g: Array  # [B, T, HV, K]
+    beta: Array  # [B, T, HV]; the recurrent kernel also takes [B, T, HV, V]
+    A_log: Array | None  # [HV]
+    dt_bias: Array | None  # [HV * K]
+    initial_state: Array | None  # [N, HV, K, V], or [N, HV, V, K]; a pool has slots in place of N
+    cu_seqlens: Array | None  # [N + 1]
     scale: float
     l2norm: bool
     gate: str  # "given", "softplus" or "bounded"
@@ -26,6 +28,32 @@ class Problem(NamedTuple):
     beta_max: int  # 1 or 2 for a sigmoid; 0 if beta is given as it is
     state_v_first: bool
     output_final_state: bool
+    # For serving:
+    slots: Array | None = None  # [N], or [N, m] with a slot for each token
+    accepted: Array | None = None  # [N]
+    out: Array | None = None  # [B, T, HV, V]
+    in_place: bool = False  # the final state overwrites the initial one
+
+    @staticmethod
+    def of(tensors: Sequence[Any], options: Sequence[Any]) -> "Problem":
+        fields = (*tensors[:9], *options[:-1], *tensors[9:12], options[-1])
+        return Problem(*fields)
+
+    @property
+    def tensors(self) -> tuple[Any, ...]:
+        return self[:9] + self[16:19]
+
+    @property
+    def options(self) -> tuple[Any, ...]:
+        return self[9:16] + self[19:]
+
+    @property
+    def serving(self) -> bool:
+        return self.in_place or self.slots is not None or self.accepted is not None or self.out is not None
+
+    @property
+    def plan(self) -> Plan:
+        return self.q.plan
 
     @property
     def sizes(self) -> tuple[int, int, int, int, int, int]:
@@ -34,38 +62,70 @@ class Problem(NamedTuple):
         return B, T, H, HV, K, V
 
     @property
+    def sequences(self) -> int:
+        return self.q.shape[0] if self.cu_seqlens is None else self.cu_seqlens.shape[0] - 1
+
+    @property
+    def long_sequences(self) -> bool:
+        """Whether the walk over a sequence takes long enough to be worth more launches."""
+        return self.q.shape[0] * self.q.shape[1] >= 2048 * max(self.sequences, 1)
+
+    @property
+    def operands(self) -> torch.dtype:
+        """The dtype of the chunkwise form's products. fp16 takes tf32, which is as fine and has the state's range."""
+        return torch.bfloat16 if self.q.dtype == torch.bfloat16 else torch.float32
+
+    @property
+    def precision(self) -> str:
+        return "tf32" if self.q.dtype == torch.float16 else dot_precision(self.q.dtype)
+
+    @property
     def chunk_size(self) -> int:
         """Shorter chunks keep the tiles of wide keys, and of fp32, within shared memory."""
-        longest = 32 if self.q.dtype == torch.float32 else 64
-        return min(longest, 16384 // (tile_for(self.q.shape[3]) * self.q.element_size()))
+        longest = 32 if self.operands == torch.float32 else 64
+        return min(longest, 16384 // (tile_for(self.q.shape[3]) * self.operands.itemsize))
+
+    def chunks(self) -> Chunks:
+        return plan_chunks(self.q.shape[0], self.q.shape[1], self.chunk_size, self.cu_seqlens)
 
     @property
     def gate_arguments(self) -> tuple[Any, ...]:
-        dense = (None if x is None else x.contiguous() for x in (self.A_log, self.dt_bias))
-        return (strided(self.g), *dense, self.lower_bound)
+        return strided(self.g), self.A_log, self.dt_bias, self.lower_bound
 
-    def new_state(self, wanted: bool) -> Tensor:
+    def new_state(self, wanted: bool) -> Array:
         """Room for one fp32 state per sequence in the caller's layout; no elements if it is not wanted."""
-        B, _, _, HV, K, V = self.sizes
-        N = B if self.cu_seqlens is None else self.cu_seqlens.shape[0] - 1
+        N, (_, _, _, HV, K, V) = self.sequences, self.sizes
         shape = (N, HV, V, K) if self.state_v_first else (N, HV, K, V)
         return self.q.new_empty(shape if wanted else (0,), dtype=torch.float32)
 
-    def state_view(self, state: Tensor | None) -> tuple[Any, ...] | None:
+    def final_state(self) -> Array:
+        """Where the final states go."""
+        if self.in_place:
+            return self.initial_state
+        final = self.new_state(self.output_final_state)
+        if self.slots is not None:  # A padding sequence writes none.
+            self.plan.clear(final)
+        return final
+
+    def state_view(self, state: Array | None) -> tuple[Any, ...] | None:
         """A state in the caller's layout as a kernel's view [N, HV, K, V]."""
         if state is None or state.ndim != 4:
             return None
         return strided(state.mT if self.state_v_first else state)
 
-    def new_like(self, x: Tensor) -> Tensor:
+    def output(self, dtype: torch.dtype) -> Array:
+        """Where o goes. It is dense, and starts on a 16-byte boundary."""
+        return self.v.new_empty(self.v.shape, dtype=dtype) if self.out is None else self.out
+
+    def new_like(self, x: Array) -> Array:
         """Room for a dense per-token result with the shape and dtype of x."""
-        return token_output(tuple(x.shape), x.dtype, x.device, self.cu_seqlens is not None)
+        return token_output(x, x.dtype, self.cu_seqlens is not None)
 
-    def scratch(self, chunks: Chunks, width: int, dtype: torch.dtype | None = None) -> Tensor:
+    def scratch(self, chunks: Chunks, width: int, dtype: torch.dtype | None = None) -> Array:
         """Blocks [chunks, HV, C, width]."""
-        return self.q.new_empty((chunks.slots, self.v.shape[2], chunks.size, width), dtype=dtype)
+        return self.q.new_empty((chunks.slots, self.v.shape[2], chunks.size, width), dtype=dtype or self.operands)
 
-    def new_gate_sums(self, chunks: Chunks) -> Tensor:
+    def new_gate_sums(self, chunks: Chunks) -> Array:
         """Room for each chunk's share of the gradients of A_log and dt_bias, by channel: [chunks, HV, 2, K]."""
         slots = 0 if self.gate == "given" else chunks.slots
         return self.q.new_empty((slots, self.v.shape[2], 2, self.q.shape[3]), dtype=torch.float32)

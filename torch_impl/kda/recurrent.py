@@ -2,10 +2,11 @@
 
 import triton
 import triton.language as tl
-from torch import Tensor
 
+from ..buffers import Array
 from ..launch import ceil_div, strided, tile_for
 from .gate import gate_parameters, inverse_norm, log_decay, write_strength
+from .pools import pool_arguments, slot_of
 from .problem import Problem
 from .tiles import state_pointers
 
@@ -23,7 +24,7 @@ def decay_factor(g: tl.tensor):
     return tl.where(tl.abs(g) < 0.1, series, tl.exp(g))
 
 
-@triton.jit(do_not_specialize=["T"])
+@triton.jit(do_not_specialize=["width", "pool_size", "N", "T"])
 def recurrent_kernel(
     q: tl.tuple,
     k: tl.tuple,
@@ -37,7 +38,12 @@ def recurrent_kernel(
     final: tl.tuple,
     o: tl.tensor,
     cu_seqlens: tl.tensor,
+    slots: tl.tuple,
+    width: tl.tensor,
+    pool_size: tl.tensor,
+    accepted: tl.tensor,
     scale: tl.tensor,
+    N: tl.tensor,
     T: tl.tensor,
     HV: tl.tensor,
     GROUP: tl.constexpr,
@@ -48,6 +54,7 @@ def recurrent_kernel(
     L2NORM: tl.constexpr,
     GATE: tl.constexpr,
     BETA_MAX: tl.constexpr,
+    WRITES: tl.constexpr,
 ):
     pid = tl.program_id(0).to(tl.int64)
     slices = tl.cdiv(V, BV)
@@ -57,14 +64,25 @@ def recurrent_kernel(
     m_state = (d_v[:, None] < V) & (d_k[None, :] < K)
     if cu_seqlens is None:
         i_batch, start, end = i_seq, i_seq * 0, i_seq * 0 + T
-    else:
+    else:  # The tokens after the last sequence count as one more, of padding.
         i_batch = i_seq * 0
         start = tl.maximum(tl.load(cu_seqlens + i_seq).to(tl.int64), 0)
-        end = tl.minimum(tl.load(cu_seqlens + i_seq + 1).to(tl.int64), T)
+        end = tl.minimum(tl.load(cu_seqlens + i_seq + 1, mask=i_seq < N, other=T).to(tl.int64), T)
+    p_o = o + (i_batch * T * HV + i_head) * V + d_v
+
+    source = tl.where(i_seq < N, i_seq, -1)
+    if slots is not None:
+        if i_seq < N:
+            column = 0 if accepted is None else tl.load(accepted + i_seq).to(tl.int64) - 1
+            source = slot_of(slots, width, pool_size, i_seq, column)
+    if source < 0:
+        for step in range(end - start):
+            tl.store(p_o + (start + step) * HV * V, tl.zeros([BV], o.dtype.element_ty), mask=d_v < V)
+        return
 
     S = tl.zeros([BV, ALL_K], tl.float32)
     if initial is not None:
-        S = tl.load(state_pointers(initial, i_seq, i_head, d_k, d_v), mask=m_state, other=0.0)
+        S = tl.load(state_pointers(initial, source, i_head, d_k, d_v), mask=m_state, other=0.0).to(tl.float32)
     parameters = gate_parameters(A_log, dt_bias, i_head, d_k, K)
     for step in range(end - start):
         t = start + step
@@ -73,7 +91,10 @@ def recurrent_kernel(
         b_v = load_token(v, i_batch, t, i_head, d_v, V)
         raw = load_token(g, i_batch, t, i_head, d_k, K)
         b_g = log_decay(raw, parameters, lower_bound, GATE)
-        logit = tl.load(beta[0] + i_batch * beta[1] + t * beta[2] + i_head * beta[3]).to(tl.float32)
+        if len(beta) == 5:
+            logit = load_token(beta, i_batch, t, i_head, d_v, V)
+        else:
+            logit = tl.load(beta[0] + i_batch * beta[1] + t * beta[2] + i_head * beta[3]).to(tl.float32)
         b_beta, _slope = write_strength(logit, BETA_MAX)
         if L2NORM:
             b_q *= inverse_norm(b_q, 0)
@@ -81,21 +102,26 @@ def recurrent_kernel(
         S *= decay_factor(b_g)[None, :]
         S += b_k[None, :] * (b_beta * (b_v - tl.sum(S * b_k[None, :], 1)))[:, None]
         b_o = tl.sum(S * b_q[None, :], 1) * scale
-        tl.store(o + ((i_batch * T + t) * HV + i_head) * V + d_v, b_o.to(o.dtype.element_ty), mask=d_v < V)
-    if final is not None:
-        tl.store(state_pointers(final, i_seq, i_head, d_k, d_v), S, mask=m_state)
+        tl.store(p_o + t * HV * V, b_o.to(o.dtype.element_ty), mask=d_v < V)
+        if WRITES == "each token":
+            slot = slot_of(slots, width, pool_size, i_seq, t - start)
+            target = state_pointers(final, slot, i_head, d_k, d_v)
+            tl.store(target, S.to(final[0].dtype.element_ty), mask=m_state & (slot >= 0))
+    if WRITES != "each token" and final is not None:
+        target = state_pointers(final, source if WRITES == "in place" else i_seq, i_head, d_k, d_v)
+        tl.store(target, S.to(final[0].dtype.element_ty), mask=m_state)
 
 
-def recurrent(p: Problem) -> tuple[Tensor, Tensor]:
-    B, T, H, HV, K, V = p.sizes
-    cu_seqlens = None if p.cu_seqlens is None else p.cu_seqlens.contiguous()
-    N = B if cu_seqlens is None else cu_seqlens.shape[0] - 1
-    o, final = p.new_like(p.v), p.new_state(p.output_final_state)
-    BV = tile_for(V, 32)
-    recurrent_kernel[(N * HV * ceil_div(V, BV),)](
-        strided(p.q), strided(p.k), strided(p.v), strided(p.beta), *p.gate_arguments,
-        p.state_view(p.initial_state), p.state_view(final), o, cu_seqlens, p.scale, T, HV,
+def recurrent(p: Problem) -> tuple[Array, Array]:
+    (_, T, H, HV, K, V), N = p.sizes, p.sequences
+    o, final, BV = p.output(p.v.dtype), p.final_state(), tile_for(V, 32)
+    per_token = p.slots is not None and p.slots.ndim == 2
+    p.plan.launch(
+        recurrent_kernel, (N + (p.cu_seqlens is not None)) * HV * ceil_div(V, BV),
+        strided(p.q), strided(p.k), strided(p.v), strided(p.beta), *p.gate_arguments, p.state_view(p.initial_state),
+        p.state_view(final), o, p.cu_seqlens, *pool_arguments(p), p.accepted, p.scale, N, T, HV,
         GROUP=HV // H, K=K, V=V, ALL_K=tile_for(K), BV=BV, L2NORM=p.l2norm, GATE=p.gate, BETA_MAX=p.beta_max,
-        num_warps=ceil_div(K, 128), num_stages=1,  # One warp needs no barrier: 10% faster than four on an H200.
+        WRITES=("each token" if per_token else "in place") if p.in_place else "new states",
+        num_warps=ceil_div(tile_for(K), 128), num_stages=1,  # One warp needs no barrier: 10% faster than four.
     )  # fmt: skip
     return o, final

@@ -9,10 +9,11 @@ from typing import Any
 import torch
 import triton
 import triton.language as tl
-from torch import Tensor
 
-from ..launch import card, ceil_div, dot_precision, pick, stages_that_fit, strided, tile_for
+from ..buffers import Array
+from ..launch import card, ceil_div, pick, stages_that_fit, strided, tile_for
 from ..tile_math import dot
+from .pools import pool_arguments, slot_of
 from .prepare import Prepared
 from .problem import Problem
 from .sequences import Chunks, chunk_of, locate_sequence
@@ -20,10 +21,10 @@ from .streams import fetch, put, stream
 from .tiles import load_tokens, state_pointers, store_tokens
 from .tilings import Tile, tiling
 
-_DTYPES = {torch.bfloat16: tl.bfloat16, torch.float16: tl.float16, torch.float32: tl.float32}
+_DTYPES = {torch.bfloat16: tl.bfloat16, torch.float32: tl.float32}
 
 
-@triton.jit(do_not_specialize=["N", "T"])
+@triton.jit(do_not_specialize=["pool_size", "N", "T"])
 def scan_kernel(
     q_in: tl.tensor,
     k_out: tl.tensor,
@@ -36,6 +37,9 @@ def scan_kernel(
     o: tl.tensor,
     states: tl.tensor,
     D: tl.tensor,
+    slots: tl.tuple,
+    pool_size: tl.tensor,
+    IN_PLACE: tl.constexpr,
     table: tl.tensor,
     N: tl.tensor,
     T: tl.tensor,
@@ -56,9 +60,14 @@ def scan_kernel(
     d_k, d_v = tl.arange(0, ALL_K), first_v + tl.arange(0, BV)
     m_state = (d_v[:, None] < V) & (d_k[None, :] < K)
 
+    source = i_seq
+    if slots is not None:
+        source = slot_of(slots, 1, pool_size, i_seq, 0)
+        if source < 0:  # The results were cleared.
+            return
     S = tl.zeros([BV, ALL_K], tl.float32)
     if initial is not None:
-        S = tl.load(state_pointers(initial, i_seq, i_head, d_k, d_v), mask=m_state, other=0.0)
+        S = tl.load(state_pointers(initial, source, i_head, d_k, d_v), mask=m_state, other=0.0).to(tl.float32)
     for n in range(tl.cdiv(length, C).to(tl.int32)):
         i_block = (first + n) * HV + i_head
         b_S = S.to(DTYPE)
@@ -74,7 +83,8 @@ def scan_kernel(
             put(states, i_block, first_v, 0, V, K, b_S)
             put(D, i_block, 0, first_v, C, V, tl.trans(b_D))
     if final is not None:
-        tl.store(state_pointers(final, i_seq, i_head, d_k, d_v), S, mask=m_state)
+        target = state_pointers(final, source if IN_PLACE else i_seq, i_head, d_k, d_v)
+        tl.store(target, S.to(final[0].dtype.element_ty), mask=m_state)
 
 
 @triton.jit(do_not_specialize=["N", "T"])
@@ -117,7 +127,7 @@ def scan_back_kernel(
         n = count - 1 - back
         i_block = (first + n) * HV + i_head
         b_dS = dS.to(DTYPE)
-        b_do = tl.trans(load_tokens(do, chunk_of(i_batch, start, length, n, C), i_head, d_v, V))
+        b_do = tl.trans(load_tokens(do, chunk_of(i_batch, start, length, n, C), i_head, d_v, V).to(DTYPE))
         b_dD = dot(b_do, fetch(Aqk, i_block, 0, C, C, C), None, PRECISION)
         b_dD = dot(b_dS, tl.trans(fetch(k_out, i_block, 0, C, K, ALL_K)), b_dD, PRECISION)
         dS = dot(b_do, fetch(q_in, i_block, 0, C, K, ALL_K), dS * fetch(decay, i_block, 0, 1, K, ALL_K), PRECISION)
@@ -131,56 +141,74 @@ def scan_back_kernel(
 class _Scan:
     """One launch of either kernel: its config, and its operands in the form that the config reads them."""
 
-    def __init__(self, p: Problem, chunks: Chunks) -> None:
+    def __init__(self, p: Problem, chunks: Chunks, paired: bool = False) -> None:
         _, _, _, HV, K, V = p.sizes
-        C, ALL_K, item, tiles = chunks.size, tile_for(K), p.q.element_size(), tiling(p).scans
+        C, ALL_K, item, tiles = chunks.size, tile_for(K), p.operands.itemsize, tiling(p).scans
         # Each slice reads the whole chunk, so slices are narrow only while wide ones would leave the card idle.
         crowded = chunks.sequences * HV * ceil_div(V, tiles[0].values) > card(p.q.device).multiprocessors
-        tile = pick(tiles, int(crowded))
-        BV, wanted = tile_for(V, tile.values), tile.stages if item == 2 else 1
+        tile = pick(tiles, 2 if paired else int(crowded))
+        BV, wanted = tile_for(V, tile.values), tile.stages if p.precision == "tf32" and ALL_K * item <= 512 else 1
+        while 2 * BV * ALL_K * item > card(p.q.device).shared_bytes:  # fp32 sends the state through it in two parts.
+            BV //= 2
         stages = stages_that_fit(p.q.device, wanted, C * (3 * ALL_K + C + BV) * item, (ALL_K + C) * BV * item)
-        self.tile: Tile = tile._replace(values=BV, warps=tile.warps if ALL_K * item <= 256 else 8, stages=stages)
+        self.tile: Tile = tile._replace(
+            values=BV, warps=tile.warps if ALL_K * (2 if p.precision == "tf32" else 4) <= 256 else 8, stages=stages
+        )
         self.p, self.chunks = p, chunks
 
-    def by_token(self, x: Tensor) -> Any:
+    def by_token(self, x: Array) -> Any:
         return stream(x, self.chunks.size, self.tile.values, self.tile.hopper)
 
-    def by_value(self, states: Tensor) -> Any:
+    def by_value(self, states: Array) -> Any:
         return stream(states, self.tile.values, tile_for(states.shape[-1]), self.tile.hopper)
 
     def launch(self, kernel: Any, x: Prepared, *others: Any) -> None:
-        (_, T, _, HV, K, V), chunks, BV, dtype = self.p.sizes, self.chunks, self.tile.values, self.p.q.dtype
-        whole = [x.q_in, x.k_out, x.W, x.Aqk, x.decay[:, :, None]]
-        kernel[(chunks.sequences * HV * ceil_div(V, BV),)](
-            *(stream(y, y.shape[2], tile_for(y.shape[3]), self.tile.hopper) for y in whole), *others,
+        p, chunks, BV, bulk = self.p, self.chunks, self.tile.values, self.tile.hopper
+        _, T, _, HV, K, V = p.sizes
+        whole = [stream(y, chunks.size, tile_for(y.shape[3]), bulk) for y in (x.q_in, x.k_out, x.W, x.Aqk)]
+        p.plan.launch(
+            kernel, chunks.sequences * HV * ceil_div(V, BV), *whole, stream(x.decay, 1, tile_for(K), bulk), *others,
             chunks.table, chunks.sequences, T, HV, K=K, V=V, C=chunks.size, ALL_K=tile_for(K), BV=BV,
-            DTYPE=_DTYPES[dtype], PRECISION=dot_precision(dtype), **self.tile.options,
+            DTYPE=_DTYPES[p.operands], PRECISION=p.precision, **self.tile.options,
         )  # fmt: skip
 
 
-def _per_chunk_states(p: Problem, chunks: Chunks) -> Tensor:
+def _per_chunk_states(p: Problem, chunks: Chunks) -> Array:
     _, _, _, HV, K, V = p.sizes
-    return p.q.new_empty((chunks.slots, HV, V, K))
+    return p.q.new_empty((chunks.slots, HV, V, K), dtype=p.operands)
 
 
-def scan_outputs(p: Problem, chunks: Chunks, x: Prepared) -> tuple[Tensor, Tensor]:
+def scan_outputs(p: Problem, chunks: Chunks, x: Prepared) -> tuple[Array, Array]:
     """o and the final state. No state is written per chunk."""
-    scan, o, final = _Scan(p, chunks), p.new_like(p.v), p.new_state(p.output_final_state)
-    scan.launch(scan_kernel, x, scan.by_token(x.U), p.state_view(p.initial_state), p.state_view(final), o, None, None)
+    scan, o, final, (slots, _, pool_size) = _Scan(p, chunks), p.output(p.q.dtype), p.final_state(), pool_arguments(p)
+    if p.cu_seqlens is not None or slots is not None:  # No program writes padding.
+        p.plan.clear(o)
+    ends = (p.state_view(p.initial_state), p.state_view(final))
+    scan.launch(scan_kernel, x, scan.by_token(x.U), *ends, o, None, None, slots, pool_size, p.in_place)
     return o, final
 
 
-def scan_states(p: Problem, chunks: Chunks, x: Prepared) -> tuple[Tensor, Tensor]:
+def scan_states(p: Problem, chunks: Chunks, x: Prepared, paired: bool = False) -> tuple[Array, Array]:
     """The state that enters each chunk [chunks, HV, V, K], and the rows D = U - W S."""
-    scan, states, D = _Scan(p, chunks), _per_chunk_states(p, chunks), p.scratch(chunks, p.v.shape[3])
+    scan, states, D = _Scan(p, chunks, paired), _per_chunk_states(p, chunks), p.scratch(chunks, p.v.shape[3])
     results = (scan.by_value(states), scan.by_token(D))
-    scan.launch(scan_kernel, x, scan.by_token(x.U), p.state_view(p.initial_state), None, None, *results)
+    scan.launch(scan_kernel, x, scan.by_token(x.U), p.state_view(p.initial_state), None, None, *results, None, 0, False)
     return states, D
 
 
-def scan_back(p: Problem, chunks: Chunks, x: Prepared, do: Tensor, d_final: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-    """Gradients of the state that leaves each chunk, of D and of the initial state. dD takes U's place."""
-    scan, d_states, d_initial = _Scan(p, chunks), _per_chunk_states(p, chunks), p.new_state(p.initial_state is not None)
+def scan_both_ways(p: Problem, chunks: Chunks, x: Prepared, do: Array, d_final: Array | None) -> tuple[Array, ...]:
+    """The results of `scan_states`, and the gradients of the state that leaves each chunk, of D and of the first state.
+
+    Neither scan needs the other, so they run at once if the card has room for both.
+    """
+    (_, _, _, HV, _, V), tiles = p.sizes, tiling(p).scans
+    paired = p.long_sequences and len(tiles) > 2
+    paired = paired and 2 * chunks.sequences * HV * (V // tiles[2].values) <= card(p.q.device).multiprocessors
+    states, D = scan_states(p, chunks, x, paired)
+    scan, d_states = _Scan(p, chunks, paired), _per_chunk_states(p, chunks)
+    dD, d_initial = p.scratch(chunks, V) if paired else x.U, p.new_state(p.initial_state is not None)
     ends = (p.state_view(d_final), p.state_view(d_initial))
-    scan.launch(scan_back_kernel, x, strided(do), *ends, scan.by_value(d_states), scan.by_token(x.U))
-    return d_states, x.U, d_initial
+    scan.launch(scan_back_kernel, x, strided(do), *ends, scan.by_value(d_states), scan.by_token(dD))
+    if paired:
+        p.plan.overlap_last_two()
+    return states, D, d_states, dD, d_initial

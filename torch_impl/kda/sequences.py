@@ -10,12 +10,13 @@ import triton.language as tl
 from torch import Tensor
 
 from ..arguments import INTEGERS, expect
+from ..buffers import Array
 from ..launch import ceil_div
 
 _last_checked: list[tuple[weakref.ref[Tensor], int, int]] = []
 
 
-def check_packing(cu_seqlens: Tensor, batch: int, device: torch.device) -> None:
+def check_packing(cu_seqlens: Array, batch: int, device: torch.device) -> None:
     """The checks that need no values."""
     expect("cu_seqlens", cu_seqlens, ["N+1"], {}, INTEGERS, device)
     if cu_seqlens.shape[0] < 2:
@@ -52,35 +53,74 @@ class Chunks(NamedTuple):
     size: int
     sequences: int
     slots: int  # With packing this is an upper bound, since the true count is known on the device only.
-    table: Tensor | None  # int64: [N+1] first tokens, [N+1] first chunks, [slots] sequence of each chunk (N: unused)
+    table: Array | None  # int64: [N+1] first tokens, [N+1] first chunks, [slots] sequence of each chunk (N: unused)
 
 
-def plan_chunks(batch: int, tokens: int, size: int, cu_seqlens: Tensor | None) -> Chunks:
+@triton.jit(do_not_specialize=["N", "T", "size", "slots"])
+def table_kernel(
+    cu_seqlens: tl.tensor,
+    table: tl.tensor,
+    N: tl.tensor,
+    T: tl.tensor,
+    size: tl.tensor,
+    slots: tl.tensor,
+    BLOCK: tl.constexpr,
+):
+    """Each program walks over all sequences, and finds those of its own slots. Bad bounds are clamped."""
+    j = tl.arange(0, BLOCK)
+    slot = tl.program_id(0) * BLOCK + j
+    owner = tl.full([BLOCK], -1, tl.int32)
+    reached = tl.cast(0, tl.int32)
+    chunks = tl.cast(0, tl.int32)
+    for done in range(0, N + 1, BLOCK):
+        i = done + j
+        given = tl.load(cu_seqlens + i, mask=i <= N, other=0)
+        bound = tl.minimum(tl.maximum(given, reached), T).to(tl.int32)
+        before = tl.max(tl.where(j[None, :] < j[:, None], bound[None, :], reached), 1)
+        bound = tl.maximum(bound, before)
+        first = chunks + tl.cumsum(tl.where(i > 0, tl.cdiv(bound - before, size), 0), 0)
+        owner += tl.sum(((first[None, :] <= slot[:, None]) & (i[None, :] <= N)).to(tl.int32), 1)
+        reached, chunks = tl.max(bound, 0), tl.max(first, 0)
+        if tl.program_id(0) == 0:
+            tl.store(table + i, bound, mask=i <= N)
+            tl.store(table + N + 1 + i, first, mask=i <= N)
+    tl.store(table + 2 * (N + 1) + slot, owner, mask=slot < slots)
+
+
+def plan_chunks(batch: int, tokens: int, size: int, cu_seqlens: Array | None) -> Chunks:
     if cu_seqlens is None:
         return Chunks(size, batch, batch * ceil_div(tokens, size), None)
-    sequences = cu_seqlens.shape[0] - 1
-    slots = (tokens + sequences * (size - 1)) // size
-    bounds = cu_seqlens.long().clamp(0, tokens).cummax(0).values
-    first = ((bounds.diff(prepend=bounds[:1]) + (size - 1)) // size).cumsum(0)
-    owner = torch.searchsorted(first[1:], torch.arange(slots, device=first.device), right=True)
-    return Chunks(size, sequences, slots, torch.cat([bounds, first, owner]))
+    N = cu_seqlens.shape[0] - 1
+    slots = (tokens + N * (size - 1)) // size
+    table = cu_seqlens.new_empty((2 * (N + 1) + slots,), dtype=torch.int64)
+    cu_seqlens.plan.launch(table_kernel, slots // 128 + 1, cu_seqlens, table, N, tokens, size, slots, BLOCK=128)
+    return Chunks(size, N, slots, table)
 
 
-def by_token(blocks: Tensor, chunks: Chunks, batch: int, tokens: int) -> Tensor:
+def chunk_counts(batch: int, tokens: int, size: int, cu_seqlens: Tensor | None) -> list[int]:
+    """Of each sequence, on the host."""
+    lengths = [tokens] * batch if cu_seqlens is None else cu_seqlens.diff().tolist()
+    return [ceil_div(length, size) for length in lengths]
+
+
+def by_token(blocks: Tensor, batch: int, tokens: int, cu_seqlens: Tensor | None) -> Tensor:
     """Blocks [chunks, HV, C, ...] as [B, T, HV, ...], with zeros after the last packed sequence."""
-    rows = blocks.movedim(2, 1).flatten(0, 1)
-    if chunks.table is None:
-        return rows.unflatten(0, (batch, ceil_div(tokens, chunks.size) * chunks.size))[:, :tokens].clone()
-    bounds, first = chunks.table[: 2 * chunks.sequences + 2].view(2, -1).tolist()
-    out = rows.new_zeros((1, tokens, *rows.shape[1:]))
-    for (start, end), chunk in zip(itertools.pairwise(bounds), first, strict=False):
-        out[0, start:end] = rows[chunk * chunks.size :][: end - start]
+    rows, size = blocks.movedim(2, 1).flatten(0, 1), blocks.shape[2]
+    if cu_seqlens is None:
+        return rows.unflatten(0, (batch, ceil_div(tokens, size) * size))[:, :tokens].clone()
+    out, first = rows.new_zeros((1, tokens, *rows.shape[1:])), 0
+    for start, end in itertools.pairwise(cu_seqlens.tolist()):
+        out[0, start:end] = rows[first:][: end - start]
+        first += ceil_div(end - start, size) * size
     return out
 
 
-def token_output(shape: tuple[int, ...], dtype: torch.dtype, device: torch.device, packed: bool) -> Tensor:
+def token_output(like: Array, dtype: torch.dtype, packed: bool) -> Array:
     """Room for a per-token result. No program writes the tokens after the last packed sequence: they are zero."""
-    return (torch.zeros if packed else torch.empty)(shape, dtype=dtype, device=device)
+    out = like.new_empty(like.shape, dtype=dtype)
+    if packed:
+        like.plan.clear(out)
+    return out
 
 
 @triton.jit

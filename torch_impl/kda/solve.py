@@ -1,13 +1,18 @@
 """The inverse of a unit lower triangular block, by block substitution."""
 
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any
+
 import torch
 import triton
 import triton.language as tl
 from torch import Tensor
 
 from ..arguments import FLOATS, expect
-from ..launch import MMA_SYNC, dot_precision, on_device_of, strided
-from ..no_backward import refuse_backward
+from ..launch import MMA_SYNC, dot_precision, strided
+from ..no_backward import refuse_backward, refuse_tangents
+from ..plan import plan_for
 from ..tile_math import dot
 from .sequences import check_bounds, check_packing, locate_chunk, plan_chunks, token_output
 from .spans import other_half
@@ -51,21 +56,25 @@ def solve_kernel(
     store_tokens(out, tokens, T, i_head, H, i, C, invert(b_A, C, LEVELS, tl.float32, PRECISION))
 
 
+def _plan(buffers: Sequence[Any], options: tuple[torch.dtype, str]) -> list[Any]:
+    (A, cu_seqlens), (output_dtype, precision) = buffers, options
+    B, T, H, C = A.shape
+    chunks, out = plan_chunks(B, T, C, cu_seqlens), token_output(A, output_dtype, cu_seqlens is not None)
+    A.plan.launch(
+        solve_kernel, chunks.slots * H, strided(A), out, chunks.table, chunks.sequences, T, H,
+        C=C, LEVELS=C.bit_length() - 1, PRECISION=precision, num_warps=C // 16, **MMA_SYNC,
+    )  # fmt: skip
+    return [out]
+
+
 @torch.library.custom_op("kerntwin::solve_tril", mutates_args=())
 def _solve_tril(A: Tensor, cu_seqlens: Tensor | None, output_dtype: torch.dtype) -> Tensor:
-    B, T, H, C = A.shape
     if cu_seqlens is not None:
-        check_bounds(cu_seqlens, T)
+        check_bounds(cu_seqlens, A.shape[1])
     # A caller who asks for more than bf16 gets more, whatever the input's dtype.
     precision = dot_precision(torch.float32 if A.dtype == torch.float32 else output_dtype)
-    with on_device_of(A):
-        chunks = plan_chunks(B, T, C, cu_seqlens)
-        out = token_output((B, T, H, C), output_dtype, A.device, cu_seqlens is not None)
-        solve_kernel[(chunks.slots * H,)](
-            strided(A), out, chunks.table, chunks.sequences, T, H, C, C.bit_length() - 1, precision,
-            num_warps=C // 16, **MMA_SYNC,
-        )  # fmt: skip
-    return out
+    tensors = (A, None if cu_seqlens is None else cu_seqlens.contiguous())
+    return plan_for(_plan, tensors, (output_dtype, precision)).run(tensors)[0]
 
 
 @_solve_tril.register_fake
@@ -86,12 +95,37 @@ def validate(A: Tensor, cu_seqlens: Tensor | None, output_dtype: torch.dtype | N
         check_packing(cu_seqlens, A.shape[0], A.device)
 
 
-def solve_tril(A: Tensor, cu_seqlens: Tensor | None = None, output_dtype: torch.dtype | None = torch.float32) -> Tensor:
+def _also_in_flas_order(function: Callable[..., Tensor]) -> Callable[..., Tensor]:
+    """fla's third positional argument is `chunk_indices`, and its fourth the dtype."""
+
+    @functools.wraps(function)
+    def either(*args: Any, **kwargs: Any) -> Tensor:
+        if len(args) > 2 and (len(args) > 3 or isinstance(args[2], Tensor) or "output_dtype" in kwargs):
+            return function(*args[:2], *args[3:], chunk_indices=args[2], **kwargs)
+        return function(*args, **kwargs)
+
+    return either
+
+
+@_also_in_flas_order
+def solve_tril(
+    A: Tensor,
+    cu_seqlens: Tensor | None = None,
+    output_dtype: torch.dtype | None = torch.float32,
+    *,
+    chunk_indices: Tensor | None = None,
+) -> Tensor:
     """(I + A)^-1 for every chunk and head.
 
     A is [B, T, H, C] with C in 16, 32 or 64: each run of C tokens holds the rows of one strictly lower block, and what
     lies on or above the diagonal is ignored. With `cu_seqlens` [N+1], each sequence starts a new block. The result has
     A's layout, and A's dtype if `output_dtype` is None. There is no backward.
+
+    `chunk_indices` is fla's table of the blocks. It follows from `cu_seqlens`, so it is not read. It may also come
+    third, before the dtype, as in fla.
     """
     validate(A, cu_seqlens, output_dtype)
+    if chunk_indices is not None and not isinstance(chunk_indices, Tensor):
+        raise TypeError(f"chunk_indices: expected a tensor or None, got {type(chunk_indices).__name__}")
+    refuse_tangents("solve_tril", (A,))
     return _solve_tril(A, cu_seqlens, output_dtype or A.dtype)

@@ -15,10 +15,10 @@ is summed directly from the gates in its span, by a product with a 0/1 matrix, n
 import triton
 import triton.language as tl
 
+from .gate import FLOOR
 from .tiles import load_block, store_block
 
 _LOG2_E = tl.constexpr(1.4426950408889634)
-_FLOOR = tl.constexpr(-170.0)  # exp is zero there in fp32, and the gate still fits fp16
 SLICE = tl.constexpr(64)  # channels that share their count of halvings; a kernel's own slices must divide it
 _LOW_UNIT = tl.constexpr(2048.0)  # keeps the low part of a gate out of fp16's subnormals
 
@@ -64,7 +64,7 @@ def other_half(i: tl.tensor, half: tl.tensor, C: tl.constexpr):
 @triton.jit
 def split_gate(g: tl.tensor):
     """g [C, channels], to base 2, as two fp16 tiles that together keep 22 bits."""
-    scaled = tl.maximum(g, _FLOOR, tl.PropagateNan.ALL) * _LOG2_E
+    scaled = tl.maximum(g, FLOOR, tl.PropagateNan.ALL) * _LOG2_E
     high = scaled.to(tl.float16)
     return high, ((scaled - high.to(tl.float32)) * _LOW_UNIT).to(tl.float16)
 
@@ -119,12 +119,12 @@ def to_middle(i: tl.tensor, size: tl.tensor, gates: tl.tuple, C: tl.constexpr, D
 
 
 @triton.jit
-def halvings_needed(i: tl.tensor, gates: tl.tuple, C: tl.constexpr, LEVELS: tl.constexpr, DTYPE: tl.constexpr):
+def halvings_needed(i: tl.tensor, gates: tl.tuple, C: tl.constexpr, LEVELS: tl.constexpr, PRECISION: tl.constexpr):
     """How often to halve the chunk, so that no half of a block decays by more than 2^reach in any channel.
 
-    fp16 has no range to spare, and fp32 would see the rounding of a large exponent.
+    Products that are as fine as fp32 would see the rounding of a large exponent.
     """
-    reach: tl.constexpr = 60.0 if DTYPE == tl.bfloat16 else 2.0 if DTYPE == tl.float32 else 0.0
+    reach: tl.constexpr = 60.0 if PRECISION == "tf32" else 2.0
     depth = tl.zeros_like(i)  # Row i sums node i of a binary heap: rows 2 and 3 the halves, 4 to 7 the quarters, ...
     for level in tl.static_range(1, LEVELS):
         depth += (i >= (1 << level)).to(tl.int32)

@@ -6,16 +6,17 @@ one, and Triton runs it ahead whatever consumes the tile.
 
 import triton
 import triton.language as tl
-from torch import Tensor
 from triton.tools.tensor_descriptor import TensorDescriptor
 
+from ..buffers import Array
 from .tiles import load_block, store_block
 
 
-def stream(blocks: Tensor, rows: int, columns: int, bulk: bool) -> Tensor | TensorDescriptor:
+def stream(blocks: Array, rows: int, columns: int, bulk: bool) -> Array | TensorDescriptor:
     """The kernel argument for tiles [rows, columns] of dense blocks. With `bulk`, tiles must divide the blocks."""
     if bulk and blocks.numel():
-        return TensorDescriptor.from_tensor(blocks.view(-1, blocks.shape[-1]), [rows, columns])
+        width = blocks.shape[-1]
+        return TensorDescriptor(blocks, [blocks.numel() // width, width], [width, 1], [rows, columns])
     return blocks
 
 

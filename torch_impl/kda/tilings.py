@@ -25,18 +25,33 @@ class Tile(NamedTuple):
 class Tiling(NamedTuple):
     decays: Tile
     prepare: Tile
-    scans: tuple[Tile, Tile]  # while narrow slices of V leave a multiprocessor for each program, and beyond that
+    # While narrow slices of V leave a multiprocessor for each program; beyond that; and for two scans at once.
+    scans: tuple[Tile, ...]
     grad_values: Tile
     grad_keys: Tile
 
 
-# For the heads of real models: bf16, with K = V = 128. Each is within 3% of the fastest of those timed on an H200.
+# For the heads of real models: bf16, with K = V = 128.
+# At V = 128, each is within 3% of the fastest of those timed on an H200.
 TUNED = Tiling(
     decays=Tile(registers=128),
     prepare=Tile(keys=64),
-    scans=(Tile(values=32, stages=3, hopper=True), Tile(values=128, warps=8, stages=2, hopper=True)),
+    scans=(
+        Tile(values=32, stages=3, hopper=True),
+        Tile(values=128, warps=8, stages=2, hopper=True),
+        Tile(values=64, stages=3, hopper=True),
+    ),
     grad_values=Tile(values=128),
     grad_keys=Tile(keys=32, values=64, stages=2),
+)
+# For products in tf32, whose chunks of 32 tokens have work for two warps. These are the best of eight sets that
+# were timed on an H100, at K = V = 128. The second scan was not timed.
+TF32 = Tiling(
+    decays=Tile(warps=2),
+    prepare=Tile(keys=32, warps=2),
+    scans=(Tile(values=32, stages=3), Tile(values=64, warps=8, stages=2)),
+    grad_values=Tile(values=64, warps=2),
+    grad_keys=Tile(keys=32, values=32, warps=2, stages=2),
 )
 GENERAL = Tiling(
     decays=Tile(),
@@ -48,4 +63,6 @@ GENERAL = Tiling(
 
 
 def tiling(p: Problem) -> Tiling:
-    return TUNED if (p.q.dtype, *p.sizes[4:]) == (torch.bfloat16, 128, 128) else GENERAL
+    if (p.operands, p.precision) == (torch.float32, "tf32") and p.sizes[4] <= 128:
+        return TF32
+    return TUNED if (p.q.dtype, p.sizes[4], p.sizes[5]) == (torch.bfloat16, 128, 128) else GENERAL

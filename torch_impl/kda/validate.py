@@ -1,5 +1,9 @@
-"""From the public arguments, which are those of fla-core 0.6.0, to a checked `Problem`."""
+"""From the public arguments, which are those of fla-core 0.6.0, to a checked `Problem`.
 
+`problem_of` runs in every call, and checks the options. `check_tensors` runs once for each plan.
+"""
+
+import math
 from typing import Any
 
 import torch
@@ -9,19 +13,8 @@ from ..arguments import FLOATS, INTEGERS, autocast, expect
 from .problem import Problem
 from .sequences import check_packing
 
-LARGEST_HEAD = 256
-# These change fla's speed or memory, never its result.
-_HINTS = ("chunk_size", "chunk_indices", "disable_recompute", "use_graph", "max_num_seqs")
-
-
-def _refuse_others(others: dict[str, Any]) -> None:
-    for name, value in others.items():
-        if name in ("return_intermediate_states", "cp_context", "ssm_state_indices", "num_accepted_tokens",
-                    "inplace_final_state", "out"):  # fmt: skip
-            if value is not None and value is not False:
-                raise NotImplementedError(f"{name}: kerntwin does not implement this argument of fla-core")
-        elif name not in _HINTS:
-            raise TypeError(f"{name}: unexpected keyword argument")
+# A program holds whole rows of K. It takes V in slices, so V has no limit.
+LARGEST_K = {True: 256, False: 1024}  # by whether the form is chunkwise
 
 
 def _gate(in_kernel: bool, A_log: Tensor | None, lower_bound: float | None, safe_gate: bool) -> str:
@@ -33,83 +26,137 @@ def _gate(in_kernel: bool, A_log: Tensor | None, lower_bound: float | None, safe
         if A_log is None:
             raise ValueError("A_log: expected a tensor [HV] with use_gate_in_kernel=True and no lower_bound, got None")
         return "softplus"
-    if not lower_bound < 0:
-        raise ValueError(f"lower_bound: expected a negative log decay, got {lower_bound}")
+    if not -1e38 < lower_bound < 0:
+        raise ValueError(f"lower_bound: expected a finite, negative log decay, got {lower_bound}")
     if safe_gate and lower_bound < -5:
         raise ValueError(f"lower_bound: expected a value in [-5, 0) with safe_gate=True, got {lower_bound}")
     return "bounded"
 
 
-def validate(
+def _scale(scale: Any, q: Tensor) -> float:
+    if scale is None:
+        return max(q.shape[3], 1) ** -0.5
+    try:
+        number = float(scale)
+    except (TypeError, ValueError, RuntimeError):
+        number = math.nan
+    if not -1e38 < number < 1e38:
+        raise ValueError(f"scale: expected a finite number or None, got {scale!r}")
+    return number
+
+
+def problem_of(
     q: Tensor,
     k: Tensor,
     v: Tensor,
     g: Tensor,
     beta: Tensor,
-    *,
+    A_log: Tensor | None = None,
+    dt_bias: Tensor | None = None,
     scale: float | None = None,
     initial_state: Tensor | None = None,
     output_final_state: bool = False,
     use_qk_l2norm_in_kernel: bool = False,
     use_gate_in_kernel: bool = False,
-    A_log: Tensor | None = None,
-    dt_bias: Tensor | None = None,
-    lower_bound: float | None = None,
-    safe_gate: bool = False,
     use_beta_sigmoid_in_kernel: bool = False,
     allow_neg_eigval: bool = False,
-    cu_seqlens: Tensor | None = None,
-    cu_seqlens_cpu: Tensor | None = None,
+    lower_bound: float | None = None,
     state_v_first: bool = False,
-    transpose_state_layout: bool = False,  # fla's earlier name for state_v_first
-    **others: Any,
-) -> tuple[Problem, Tensor | None]:
-    """The problem, and `cu_seqlens_cpu` if it applies."""
-    _refuse_others(others)
-    q, k, v = autocast(q), autocast(k), autocast(v)
-    n: dict[str, int] = {}
-    expect("q", q, ["B", "T", "H", "K"], n, FLOATS, None)
-    expect("k", k, ["B", "T", "H", "K"], n, [q.dtype], q.device)
-    expect("v", v, ["B", "T", "HV", "V"], n, [q.dtype], q.device)
-    if n["H"] == 0 or n["HV"] == 0 or n["HV"] % n["H"]:
-        raise ValueError(f"v: expected a head count HV that is a positive multiple of H={n['H']}, got {n['HV']}")
-    for name, axis in (("q", "K"), ("v", "V")):
-        if not 1 <= n[axis] <= LARGEST_HEAD:
-            raise ValueError(f"{name}: expected a head size {axis} from 1 to {LARGEST_HEAD}, got {n[axis]}")
-    expect("g", g, ["B", "T", "HV", "K"], n, FLOATS, q.device)
-    expect("beta", beta, ["B", "T", "HV"], n, FLOATS, q.device)
-
-    n["N"], n["HV*K"] = n["B"], n["HV"] * n["K"]
-    if cu_seqlens is None:
-        cu_seqlens_cpu = None
-    else:
-        check_packing(cu_seqlens, n["B"], q.device)
-        n["N"] = cu_seqlens.shape[0] - 1
-    if cu_seqlens_cpu is not None:
-        expect("cu_seqlens_cpu", cu_seqlens_cpu, ["N+1"], {"N+1": n["N"] + 1}, INTEGERS, None)
-    v_first = bool(state_v_first or transpose_state_layout)
-    if initial_state is not None:
-        axes = ["N", "HV", "V", "K"] if v_first else ["N", "HV", "K", "V"]
-        expect("initial_state", initial_state, axes, n, [torch.float32], q.device)
-
+    cu_seqlens: Tensor | None = None,
+    safe_gate: bool = False,
+    ssm_state_indices: Tensor | None = None,
+    num_accepted_tokens: Tensor | None = None,
+    inplace_final_state: bool | None = None,
+    out: Tensor | None = None,
+    transpose_state_layout: bool = False,
+) -> Problem:
+    if not isinstance(q, Tensor) or q.ndim != 4:
+        expect("q", q, ["B", "T", "H", "K"], {}, FLOATS, None)
+    if torch.is_autocast_enabled("cuda" if q.is_cuda else "cpu"):
+        q, k, v = autocast(q), autocast(k), autocast(v)
     gate = _gate(use_gate_in_kernel, A_log, lower_bound, safe_gate)
     if gate == "given":  # As in fla, the gate's parameters count only with use_gate_in_kernel.
         A_log = dt_bias = None
-    if A_log is not None:
-        if isinstance(A_log, Tensor) and A_log.shape == (1, 1, n["HV"], 1):  # as Kimi-Linear's checkpoints hold it
-            A_log = A_log.flatten()
-        expect("A_log", A_log, ["HV"], n, FLOATS, q.device)
-    if dt_bias is not None:
-        if isinstance(dt_bias, Tensor) and dt_bias.shape == (n["HV"], n["K"]):
-            dt_bias = dt_bias.flatten()
-        expect("dt_bias", dt_bias, ["HV*K"], n, FLOATS, q.device)
+    if isinstance(A_log, Tensor) and A_log.ndim > 1 and A_log.numel() in A_log.shape:
+        A_log = A_log.flatten()  # Kimi-Linear's checkpoints hold it as [1, 1, HV, 1].
+    if isinstance(dt_bias, Tensor) and dt_bias.ndim > 1 and dt_bias.shape[-1] == q.shape[3]:
+        dt_bias = dt_bias.flatten()
     if allow_neg_eigval and not use_beta_sigmoid_in_kernel:
         raise ValueError("allow_neg_eigval: expected use_beta_sigmoid_in_kernel=True with it, got False")
-
-    problem = Problem(
-        q, k, v, g, beta, A_log, dt_bias, initial_state, cu_seqlens,
-        float(n["K"] ** -0.5 if scale is None else scale), bool(use_qk_l2norm_in_kernel), gate,
-        float(lower_bound or 0.0), (2 if allow_neg_eigval else 1) if use_beta_sigmoid_in_kernel else 0,
-        v_first, bool(output_final_state),
+    return Problem(
+        q, k, v, g, beta, A_log, dt_bias, initial_state, cu_seqlens, _scale(scale, q), bool(use_qk_l2norm_in_kernel),
+        gate, float(lower_bound or 0.0) if gate == "bounded" else 0.0,
+        (2 if allow_neg_eigval else 1) if use_beta_sigmoid_in_kernel else 0,
+        bool(state_v_first or transpose_state_layout), bool(output_final_state), ssm_state_indices, num_accepted_tokens,
+        out, ssm_state_indices is not None if inplace_final_state is None else bool(inplace_final_state),
     )  # fmt: skip
-    return problem, cu_seqlens_cpu
+
+
+def _check_pool(p: Problem, n: dict[str, int], chunked: bool) -> None:
+    device, per_token = p.q.device, getattr(p.slots, "ndim", 1) == 2
+    if p.initial_state is None and (p.in_place or p.slots is not None):
+        name = "inplace_final_state" if p.slots is None else "ssm_state_indices"
+        raise ValueError(f"initial_state: expected a tensor with {name}, got None")
+    if chunked and (per_token or p.accepted is not None):
+        name = "ssm_state_indices" if p.accepted is None else "num_accepted_tokens"
+        raise ValueError(f"{name}: a slot for each token is for fused_recurrent_kda; chunk_kda takes one a sequence")
+    if p.slots is not None:
+        expect("ssm_state_indices", p.slots, ["N", "m"] if per_token else ["N"], n, INTEGERS, device)
+        if per_token and p.in_place and p.cu_seqlens is None and n["m"] < n["T"]:
+            raise ValueError(f"ssm_state_indices: expected a slot for each of T={n['T']} tokens, got m={n['m']}")
+    if p.accepted is not None:
+        if not per_token:
+            raise ValueError("num_accepted_tokens: expected ssm_state_indices of shape [N, m] with it")
+        expect("num_accepted_tokens", p.accepted, ["N"], n, INTEGERS, device)
+
+
+def _check_written(name: str, x: Any) -> None:
+    if any(size > 1 and stride == 0 for size, stride in zip(x.shape, x.stride(), strict=True)):
+        raise ValueError(f"{name}: it is written in place, so expected memory of its own, got an expanded tensor")
+
+
+def output_dtype(p: Problem, chunked: bool) -> torch.dtype:
+    """As fla's two functions have it."""
+    return p.q.dtype if chunked else p.v.dtype
+
+
+def check_tensors(p: Problem, chunked: bool) -> None:
+    n: dict[str, int] = {}
+    device = p.q.device
+    expect("q", p.q, ["B", "T", "H", "K"], n, FLOATS, None)
+    expect("k", p.k, ["B", "T", "H", "K"], n, FLOATS, device)
+    expect("v", p.v, ["B", "T", "HV", "V"], n, FLOATS, device)
+    if n["H"] == 0 or n["HV"] == 0 or n["HV"] % n["H"]:
+        raise ValueError(f"v: expected a head count HV that is a positive multiple of H={n['H']}, got {n['HV']}")
+    if not 1 <= n["K"] <= LARGEST_K[chunked]:
+        raise ValueError(f"q: expected a head size K from 1 to {LARGEST_K[chunked]}, got {n['K']}")
+    if n["V"] == 0:
+        raise ValueError("v: expected a head size V of at least 1, got 0")
+    expect("g", p.g, ["B", "T", "HV", "K"], n, FLOATS, device)
+    per_channel = not chunked and getattr(p.beta, "ndim", 3) == 4
+    expect("beta", p.beta, ["B", "T", "HV", "V"] if per_channel else ["B", "T", "HV"], n, FLOATS, device)
+
+    if p.cu_seqlens is not None:
+        check_packing(p.cu_seqlens, n["B"], device)
+    n["N"], n["HV*K"] = p.sequences, n["HV"] * n["K"]
+    _check_pool(p, n, chunked)
+    if p.initial_state is not None:
+        axes = ["N" if p.slots is None else "slots", "HV", *("VK" if p.state_v_first else "KV")]
+        narrow = not chunked or p.in_place or p.slots is not None
+        expect("initial_state", p.initial_state, axes, n, FLOATS if narrow else [torch.float32], device)
+        if p.in_place:
+            _check_written("initial_state", p.initial_state)
+    if p.A_log is not None:
+        expect("A_log", p.A_log, ["HV"], n, FLOATS, device)
+    if p.dt_bias is not None:
+        expect("dt_bias", p.dt_bias, ["HV*K"], n, FLOATS, device)
+    if p.out is not None:
+        expect("out", p.out, ["B", "T", "HV", "V"], n, [output_dtype(p, chunked)], device)
+        _check_written("out", p.out)
+
+
+def validate(chunked: bool = True, **arguments: Any) -> Problem:
+    """Both steps at once."""
+    p = problem_of(**arguments)
+    check_tensors(p, chunked)
+    return p

@@ -14,6 +14,7 @@ from ...op import EXTRA_CHECKS, Case, Op, Stages
 from ..naming import BF16, DTYPES, FP16, FP32, named
 from . import bench, plain
 from .inputs import KdaInputs as X
+from .inputs import LargeState
 from .replay import STATES, V_FIRST, replay
 
 _KEYS, _VALUES = ("batch", "token", "head", "key"), ("batch", "token", "head", "value")
@@ -39,6 +40,15 @@ def _case(name: str, dtype: torch.dtype, inputs: X, *checks: str, quick: bool = 
 
 def _quick(*args: Any) -> Case:
     return _case(*args, quick=True)
+
+
+def _large_state(name: str, inputs: X, *checks: str, quick: bool = False, gradients: bool = True) -> Case:
+    """It is judged as tf32, which is as fine as fp16 and has fp32's range: fp16's underflow would excuse the fault."""
+    x = LargeState(inputs)
+    return Case(
+        named(name, FP16), x, FP32, quick, checks, gradients, tf32=True, output_dtypes={"o": FP16},
+        cotangents=x.tiny_cotangents() if gradients else {},
+    )  # fmt: skip
 
 
 # Shapes are shared where they can be, since compiling the reference is most of a small case's time.
@@ -114,15 +124,20 @@ KDA_CHUNK = Op(
         _quick("packed-K5", BF16, X("model", 12, 2, 5, 3, lengths=(4, 1, 6))),
         _quick("expanding-T14", BF16, X("expanding", 14, 1, 16, 16)),
         _case("steep-T20", FP32, X("steep", 20, 1, 16, 16), quick=True, tf32=True),
+        _quick("saturated-T20", BF16, X("saturated", 20, 2, 80, 16)),
+        _large_state("large-state-T40", X("model", 40, 2, 16, 16), quick=True),
         *_BOTH,
         _case("model-ragged", FP32, X("model", 470, 4, 128, 128, lengths=_RAGGED), tf32=True),
-        # Hopper has kernels of its own for bf16 with heads of 128.
+        # Hopper has kernels of its own for the heads of real models.
         _case("tuned-spike", BF16, X("spike", 140, 1, 128, 128, group=2, v_first=True, scale=0.5)),
         _case("tuned-bare", BF16, X("model", 65, 2, 128, 128, B=2, state=False, negative=True, bare_gate=True)),
         _case("tuned-bounded", BF16, X("bounded", 90, 1, 128, 128, lengths=(67, 0, 20))),
         _case("tuned-bend", BF16, X("bend", 70, 1, 128, 128, lengths=(6, 64))),
         _case("tuned-whole-chunks", BF16, X("model", 64, 2, 128, 128, B=2)),
         _case("tuned-given", BF16, X("unnormed", 40, 2, 128, 128, B=2)),
+        _case("tuned-saturated", BF16, X("saturated", 140, 1, 128, 128, group=2, v_first=True, scale=0.5)),
+        _case("tuned-V256", BF16, X("bounded", 70, 1, 128, 256)),
+        _large_state("tuned-large-state", X("model", 200, 1, 128, 128), "configs", gradients=False),
         _case(
             "tuned-past-2-GiB", BF16, X("plain", 128, 32, 128, 128, B=2049, state=False), gpu_gib=44, window=_FAR_END
         ),

@@ -19,6 +19,7 @@ class KdaInputs:
         model       Kimi-Linear's softplus gate
         bounded     Kimi K3's gate, bounded at -5
         spike       a slow gate bounded at -100, which one token of the last head saturates in its last channels
+        saturated   the same bound, with exp(A_log) at and past the end of fp32: the gate's true gradients are zero
         repeated    nearly identical keys, beta near 1 and slow decay: an inverse by repeated squaring fails here
         expanding   the same, but beta comes as it is, from 3 to 6: the inverse soon outgrows fp16
         decay5      a constant log decay of -5: the gate's gradient is small beside the terms that could form it
@@ -92,6 +93,9 @@ class KdaInputs:
         elif self.regime == "spike":
             made["g"][:, 1, -1, -4:] += 200
             made |= {"A_log": made["A_log"] / 4 - 0.4, "dt_bias": made["dt_bias"] - 6, "lower_bound": -100.0}
+        elif self.regime == "saturated":
+            made["A_log"] = torch.linspace(87.5, 89, HV, device=made["A_log"].device)
+            made |= {"dt_bias": made["dt_bias"] / 3, "lower_bound": -100.0}
         elif self.regime in ("repeated", "expanding"):
             made["k"] = draw.normal(self.B, 1, self.H, self.K) + 0.02 * inputs["k"]
             made["beta"] = draw.uniform(*gates[:3], low=3, high=6)
@@ -116,3 +120,23 @@ class KdaInputs:
     def _constant_gate(g: torch.Tensor, made: Inputs) -> Inputs:
         """The log decay is then -softplus(g)."""
         return {"g": g, "A_log": torch.zeros_like(made["A_log"]), "dt_bias": torch.zeros_like(made["dt_bias"])}
+
+
+@dataclass(frozen=True)
+class LargeState:
+    """fp16 tokens, with an fp32 state past fp16's range. Every true result fits its own dtype."""
+
+    tokens: KdaInputs
+
+    def __call__(self, draw: Draw) -> Inputs:
+        x = self.tokens(draw)
+        x |= {name: x[name].half() for name in ("q", "k", "v", "g", "beta")}
+        return x | {"initial_state": x["initial_state"] * 2**17, "scale": 2**-6}
+
+    def tiny_cotangents(self) -> dict[str, torch.Tensor]:
+        """The state's gradient then lies among fp16's subnormals."""
+        x, draw = self.tokens, Draw(0, "cotangents", FP32, "cpu")
+        return {
+            "o": draw.normal(x.B, x.T, x.H * x.group, x.V, std=2**-14),
+            "final_state": draw.normal(x.B, x.H * x.group, x.K, x.V, std=2**-22),
+        }

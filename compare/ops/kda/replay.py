@@ -1,5 +1,9 @@
 """Replaying a KDA dump: its arguments, and how it is cut."""
 
+import dataclasses
+import functools
+from typing import Any
+
 import torch
 from torch import Tensor
 
@@ -9,6 +13,7 @@ from torch_impl.kda.validate import validate
 from ...dumps.entries import Entries
 from ...op import Findings, Inputs, Op, Replay
 from .analysis import investigate
+from .pools import observed
 
 _FLAGS = (
     "use_qk_l2norm_in_kernel", "use_gate_in_kernel", "use_beta_sigmoid_in_kernel",
@@ -18,17 +23,27 @@ STATES = ("initial_state", "final_state")
 V_FIRST = dict.fromkeys(STATES, ("sequence", "head", "value", "key"))
 
 
-def _arguments(op: Op, entries: Entries) -> tuple[Op, Inputs]:
+def _pool(entries: Entries) -> Inputs:
+    names = ("initial_state", "ssm_state_indices", "num_accepted_tokens")
+    return {name: entries.tensor(name) for name in names if name in entries} | {"inplace_final_state": True}
+
+
+def _arguments(chunked: bool, pooled: bool, op: Op, entries: Entries) -> tuple[Op, Inputs]:
     dtype = entries.working_dtype("q")
     x: Inputs = {name: entries.tensor(name, dtype if name in "qkv" else None) for name in ("q", "k", "v", "g", "beta")}
     x |= {name: entries.tensor(name) for name in ("A_log", "dt_bias", "cu_seqlens") if name in entries}
-    x |= {"initial_state": entries.tensor("initial_state", torch.float32)} if "initial_state" in entries else {}
     x |= entries.scalars(_FLAGS, bool) | entries.scalars(("scale", "lower_bound"), float)
+    if pooled:
+        x |= _pool(entries) | {"output_final_state": None}
+    elif "ssm_state_indices" in entries:
+        raise ValueError("it has ssm_state_indices, so its state is a pool: add --op kda_decode, or --op kda_prefill")
+    elif "initial_state" in entries:
+        x["initial_state"] = entries.tensor("initial_state", torch.float32)
     if entries.scalars(["transpose_state_layout"], bool).get("transpose_state_layout"):
         x["state_v_first"] = True
     if "A_log" in x and "use_gate_in_kernel" not in x:
         raise ValueError("it has A_log, but does not say if g is raw: add --set use_gate_in_kernel=true, or false")
-    p, _ = validate(**x)
+    p = validate(chunked, **x)
     if p.cu_seqlens is not None:
         check_bounds(p.cu_seqlens, p.q.shape[1])
     if p.q.numel() == 0:
@@ -61,16 +76,32 @@ def _mend(before: Inputs, x: Inputs, axis: str, part: slice) -> tuple[Inputs, bo
     return x, axis != "token" or part.start == 0
 
 
-def replay(chunked: bool) -> Replay:
-    def findings(x: Inputs, evidence: bool) -> Findings:
-        return investigate(x, evidence, chunked)
+def _case(states: tuple[str, ...], first: str, x: Inputs) -> dict[str, Any]:
+    axes = dict.fromkeys(states, (first, "head", "value", "key")) if x.get("state_v_first") else {}
+    axes |= {"beta": ("batch", "token", "head", "value")} if x["beta"].ndim == 4 else {}
+    return {"axes": axes} | ({"output_dtypes": {"pool": x["initial_state"].dtype}} if "pool" in states else {})
 
-    return Replay(
-        arguments=_arguments,
-        case=lambda x: {"axes": V_FIRST} if x.get("state_v_first") else {},
+
+def replay(chunked: bool, pooled: bool = False) -> Replay:
+    def findings(x: Inputs, evidence: bool) -> Findings:
+        return investigate(x, evidence, chunked) if x["beta"].ndim == 3 else Findings()
+
+    plain = Replay(
+        arguments=functools.partial(_arguments, chunked, pooled),
+        case=functools.partial(_case, STATES, "sequence"),
         reads=_reads,
         investigate=findings,
         shrinks=("batch", "head", "token", "value"),
         along=_along,
         mend=_mend,
+    )
+    if not pooled:
+        return plain
+    return dataclasses.replace(
+        plain,
+        needs=("ssm_state_indices",),
+        case=functools.partial(_case, ("initial_state", "pool"), "slot"),
+        investigate=lambda x, evidence: Findings(),
+        adapt=observed,
+        shrinks=("head", "value"),
     )

@@ -33,8 +33,7 @@ DEVICE void Warp::find_factors(float raw_strength) const {
   const auto norm = [&](int i) {
     return p.l2norm ? inverse_root((lane() % 2 ? squares[1][i] : squares[0][i]) + 1e-6f) : 1;
   };
-  const Factors x = {p.beta_max ? int(p.beta_max) * sigmoid(raw_strength) : raw_strength, float(p.scale) * norm(0),
-                     norm(1)};
+  const Factors x = {write_strength(p, raw_strength), float(p.scale) * norm(0), norm(1)};
   if (lane() % 4 < 2) {
     s.factors[own_token()] = x;
     float* scalars = (float*)args.scalars + c.block * 3 * C + own_token();

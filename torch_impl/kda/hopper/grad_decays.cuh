@@ -8,8 +8,7 @@ DEVICE Block Warp::running_sums(int b, float* total) const {
   Block x = raw_gates(b), sums;
   EACH(e, 8) x[e] = exponent_of(gates[half_holding(e)].log_decay(x[e]));
   EACH(e, 8) x[e] = exists(b, e) ? x[e] : 0;
-  Words g;
-  EACH(w, 4) g[w] = pair_fp16(x[2 * w], x[2 * w + 1]);
+  const Words g = x.packed_fp16();
   mma_fp16(sums.x, g, triangle, 0);
   mma_fp16(sums.x + 4, g, ones, triangle);
   mma_fp16(total, g, ones, ones);
@@ -24,23 +23,33 @@ DEVICE void Warp::sum_gates() {
   }
 }
 
+// The blocks whose products sum over V, for D of its channels from `first` on.
+DEVICE void Warp::start_loading_values(int first) const {
+  start_loading<THREADS, D>(s.S, 0, c.scratch(args.states, 2 * D, VALUES).from(first));
+  start_loading<THREADS, D>(s.dS, 0, c.scratch(args.d_states, 2 * D, VALUES).from(first));
+  start_loading<THREADS, C>(s.d_o, 0, c.tokens(args.d_o, c.head).right_of(first));
+  start_loading<THREADS, C>(s.dR, 0, c.scratch(args.dR, 2 * VALUES).right_of(first));
+  start_loading<THREADS, C>(s.rows_D, 0, c.scratch(args.D, 2 * VALUES).right_of(first));
+  end_copy_group();
+}
+
 // In a short sequence S . dS is most of ddt_bias, and rounded states would be most of its error.
-DEVICE float Warp::exact_state_product(int key) const {
-  const auto value = [&](State exact, bool use, Tile<D>& rounded, int v) {
-    if (!use || !exact.data) return rounded.number(v, key);
-    return exact.data[c.sequence * exact.sequence + c.head * exact.head + key * exact.key + v * exact.value];
+DEVICE float Warp::exact_state_product(int key, int first) const {
+  const auto value = [&](State<FP32> exact, bool use, Tile<2 * C>& rounded, int v) {
+    if (!use || !exact.numbers.data) return rounded.number(v, key);
+    return exact.numbers[exact.index(c.sequence, c.head, key, first + v)];
   };
   float sum = 0;
   UNROLLED(4)
   for (int v = lane() % 4; v < D; v += 4) {
     sum += value(args.initial, c.opens, s.S, v) * value(args.d_final, c.closes, s.dS, v);
   }
-  return sum_over_tokens(sum);
+  return sum_over_columns(sum);
 }
 
 // q_in reads the state, k_in recalls from it, k_out writes to it and the chunk's decay scales it.
-// This leaves the gradient of q_in in dq, that of k_in, negated and without beta, in dk, and that of k_out in dG.
-DEVICE void Warp::through_state() {
+// This adds the gradient of q_in to dq, that of k_in, negated and without beta, to dk, and that of k_out to dG.
+DEVICE void Warp::through_state(int first, float* state_product) {
   Block d_decay;
   UNROLLED(2)
   for (int v = 0; v < D; v += 16) {
@@ -52,8 +61,8 @@ DEVICE void Warp::through_state() {
       dG[b].add_product(dS, load_matrices(s.rows_D.across(16 * b, v)));
     }
   }
-  const bool exact = (c.opens && args.initial.data) || (c.closes && args.d_final.data);
-  EACH(h, 2) dG_last[h] *= exact ? exact_state_product(channel(h)) : d_decay.diagonal(h);
+  const bool exact = (c.opens && args.initial.numbers.data) || (c.closes && args.d_final.numbers.data);
+  EACH(h, 2) state_product[h] += exact ? exact_state_product(channel(h), first) : d_decay.diagonal(h);
   sync_warp();
 }
 
@@ -73,8 +82,8 @@ DEVICE void Warp::through_decays() {
     }
     steep |= u32(in_any_lane(frames[0].steep || frames[1].steep)) << b;
     const Words raw_q = block_of(s.q, b), raw_k = block_of(s.k, b);
-    const PerToken beta(s.factors[BETA], b), q_factor(s.factors[Q], b), k_factor(s.factors[K], b);
-    const PerToken diagonal(s.factors[DIAGONAL], b);
+    const PerColumn beta(s.factors[BETA], b), q_factor(s.factors[Q], b), k_factor(s.factors[K], b);
+    const PerColumn diagonal(s.factors[DIAGONAL], b);
     Block decay, growth, q, k, columns;
     EACH(e, 8) {
       const int h = half_holding(e);
@@ -97,5 +106,5 @@ DEVICE void Warp::through_decays() {
     set_aside(s.S, b, decay), set_aside(s.dS, b, growth);
     if (b % 2) share(BETA, b - 1, dbeta + 4 * (b - 1));
   }
-  EACH(h, 2) dG_last[h] += sum_over_tokens(through_out[h]);
+  EACH(h, 2) dG_last[h] += sum_over_columns(through_out[h]);
 }

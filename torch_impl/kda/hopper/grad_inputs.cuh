@@ -21,12 +21,12 @@ DEVICE void Warp::through_gates() {
       const int h = half_holding(e);
       dg[e] = gates[h].backward(exists(b, e) ? dg[e] : 0, raw[e], dA_log[h]);
       ddt_bias[h] += dg[e];
-      if (WIDE_GATE && exists(b, e)) wide_entry(args.dg, b, e) = dg[e];
+      if (WIDE_GATE) wide_gate(b, e) = dg[e];
     }
     if (!WIDE_GATE) store_transposed(s.g.across(16 * b, left), dg.packed());
   }
   EACH(h, 2) {
-    const float sums[2] = {sum_over_tokens(dA_log[h]), sum_over_tokens(ddt_bias[h])};
+    const float sums[2] = {sum_over_columns(dA_log[h]), sum_over_columns(ddt_bias[h])};
     if (GATE != GIVEN && lane() % 4 == 0)
       EACH(i, 2) args.gate_sums[(c.block * 2 + i) * D + channel(h)] = sums[i];
   }
@@ -42,9 +42,9 @@ DEVICE void Warp::share_for_norm(int which, Tile<C>& tile, const Block* gradient
 }
 
 // A thread adds up the warps' shares of one sum for one token.
-DEVICE void gather(const Arguments& args, const Chunk& c, Shared& s, float raw_strength, float dbeta) {
+DEVICE void gather(const Arguments& args, const Chunk& c, Shared& s, int which, float raw_strength, float dbeta) {
   const Problem& p = args.p;
-  const int which = threadIdx.x / C, token = threadIdx.x % C;
+  const int token = threadIdx.x % C;
   if (which > K) return;
   float sum = 0;
   EACH(w, WARPS) sum += s.partial[which][w][token];
@@ -62,7 +62,7 @@ DEVICE void gather(const Arguments& args, const Chunk& c, Shared& s, float raw_s
 DEVICE void Warp::through_norm(int which, Tile<C>& tile, const Block* gradient) const {
   EACH(b, BLOCKS) {
     const Words raw = block_of(tile, b);
-    const PerToken factor(s.factors[which], b), along(s.along[which], b);
+    const PerColumn factor(s.factors[which], b), along(s.along[which], b);
     Block x;
     EACH(e, 8) x[e] = gradient[b][e] * factor[e] - entry(raw, e) * along[e];
     store_transposed(tile.across(16 * b, left), x.packed());

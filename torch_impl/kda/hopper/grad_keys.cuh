@@ -3,25 +3,23 @@
 #include "frames.cuh"
 #include "problem.cuh"
 
-// The caller's own state, in fp32.
-struct State {
-  const float* data;  // null if absent
-  i64 sequence, head, key, value;
-};
 struct Arguments {
   Problem p;
+  const i64* table;
   View d_o, dq, dk, dg;  // dq and dk have a head for each value head
   Numbers<BETA_DTYPE> dbeta;
-  State initial, d_final;
+  State<FP32> initial, d_final;
   char *states, *d_states, *D, *dR, *dAqk, *dAkk;  // The last two come mirrored about the diagonal.
   float *scalars, *decay, *dbeta_so_far, *gate_sums;
 };
 
 constexpr int WARPS = D / 16, THREADS = 32 * WARPS;
+constexpr int TURNS = 4 * C / THREADS;  // in which the threads go over four numbers of each token
 enum { BETA, Q, K, DIAGONAL };
 struct Shared {
-  Tile<C> q, k, g, d_o, dR, rows_D;
-  Tile<D> S, dS;
+  Tile<C> q, k, d_o, dR, rows_D;
+  Tile<C, GATE_BYTES> g;  // and then dg
+  Tile<2 * C> S, dS;      // D rows of each, and room for what `set_aside` keeps
   Tile<C, 2 * C> dAqk, dAkk;
   float factors[4][C];         // beta, the factors that scale q and k, and the diagonal of dAqk
   float partial[3][WARPS][C];  // a warp's share of dbeta, of q . dq and of k . dk
@@ -29,19 +27,7 @@ struct Shared {
 };
 static_assert(sizeof(Shared) <= SHARED_BYTES);
 
-// One number for each of a lane's tokens in a block, by entry.
-struct PerToken {
-  Vec<float, 2> x[2];
-  DEVICE PerToken(const float* all, int b)
-      : x{at<Vec<float, 2>>(all + 16 * b + column_of(0)), at<Vec<float, 2>>(all + 16 * b + column_of(4))} {}
-  DEVICE float operator[](int e) const { return x[e / 4][e % 2]; }
-};
 DEVICE int token_of(int e) { return e % 2 + e / 4 * 2; }  // which of a lane's four
-
-DEVICE float sum_over_tokens(float x) {
-  x += exchange(x, 1);
-  return x + exchange(x, 2);
-}
 
 struct Warp {
   const Arguments& args;
@@ -61,13 +47,13 @@ struct Warp {
   DEVICE int channel(int half) const { return left + row_of(2 * half); }
   DEVICE Words block_of(Tile<C>& tile, int b) const { return load_transposed(tile.across(16 * b, left)); }
   DEVICE bool exists(int b, int e) const { return 16 * b + column_of(e) < c.count; }
-  DEVICE float& wide_entry(View x, int b, int e) const {
-    return at<float>(c.tokens(x, c.head)[c.nearest(16 * b + column_of(e))], channel(half_holding(e)));
+  DEVICE float& wide_gate(int b, int e) const {
+    return at<float>(s.g.rows[16 * b + column_of(e)], channel(half_holding(e)));
   }
   DEVICE Block raw_gates(int b) const {
-    const Words narrow = WIDE_GATE ? Words{} : block_of(s.g, b);
+    const Words narrow = WIDE_GATE ? Words{} : load_transposed(s.g.across(16 * b, left));
     Block x;
-    EACH(e, 8) x[e] = WIDE_GATE ? wide_entry(p.g, b, e) : entry(narrow, e);
+    EACH(e, 8) x[e] = WIDE_GATE ? wide_gate(b, e) : entry(narrow, e);
     return x;
   }
 
@@ -78,11 +64,11 @@ struct Warp {
   }
 
   // Registers are short, and the warp's own columns of the states are free once it has multiplied them.
-  DEVICE Floats& spare(Tile<D>& tile, int b, int e) const { return at<Floats>(tile.across(32 * b + 4 * e, left)); }
-  DEVICE void set_aside(Tile<D>& tile, int b, const Block& x) const {
+  DEVICE Floats& spare(Tile<2 * C>& tile, int b, int e) const { return at<Floats>(tile.across(32 * b + 4 * e, left)); }
+  DEVICE void set_aside(Tile<2 * C>& tile, int b, const Block& x) const {
     spare(tile, b, 0) = {x[0], x[1], x[2], x[3]}, spare(tile, b, 4) = {x[4], x[5], x[6], x[7]};
   }
-  DEVICE Block take_back(Tile<D>& tile, int b) const {
+  DEVICE Block take_back(Tile<2 * C>& tile, int b) const {
     const Floats x = spare(tile, b, 0), y = spare(tile, b, 4);
     return {x[0], x[1], x[2], x[3], y[0], y[1], y[2], y[3]};
   }
@@ -90,8 +76,9 @@ struct Warp {
   // grad_decays.cuh
   DEVICE Block running_sums(int b, float* total) const;
   DEVICE void sum_gates();
-  DEVICE float exact_state_product(int key) const;
-  DEVICE void through_state();
+  DEVICE void start_loading_values(int first) const;
+  DEVICE float exact_state_product(int key, int first) const;
+  DEVICE void through_state(int first, float* state_product);
   DEVICE void through_decays();
 
   // grad_scores.cuh

@@ -9,9 +9,8 @@ DEVICE void Warp::step(Block& x, int into) const {
 // A pair adds one product to dG at its later token and takes it off at its earlier one, and the two must cancel in
 // the running sum that gives dg. So both are formed from the rounded operands that the tensor cores saw.
 DEVICE void Warp::through_scores() {
-  const auto mask = [](bool first, bool second) { return (first ? 0xffffu : 0) | (second ? 0xffff0000u : 0); };
-  const u32 earlier = mask(column_of(0) < row_of(0), column_of(1) < row_of(0));
-  const u32 later = mask(column_of(0) > row_of(0), column_of(1) > row_of(0));
+  const u32 earlier = pair_mask(column_of(0) < row_of(0), column_of(1) < row_of(0));
+  const u32 later = pair_mask(column_of(0) > row_of(0), column_of(1) > row_of(0));
   EACH(a, BLOCKS) {
     Block dq_rows, dk_rows, dk_columns;
     EACH(b, a) {

@@ -10,7 +10,7 @@
 
 KERNEL(128, 3) prepare(const Arguments args) {
   const Problem& p = args.p;
-  const Chunk c(p, blockIdx.x);
+  const Chunk c(p, args.table, blockIdx.x);
   if (c.count <= 0) return;
   Shared& s = at<Shared>(shared_memory());
   // Later blocks have more work, so the schedulers take turns at them.
@@ -50,7 +50,7 @@ KERNEL(128, 3) prepare(const Arguments args) {
   start_loading<32, 16>(s.q, top, v);
   end_copy_group();
   if (args.keep == FOR_TRACE) store_rows<32, 16>(warp.scratch(args.k_in), s.decayed.k_in, top);
-  invert_diagonal(s.k, top);
+  invert_diagonal(s.k, top, [](float x) { return to_tf32(x); });
   sync_block();
 
   Words inverse[BLOCKS];
@@ -64,6 +64,17 @@ KERNEL(128, 3) prepare(const Arguments args) {
   finish_copies<0>();
   warp.scale_values();
   sync_block();
+  const Rows W = warp.scratch(args.W), U = warp.scratch(args.U, 2 * VALUES);
   UNROLLED(1)
-  for (int i = 0; i < 2; ++i) warp.apply_inverse(inverse, i ? s.q : s.decayed.k_in, i ? args.U : args.W);
+  for (int i = 0; i < 2; ++i) warp.apply_inverse(inverse, i ? s.q : s.decayed.k_in, i ? U : W);
+  UNROLLED(1)
+  for (int left = D; left < VALUES; left += D) {
+    sync_block();
+    start_loading<32, 16>(s.q, top, v.right_of(left));
+    end_copy_group();
+    finish_copies<0>();
+    warp.scale_values();
+    sync_block();
+    warp.apply_inverse(inverse, s.q, U.right_of(left));
+  }
 }

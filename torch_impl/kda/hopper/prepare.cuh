@@ -6,9 +6,11 @@
 
 struct Arguments {
   Problem p;
+  const i64* table;
   char *q_in, *k_in, *k_out, *W, *U, *Aqk, *decay, *scalars, *Akk, *inverse, *g;  // as in `Prepared`
   i64 keep;
 };
+static_assert(D == 128 && VALUES % D == 0);
 enum { FOR_FORWARD, FOR_BACKWARD, FOR_TRACE };
 
 using Pairs = Vec<u32, 2>;  // a lane's four channels of one token
@@ -64,5 +66,5 @@ struct Warp {
 
   // values.cuh
   DEVICE void scale_values() const;
-  DEVICE void apply_inverse(const Words* inverse, Tile<C>& right, char* out) const;
+  DEVICE void apply_inverse(const Words* inverse, Tile<C>& right, Rows out) const;
 };

@@ -16,6 +16,40 @@ DEVICE bool in_any_lane(bool x) { return __any_sync(~0u, x); }
 DEVICE float from_lane(float x, int lane) { return __shfl_sync(~0u, x, lane); }
 DEVICE float exchange(float x, int bits) { return __shfl_xor_sync(~0u, x, bits); }
 
+DEVICE int uniform(int x) { return __shfl_sync(~0u, x, 0); }  // tells the compiler that the lanes agree
+
+// A barrier in shared memory, for warps that take different paths. A round ends once its warps have all arrived.
+struct Barrier {
+  i64 state;
+  DEVICE void expect(int warps) {
+    asm volatile("mbarrier.init.shared.b64 [%0], %1;" ::"r"(shared_address(this)), "r"(warps) : "memory");
+  }
+};
+DEVICE void arrive(Barrier& barrier) {
+  sync_warp();
+  if (threadIdx.x % 32) return;
+  asm volatile("mbarrier.arrive.shared.b64 _, [%0];" ::"r"(shared_address(&barrier)) : "memory");
+}
+// Until that round has ended. The next must not have.
+DEVICE void wait_for(Barrier& barrier, u32 round) {
+  for (u32 over = 0; !over;) {
+    asm volatile("{.reg .pred p; mbarrier.try_wait.parity.shared.b64 p, [%1], %2; selp.u32 %0, 1, 0, p;}"
+                 : "=r"(over)
+                 : "r"(shared_address(&barrier)), "r"(round % 2)
+                 : "memory");
+  }
+}
+
+// Each thread of four neighbouring warps then has this many registers. Those that take wait for those that give.
+template <int COUNT>
+DEVICE void take_registers() {
+  asm volatile("setmaxnreg.inc.sync.aligned.u32 %0;" ::"n"(COUNT));
+}
+template <int COUNT>
+DEVICE void give_registers() {
+  asm volatile("setmaxnreg.dec.sync.aligned.u32 %0;" ::"n"(COUNT));
+}
+
 DEVICE float as_float(u32 x) { return __uint_as_float(x); }
 DEVICE u32 as_bits(float x) { return __float_as_uint(x); }
 
@@ -57,6 +91,10 @@ DEVICE u32 pair(float first, float second) {
 DEVICE u32 pair_fp16(float first, float second) {
   u32 x;
   asm("cvt.rn.f16x2.f32 %0, %2, %1;" : "=r"(x) : "f"(first), "f"(second));
+  return x;
+}
+DEVICE u32 max_or_nan_fp16(u32 x, u32 y) {
+  asm("max.NaN.f16x2 %0, %0, %1;" : "+r"(x) : "r"(y));
   return x;
 }
 DEVICE u32 multiply_pairs(u32 x, u32 y) {

@@ -2,8 +2,10 @@
 #pragma once
 #include "tiles.cuh"
 
-// Replace the diagonal block at row `top` by its own inverse. A lane takes a column.
-DEVICE void invert_diagonal(Tile<C>& A, int top) {
+// Replace the diagonal block at row `top` by its own inverse, with `finish` applied to each entry.
+// A lane takes a column.
+template <int ROWS, int BYTES, class Finish>
+DEVICE void invert_diagonal(Tile<ROWS, BYTES>& A, int top, Finish finish) {
   float x[16];
   EACH(i, 16) {
     x[i] = i == lane();
@@ -15,7 +17,7 @@ DEVICE void invert_diagonal(Tile<C>& A, int top) {
   }
   sync_warp();
   if (lane() < 16)
-    EACH(i, 16) at<float>(A.rows[top + i], top + lane()) = to_tf32(x[i]);
+    EACH(i, 16) at<float>(A.rows[top + i], top + lane()) = finish(x[i]);
 }
 
 // sum += left A[row, column], for a block of A. The order of the terms is the one in which a lane holds `left`.

@@ -3,14 +3,14 @@
 #include "ptx.cuh"
 
 constexpr int C = 64;      // tokens in a chunk
-constexpr int D = 128;     // channels, of keys and of values
+constexpr int D = KEYS;    // channels of a key, and of the values that are taken at once
 constexpr int BLOCKS = 4;  // of 16 tokens
 
 DEVICE int lane() { return threadIdx.x % 32; }
 DEVICE float half_of(u32 pair, int which) { return as_float(which ? pair & 0xffff0000u : pair << 16); }
 
 // Rows are 16 bytes longer than their data, so that eight of them cover all banks.
-template <int ROWS, int BYTES = 256>
+template <int ROWS, int BYTES = 2 * D>
 struct alignas(16) Tile {
   char rows[ROWS][BYTES + 16];
 
@@ -31,6 +31,7 @@ struct Rows {
   int count;
   DEVICE char* operator[](int row) const { return first + row * stride; }
   DEVICE Rows from(int row) const { return {(*this)[row], stride, count - row}; }
+  DEVICE Rows right_of(int column) const { return {first + 2 * column, stride, count}; }  // a 16-bit column
 };
 
 // `THREADS` neighbours move `ROWS` rows between global memory and a tile, from its row `to` or `from` on.
@@ -44,10 +45,10 @@ DEVICE void start_loading(Tile<HEIGHT, BYTES>& tile, int to, Rows source) {
     p += STEP * source.stride;
   }
 }
-template <int THREADS, int ROWS>
-DEVICE void store_rows(Rows target, Tile<C>& tile, int from) {
-  constexpr int STEP = THREADS / 16;
-  const int row = threadIdx.x % THREADS / 16, piece = threadIdx.x % 16;
+template <int THREADS, int ROWS, int HEIGHT, int BYTES>
+DEVICE void store_rows(Rows target, Tile<HEIGHT, BYTES>& tile, int from) {
+  constexpr int PIECES = BYTES / 16, STEP = THREADS / PIECES;
+  const int row = threadIdx.x % THREADS / PIECES, piece = threadIdx.x % PIECES;
   EACH(i, ROWS / STEP) {
     const Words x = at<Words>(tile.rows[from + row + i * STEP], piece);
     if (row + i * STEP < target.count) at<Words>(target[row + i * STEP], piece) = x;
@@ -61,6 +62,9 @@ struct Block {
   DEVICE float& operator[](int e) { return x[e]; }
   DEVICE float operator[](int e) const { return x[e]; }
   DEVICE Words packed() const { return {pair(x[0], x[1]), pair(x[2], x[3]), pair(x[4], x[5]), pair(x[6], x[7])}; }
+  DEVICE Words packed_fp16() const {
+    return {pair_fp16(x[0], x[1]), pair_fp16(x[2], x[3]), pair_fp16(x[4], x[5]), pair_fp16(x[6], x[7])};
+  }
 
   // Words 0 and 1 of `right` make columns 0 to 7.
   DEVICE void add_product(Words left, Words right) {
@@ -79,6 +83,21 @@ DEVICE int half_holding(int e) { return e / 2 % 2; }
 DEVICE int row_of(int e) { return lane() / 4 + 8 * half_holding(e); }
 DEVICE int column_of(int e) { return lane() % 4 * 2 + e % 2 + e / 4 * 8; }
 DEVICE float entry(Words packed, int e) { return half_of(packed[e / 2], e % 2); }
+DEVICE u32 pair_mask(bool first, bool second) { return (first ? 0xffffu : 0) | (second ? 0xffff0000u : 0); }
+
+// One number for each of a lane's columns in block b, by entry.
+struct PerColumn {
+  Vec<float, 2> x[2];
+  DEVICE PerColumn(const float* all, int b)
+      : x{at<Vec<float, 2>>(all + 16 * b + column_of(0)), at<Vec<float, 2>>(all + 16 * b + column_of(4))} {}
+  DEVICE float operator[](int e) const { return x[e / 4][e % 2]; }
+};
+
+// Over the four lanes that share a row.
+DEVICE float sum_over_columns(float x) {
+  x += exchange(x, 1);
+  return x + exchange(x, 2);
+}
 
 // Sum each of N values over the N lanes that differ in the bits from `BIT` up. Those bits say which sum a lane gets.
 template <int N, int BIT = 1>

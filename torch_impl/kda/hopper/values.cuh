@@ -12,7 +12,7 @@ DEVICE void Warp::scale_values() const {
   }
 }
 
-DEVICE void Warp::apply_inverse(const Words* inverse, Tile<C>& right, char* out) const {
+DEVICE void Warp::apply_inverse(const Words* inverse, Tile<C>& right, Rows out) const {
   Block sums[D / 16];
   EACH(b, BLOCKS) {
     if (b > block) break;
@@ -21,5 +21,5 @@ DEVICE void Warp::apply_inverse(const Words* inverse, Tile<C>& right, char* out)
   sync_warp();
   EACH(j, D / 16) store_matrices(s.k.down(top, 16 * j), sums[j].packed());
   sync_warp();
-  store_rows<32, 16>(scratch(out), s.k, top);
+  store_rows<32, 16>(out, s.k, top);
 }

@@ -1,0 +1,81 @@
+// A producer warp: it loads its blocks, does all that needs no state, and stores their outputs.
+#pragma once
+#include "forward_scores.cuh"
+#include "solve.cuh"
+
+// With n the factors that normalise k, the rows that the raw keys write are Y (v - n k S), and this stores
+// Y = (I + n^2 beta kk)^-1 n beta. Each of n and beta is a diagonal matrix there.
+DEVICE void solve_block(const Problem& p, Stage& stage, Scores& scores, const float* raw_strength) {
+  float row_factor[2];
+  EACH(h, 2) {
+    const auto norm = [&](float share) { return p.l2norm ? inverse_root(sum_over_columns(share) + 1e-6f) : 1; };
+    const float q_norm = norm(scores.q_squares[h]), k_norm = norm(scores.k_squares[h]);
+    const float strength = k_norm * write_strength(p, raw_strength[h]);
+    const int row = row_of(2 * h);
+    stage.q_factor[row] = float(p.scale) * q_norm / LIFTED, stage.k_factor[row] = k_norm / LIFTED;
+    stage.strength[row] = strength;
+    row_factor[h] = k_norm * strength;
+  }
+  sync_warp();  // The raw gates make way.
+  auto& A = stage.small.A;
+  EACH(e, 8) {
+    at<float>(A.rows[row_of(e)], column_of(e)) = scores.kk[e] * row_factor[half_holding(e)];
+    scores.qk[e] = column_of(e) <= row_of(e) ? scores.qk[e] * LIFTED : 0;
+  }
+  Operand(scores.qk).store(stage.small.Aqk, 0);
+  sync_warp();
+  invert_diagonal(A, 0, [&](float x) { return x * stage.strength[lane()]; });
+  sync_warp();
+  Block Y;
+  EACH(e, 8) Y[e] = at<float>(A.rows[row_of(e)], column_of(e));
+  Operand(Y).store(stage.small.solve, 0);
+}
+
+template <int BYTES>
+DEVICE void prefetch_rows(Rows x) {
+  EACH(i, (BYTES + 255) / 256) {
+    const int offset = 256 * i + lane() % 2 * 128;
+    if (lane() / 2 < x.count && offset < BYTES) prefetch(x[lane() / 2] + offset);
+  }
+}
+
+DEVICE void produce(const Arguments& args, const Sequence& c, Shared& s, int producer) {
+  constexpr int AHEAD = 16 * PRODUCERS;
+  const Problem& p = args.p;
+  const Gate gate(p, c.head, 0);
+  UNROLLED(1)
+  for (u32 block = producer;; block += PRODUCERS) {
+    Stage& stage = s.stages[block % STAGES];
+    const int round = block / STAGES, first = 16 * block, count = c.length - first;
+    const Rows done = c.values(args.o, first - 16 * STAGES);  // the stage's block of the round before
+    if (done.count <= 0) return;
+    if (round) wait_for(stage.empty, round - 1);
+    if (count > 0) {
+      start_loading<32, 16>(stage.g, 0, c.tokens(p.g, c.head, first));
+      start_loading<32, 16>(stage.q[0], 0, c.tokens(p.q, c.key_head, first));
+      start_loading<32, 16>(stage.k[0], 0, c.tokens(p.k, c.key_head, first));
+      end_copy_group();
+    }
+    if (round) store_rows<32, 16>(done, stage.v, 0);
+    if (count <= 0) continue;
+    float raw_strength[2];
+    EACH(h, 2) {
+      const int row = row_of(2 * h) < count ? row_of(2 * h) : 0;
+      raw_strength[h] = p.beta[c.offset(p.beta_strides, c.head, first + row)];
+    }
+    sync_warp();
+    start_loading<32, 16>(stage.v, 0, c.values(p.v, first));
+    end_copy_group();
+    prefetch_rows<GATE_BYTES>(c.tokens(p.g, c.head, first + AHEAD));
+    prefetch_rows<2 * D>(c.tokens(p.q, c.key_head, first + AHEAD));
+    prefetch_rows<2 * D>(c.tokens(p.k, c.key_head, first + AHEAD));
+    finish_copies<1>();
+    sync_warp();
+
+    Scores scores = {stage};
+    scores.add_all(gate, s.dt_bias, count);
+    solve_block(p, stage, scores, raw_strength);
+    finish_copies<0>();
+    arrive(stage.full);
+  }
+}
