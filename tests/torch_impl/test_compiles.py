@@ -9,11 +9,20 @@ from helpers import ROOT, python
 MATMUL_KERNELS = {"decays", "prepare", "low_rank", "scan", "scan_back", "grad_values", "grad_keys", "solve", "project"}
 
 
-@pytest.mark.parametrize("capability", SHARED_BYTES)
-def test_every_kernel_compiles_within_the_cards_shared_memory(capability):
-    result = python("tests/compile_kernels.py", capability, "model", TRITON_INTERPRET=None)
+def compiled(capability, group):
+    result = python("tests/compile_kernels.py", capability, group, TRITON_INTERPRET=None)
     assert result.returncode == 0, result.stderr[-3000:]
-    kernels = [json.loads(line) for line in result.stdout.splitlines()]
+    return [json.loads(line) for line in result.stdout.splitlines()]
+
+
+def test_the_widest_tiles_fit_the_smallest_cards():
+    """sm_86 and sm_89 have the same shared memory, so they share the work: sm_89 takes the sizes of real models."""
+    assert max(k["shared"] for k in compiled(86, "largest-fp32")) <= SHARED_BYTES[86] == SHARED_BYTES[89]
+
+
+@pytest.mark.parametrize("capability", sorted(SHARED_BYTES.keys() - {86}))
+def test_every_kernel_compiles_within_the_cards_shared_memory(capability):
+    kernels = compiled(capability, "model")
     source = "".join(path.read_text() for path in (ROOT / "torch_impl").rglob("*.py"))
     assert {k["kernel"] for k in kernels} == set(re.findall(r"^def (\w+_kernel)\(", source, re.MULTILINE))
     assert [k for k in kernels if k["shared"] > SHARED_BYTES[capability]] == []
