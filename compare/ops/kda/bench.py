@@ -1,31 +1,17 @@
-"""The KDA benchmarks, and fla-core as their peer."""
+"""The KDA benchmarks."""
 
-import functools
-import os
-from collections.abc import Callable
-from typing import Any
-
+import torch
 from torch import Tensor
 
-from ...op import Benchmark, Case, Inputs, Peer
-from ..naming import BF16, named
+from ...op import Benchmark, Case, Inputs
+from ..naming import BF16, FP16, named
+from . import peers
 from .inputs import KdaInputs
+from .replay import V_FIRST
 
 _REGIMES = {"softplus": "model", "bounded": "bounded", "steep": "steep", "given": "plain"}
 _PACK = (2900, 47, 1300, 1, 640, 2048, 193, 1063)
 _LAST_HEAD = {"head": slice(-1, None), "head*key": slice(-128, None)}
-
-
-def _fla() -> Any:
-    os.environ.setdefault("FLA_USE_FAST_OPS", "1")  # It reads this when it is first imported.
-    import fla.ops.kda
-
-    return fla.ops.kda
-
-
-def _chunk_settings(inputs: Inputs) -> dict[str, Callable[..., Any]]:
-    """The bounded cases also pass `safe_gate`, which is its fast path."""
-    return {"": _fla().chunk_kda, "disable_recompute": functools.partial(_fla().chunk_kda, disable_recompute=True)}
 
 
 def _work(inputs: Inputs, backward: bool) -> tuple[float, float]:
@@ -43,8 +29,23 @@ def _chunk(
     inputs = KdaInputs(_REGIMES[gate], T, H, 128, 128, B=B, lengths=pack, state=False)
     scaling = T > 32768  # These show how time and memory grow. The reference has room for one head of them.
     case = Case(name, inputs, BF16, gradients=backward, gpu_gib=gib, window=_LAST_HEAD if scaling else {})
-    peers = [] if scaling else [Peer("fla-core", _chunk_settings)]
-    return Benchmark(case, _work, peers, first_call=(gate, B, T, H) == ("softplus", 1, 8192, 32) and not pack)
+    first_call = (gate, B, T, H) == ("softplus", 1, 8192, 32) and not pack
+    return Benchmark(case, _work, [] if scaling else [peers.FLA_CHUNK], first_call)
+
+
+def _prefill(B: int, T: int, H: int, gib: float, packed: bool = False) -> Benchmark:
+    """B sequences of T tokens, in the one form that the two strongest peers take."""
+    sizes: Inputs = {"T": B * T, "lengths": (T,) * B} if packed else {"T": T, "B": B}
+    inputs = KdaInputs("bounded", H=H, K=128, V=128, v_first=True, **sizes)
+    name = named(f"prefill-{'packed' if packed else 'B'}{B}-T{T}-H{H}", BF16)
+    case = Case(name, inputs, BF16, gradients=False, gpu_gib=gib, axes=V_FIRST)
+    return Benchmark(case, _work, [peers.FLASHKDA, peers.CUDNN])
+
+
+def _other(dtype: torch.dtype, B: int, T: int, H: int, K: int, V: int, gib: float) -> Benchmark:
+    inputs = KdaInputs("model", T, H, K, V, B=B, state=False)
+    case = Case(named(f"softplus-B{B}-T{T}-H{H}-K{K}-V{V}", dtype), inputs, dtype, gpu_gib=gib)
+    return Benchmark(case, _work, [peers.FLA_CHUNK])
 
 
 CHUNK = [
@@ -63,11 +64,23 @@ CHUNK = [
     _chunk("given", 1, 8192, 32, 16),  # nothing fused, and the log decay in fp32
     _chunk("softplus", 1, 81920, 32, 20),
     _chunk("softplus", 1, 327680, 32, 62),
+    _chunk("softplus", 1, 1024, 32, 4),  # what one rank trains: the host's time counts
+    _other(FP16, 1, 8192, 32, 128, 128, 16),
+    _other(BF16, 4, 4096, 16, 64, 64, 10),
+    _other(BF16, 1, 8192, 16, 128, 256, 16),
+    _prefill(1, 8192, 32, 10),
+    _prefill(4, 4096, 32, 18),
+    _prefill(1, 8192, 96, 20),
+    _prefill(8, 1024, 96, 30, packed=True),
+    _prefill(256, 32, 32, 36, packed=True),
+    _prefill(1, 8192, 12, 5),
+    _prefill(1, 32768, 32, 30),
 ]
-RECURRENT = [
-    Benchmark(
-        Case(named("decode-B256-H32", BF16, False), KdaInputs("model", 1, 32, 128, 128, B=256), BF16, gpu_gib=20),
-        _work,
-        [Peer("fla-core", lambda inputs: {"": _fla().fused_recurrent_kda})],
-    )
-]
+
+
+def _decode(B: int, gib: float) -> Benchmark:
+    case = Case(named(f"decode-B{B}-H32", BF16), KdaInputs("model", 1, 32, 128, 128, B=B), BF16, gpu_gib=gib)
+    return Benchmark(case, _work, [peers.FLA_RECURRENT])
+
+
+RECURRENT = [_decode(256, 20), _decode(1, 1)]
