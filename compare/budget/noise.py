@@ -37,10 +37,9 @@ def rounding_bound(x: Array, half_ulp: Any, tiny: Any) -> Array:
     return jnp.minimum(jnp.abs(x), half_ulp * jnp.maximum(lax.bitcast_convert_type(exponent, jnp.float64), tiny))
 
 
-def uniform(x: Array, seed: Any, by_place: bool = True, phase: Any = np.uint32(0)) -> Array:  # noqa: B008
-    """From -1 to 1: a hash of the seed, of each fp64 value as fp32 sees it and, `by_place`, of its position."""
-    if by_place:
-        seed = lax.iota(jnp.uint32, x.size).reshape(x.shape) * np.uint32(0x9E3779B1) + seed
+def uniform(x: Array, seed: Any, phase: Any = np.uint32(0)) -> Array:  # noqa: B008
+    """From -1 to 1: a hash of the seed, of each fp64 value as fp32 sees it, and of its position."""
+    seed = lax.iota(jnp.uint32, x.size).reshape(x.shape) * np.uint32(0x9E3779B1) + seed
     h = (lax.bitcast_convert_type(x, jnp.uint64) >> np.uint64(29)).astype(jnp.uint32) ^ seed
     for multiplier in (0x85EBCA6B, 0xC2B2AE35):
         h = (h ^ (h >> np.uint32(15))) * np.uint32(multiplier)

@@ -1,9 +1,11 @@
 """How much noise each kind of step gets, at one level of precision."""
 
+import functools
 import itertools
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 import torch
@@ -40,39 +42,57 @@ def _by_parts(change: Callable[[Array], Array], x: Array) -> Array:
     return lax.complex(change(x.real), change(x.imag)) if jnp.iscomplexobj(x) else change(x)
 
 
+# These three are jitted so that each is traced once for each shape, and not once for each of a reference's steps.
+@functools.partial(jax.jit, static_argnames="by_place")
+def _relative(x: Array, seed: Array, bound: Any, by_place: bool) -> Array:
+    """As with real rounding, equal values err alike, unless it is `by_place`. Most steps get the cheaper hash here."""
+    if by_place:
+        return x * (1 + bound * uniform(x, seed))
+    bits = (lax.bitcast_convert_type(x, jnp.uint64) >> np.uint64(29)).astype(jnp.uint32)
+    return x * (1 + bound * 2.0**-31 * lax.bitcast_convert_type((bits ^ seed) * np.uint32(0x9E3779B1), jnp.int32))
+
+
+@functools.partial(jax.jit, static_argnames=("half_ulp", "tiny", "gain"))
+def _anywhere(x: Array, seed: Array, half_ulp: float, tiny: float, gain: float) -> Array:
+    """Moved within half an ulp, each element on its own."""
+    return jnp.where(jnp.isfinite(x), x + gain * rounding_bound(x, half_ulp, tiny) * uniform(x, seed), x)
+
+
+@functools.partial(jax.jit, static_argnames=("half_ulp", "tiny", "gain"))
+def _to_a_grid(x: Array, seed: Array, half_ulp: float, tiny: float, gain: float) -> Array:
+    """Rounded to a grid that is shifted at random, so that values within an ulp of each other err together.
+
+    A value that is on the dtype's own grid, but for fp32 noise, stays as it is.
+    """
+    bits, blur = lax.bitcast_convert_type(x, jnp.uint64), np.uint64(2**32)
+    exact = ((bits + blur) & np.uint64(round(half_ulp * 2**53) - 1) < 2 * blur) & (jnp.abs(x) >= tiny)
+    if gain != 1:  # Ties are sought, so neighbours must be able to change places.
+        return jnp.where(exact, x, _anywhere(x, seed, half_ulp, tiny, gain))
+    ulp = 2 * rounding_bound(x, half_ulp, tiny)
+    place = x / ulp + uniform(jnp.zeros(()), seed)
+    return jnp.where(exact | (x == 0), x, x + ulp * (jnp.round(place) - place))
+
+
 class Rounding:
     """One draw of noise. Each method returns its fp64 array with the noise added."""
 
     def __init__(self, level: Level, seed: Array, seeks_ties: bool = False) -> None:
         self.level, self._seed, self._seeks_ties = level, seed, seeks_ties
-        self._gain, self._sites = _TIE_GAIN if seeks_ties else 1, itertools.count(1)
+        self._gain, self._steps = _TIE_GAIN if seeks_ties else 1, itertools.count(1)
 
-    def _uniform(self, x: Array, by_place: bool) -> Array:
-        """As with real rounding, equal values err alike at one step, unless it is `by_place` or ties are sought."""
-        site = np.uint32(next(self._sites) * 0x9E3779B1 % 2**32)
-        return uniform(x, self._seed + site, by_place or self._seeks_ties)
+    def _next_seed(self) -> Array:
+        return lax.mul(self._seed, np.uint32(pow(0x85EBCA6B, next(self._steps), 2**32)))
 
     def relative(self, x: Array, bound: Any, by_place: bool = False) -> Array:
-        return _by_parts(lambda y: y * (1 + self._gain * bound * self._uniform(y, by_place)), x)
+        by_place |= self._seeks_ties
+        return _by_parts(lambda y: _relative(y, self._next_seed(), self._gain * bound, by_place), x)
 
     def stored(self, x: Array, dtype: torch.dtype, even_exact: bool = False, tf32: bool = False) -> Array:
-        """Rounded to `dtype`. A value that it holds, but for fp32 noise, stays as it is unless `even_exact`."""
-        half_ulp = half_ulp_of(dtype, tf32)
+        """Rounded to `dtype`. A value that it holds already stays as it is, unless `even_exact`."""
+        half_ulp, rounded = half_ulp_of(dtype, tf32), _anywhere if even_exact else _to_a_grid
         if half_ulp <= SINGLE:
             return self.relative(x, SINGLE, even_exact)
-
-        def rounded(y: Array) -> Array:
-            bits, blur = lax.bitcast_convert_type(y, jnp.uint64), np.uint64(2**32)
-            exact = (bits + blur) & np.uint64(round(half_ulp * 2**53) - 1) < 2 * blur
-            keep = ~jnp.isfinite(y) if even_exact else exact & (jnp.abs(y) >= torch.finfo(dtype).tiny)
-            bound = rounding_bound(y, half_ulp, torch.finfo(dtype).tiny)
-            if even_exact or self._seeks_ties:
-                return jnp.where(keep, y, y + self._gain * bound * self._uniform(y, True))
-            # To a grid that is shifted at random, so that values within an ulp of each other err together.
-            place = y / (2 * bound) + self._uniform(jnp.zeros(()), False)
-            return jnp.where(keep | (y == 0), y, y + 2 * bound * (jnp.round(place) - place))
-
-        return _by_parts(rounded, x)
+        return _by_parts(lambda y: rounded(y, self._next_seed(), half_ulp, torch.finfo(dtype).tiny, self._gain), x)
 
     def operand(self, x: Array, even_exact: bool) -> Array:
         """On its way into a tensor core."""
@@ -86,7 +106,7 @@ class Rounding:
         """Of any arithmetic. `dtype` is the one that eager code holds it in, and `accumulated` a sum's own error."""
         narrow, step = self.level.held_in(dtype), SINGLE_STEP * SINGLE
         if accumulated is not None:
-            x = self.relative(x, (accumulated**2 + step**2) ** 0.5, by_place=True)
+            x = self.relative(x, (accumulated**2 + step**2) ** 0.5)
         return self.stored(x, narrow) if narrow else self.relative(x, step) if accumulated is None else x
 
     def sum_bound(self, terms: Any, matmul: bool = False) -> Any:
@@ -109,4 +129,4 @@ class Rounding:
         if jnp.iscomplexobj(x):
             return x
         y = jnp.clip(x, -1e300, 1e300)
-        return y + (jnp.abs(y) * 2.0**-40 + 1e-290) * self._uniform(y, True)
+        return y + (jnp.abs(y) * 2.0**-40 + 1e-290) * uniform(y, self._next_seed())

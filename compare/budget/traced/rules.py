@@ -1,6 +1,7 @@
 """What each of JAX's primitives is, as far as rounding goes."""
 
 import enum
+import functools
 import math
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
@@ -69,7 +70,12 @@ _RULES = {name: rule for rule, names in _NAMES.items() for name in names.split()
 
 def is_float(x: Any) -> bool:
     """Of an array or an abstract value. Complex numbers count, as two floats each."""
-    return hasattr(x, "dtype") and bool(jnp.issubdtype(x.dtype, jnp.inexact))
+    return hasattr(x, "dtype") and _is_inexact(x.dtype)
+
+
+@functools.cache
+def _is_inexact(dtype: Any) -> bool:
+    return bool(jnp.issubdtype(dtype, jnp.inexact))
 
 
 def rule_of(eqn: Any) -> Rule:

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import jax.numpy as jnp
 from jax import Array, lax
 
-from ..noise import SINGLE
+from ..noise import SINGLE, SINGLE_STEP
 from .facts import Facts, as_torch
 from .rounding import Rounding
 from .rules import Rule, is_float, rule_of, terms_of
@@ -35,7 +35,7 @@ def _widest(dtype: Any) -> Any:
 
 
 def wide(x: Any) -> Any:
-    return jnp.asarray(x, _widest(x.dtype)) if is_float(x) else x
+    return jnp.asarray(x, _widest(x.dtype)) if is_float(x) and (x.dtype != "float64" or not isinstance(x, Array)) else x
 
 
 def bind(eqn: Any, *operands: Any, **changed: Any) -> list[Array]:
@@ -97,6 +97,17 @@ def _share_of_repeats(eqn: Any, terms: Array) -> Array:
     return ((terms == jnp.roll(terms, 1, longest)) & (terms != 0)).mean(axes, dtype=jnp.float64)
 
 
+def _with_noisy_terms(site: Site, noise: Rounding, operands: list[Any], bound: Any, matmul: bool) -> list[Any]:
+    if not matmul:  # They have the noise of the step that made them too.
+        return _on_floats(lambda x: noise.relative(x, (bound**2 + (SINGLE_STEP * SINGLE) ** 2) ** 0.5, True), operands)
+    if noise.level.working.itemsize >= 4:
+        return _on_floats(lambda x: noise.relative(x, bound / 2**0.5, True), operands)
+    if noise.level.narrow_sums or not site.in_recurrence:  # This counts only if no operand is rounded, so be cheap.
+        i = min((i for i, x in enumerate(operands) if is_float(x)), key=lambda i: operands[i].size)
+        operands[i] = noise.relative(wide(operands[i]), bound, True)
+    return operands
+
+
 def _summed(site: Site, noise: Rounding, operands: Sequence[Any], matmul: bool) -> list[Array]:
     """Partial sums are as large as the result or as the terms' norm, so the noise goes on both."""
     eqn, name, terms = site.eqn, site.eqn.primitive.name, terms_of(site.eqn)
@@ -108,9 +119,7 @@ def _summed(site: Site, noise: Rounding, operands: Sequence[Any], matmul: bool) 
         bound += _share_of_repeats(eqn, operands[0]) * terms / _STEPS_TO_A_BIAS * SINGLE
     if name in ("cumprod", "reduce_prod"):  # There, the terms' relative errors add up by themselves.
         of_terms = SINGLE
-    rounded_anyway = matmul and site.in_recurrence and noise.level.working.itemsize < 4 and not noise.level.narrow_sums
-    if not rounded_anyway:
-        operands = _on_floats(lambda x: noise.relative(x, of_terms / (2**0.5 if matmul else 1), True), operands)
+    operands = _with_noisy_terms(site, noise, list(operands), of_terms, matmul)
     return _on_floats(lambda y: noise.result(y, site.result.dtype, bound), exactly(eqn, *operands))
 
 
@@ -140,6 +149,8 @@ def noisily(site: Site, noise: Rounding, operands: Sequence[Any]) -> list[Array]
             for x, v in zip(site.operands, eqn.invars, strict=True)
         ]
         operands = [noise.stored(wide(x), narrow) if table else x for x, table in zip(operands, is_table, strict=True)]
+    elif eqn.primitive.name == "exp" and not noise.level.held_in(site.result.dtype):  # both in one, as it is common
+        return [noise.relative(exactly(eqn, *operands)[0], SINGLE * (SINGLE_STEP + jnp.abs(operands[0]).clip(max=999)))]
     elif rule is Rule.FUNCTION:
         operands = _on_floats(lambda x: noise.relative(x, SINGLE), operands[:1]) + list(operands[1:])
     elif rule in (Rule.MATMUL, Rule.SOLVE):
@@ -148,6 +159,8 @@ def noisily(site: Site, noise: Rounding, operands: Sequence[Any]) -> list[Array]
     if rule in (Rule.MATMUL, Rule.SUM, Rule.SOLVE):
         return _summed(site, noise, operands, matmul=rule is not Rule.SUM)
     out = exactly(eqn, *operands)
+    if site.is_summed and rule is Rule.ARITHMETIC and not noise.level.held_in(site.result.dtype):
+        return out  # The sum puts noise on its terms, and these are often the largest arrays.
     if rule is Rule.RUNNING_SUM:
         out = [noise.running(out[0], lambda errors: exactly(eqn, errors)[0])]
     return _on_floats(lambda y: noise.result(y, site.result.dtype), out)
