@@ -62,20 +62,21 @@ def test_they_pass_the_gate(launched):
 
 def test_the_forward_keeps_the_range_of_the_state_in_fp16(launched):
     compare.assert_matches("kda_chunk", suite="full", pattern="tuned-large-state-fp16")
-    assert {dict(call.args[0].kernel.defines)["SLICE"] for call in launched} == {64}
+    assert {dict(call.args[0].kernel.defines)["SLICE"] for call in launched} == {64, 128}
 
 
 @pytest.mark.parametrize(
     ("inputs", "change"),
     [
-        (KdaInputs("unnormed", 40, 1, 128, 128, B=2, v_first=True), lambda x: {"g": x["g"].to(BF16)}),
+        (KdaInputs("unnormed", 40, 1, 128, 128, B=2, v_first=True), lambda x: {}),
         (
             KdaInputs("spike", 70, 1, 128, 128, group=2, lengths=(66, 0, 2)),
             lambda x: {"beta": x["beta"].half(), "A_log": x["A_log"].half(), "dt_bias": x["dt_bias"].to(BF16)},
         ),
         (KdaInputs("model", 9, 1, 128, 128, state=False, negative=True), lambda x: {"scale": 0.0}),
+        (KdaInputs("saturated", 20, 2, 64, 128), lambda x: {}),
     ],
-    ids=["given-gate", "packed-with-narrow-parameters", "zero-scale"],
+    ids=["given-fp32-gate", "packed-with-narrow-parameters", "zero-scale", "saturated-K64-V128"],
 )
 def test_they_agree_with_the_triton_kernels_which_take_unaligned_rows(launched, draw, device, inputs, change):
     inputs = on(device, inputs(draw(BF16)))
@@ -89,7 +90,6 @@ def test_they_agree_with_the_triton_kernels_which_take_unaligned_rows(launched, 
 
 def test_a_gate_of_minus_infinity_resets_the_state_and_nan_is_not_swallowed(launched, draw, device):
     inputs = on(device, KdaInputs("plain", 40, 1, 128, 128)(draw(BF16)))
-    inputs["g"] = inputs["g"].to(BF16)
     inputs["g"][:, 20] = -torch.inf
     fresh, _ = chunk_kda(*(inputs[name][:, 20:] for name in TOKENS))
     assert relative_error(chunk_kda(**inputs)[0][:, 20:], fresh) < 0.01

@@ -31,7 +31,7 @@ class Tiling(NamedTuple):
     grad_keys: Tile
 
 
-# For the heads of real models: bf16, with K = V = 128.
+# For the heads of real models: bf16, with K = 128 and V a multiple of it.
 # At V = 128, each is within 3% of the fastest of those timed on an H200.
 TUNED = Tiling(
     decays=Tile(registers=128),
@@ -65,4 +65,4 @@ GENERAL = Tiling(
 def tiling(p: Problem) -> Tiling:
     if (p.operands, p.precision) == (torch.float32, "tf32") and p.sizes[4] <= 128:
         return TF32
-    return TUNED if (p.q.dtype, p.sizes[4], p.sizes[5]) == (torch.bfloat16, 128, 128) else GENERAL
+    return TUNED if (p.q.dtype, p.sizes[4], p.sizes[5] % 128) == (torch.bfloat16, 128, 0) else GENERAL

@@ -26,7 +26,7 @@ def runs_on(device: torch.device) -> bool:
 
 def _suits(p: Problem) -> bool:
     K, V = p.sizes[4:]
-    if not (p.q.dtype == p.k.dtype == p.v.dtype != torch.float32 and K == V == 128 and p.g.dtype != torch.float32):
+    if not (p.q.dtype == p.k.dtype == p.v.dtype != torch.float32 and K in (64, 128) and V % 64 == 0):
         return False
     return pick((True, False), 0) and all(map(aligned, (p.q, p.k, p.v, p.g))) and runs_on(p.q.device)
 
@@ -87,7 +87,7 @@ def forward(p: Problem) -> tuple[Array, Array]:
     (_, _, _, HV, _, V), o, final = p.sizes, p.output(p.q.dtype), p.final_state()
     # Each slice of V prepares every block again, so slices are narrow only while wide ones would leave the card idle.
     idle = p.sequences * HV * (V // 64) <= card(p.q.device).multiprocessors
-    width = 64 if V % 128 or p.q.dtype == torch.float16 else pick((128, 64), int(idle))
+    width = 64 if V % 128 else pick((128, 64), int(idle))
     own = {
         "o": _view(o), "initial": _state(p, p.initial_state), "final": _state(p, final),
         "cu_seqlens": _indices(p.cu_seqlens), "slots": _indices(p.slots),
