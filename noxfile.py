@@ -23,7 +23,14 @@ GPU_PYTHON, GPU_DRIVER = "3.12", 580
 GPU = ["torch==2.11.0", "triton==3.6.0", "jax[cuda13]==0.11.2", *SHARED]
 CPU = ["torch==2.13.0", "triton==3.7.1", "jax==0.10.2", *SHARED]
 NOX = "nox==2026.10.20"
-TESTS = ["pytest==9.2.0", "pytest-xdist==3.9.0", "hypothesis==6.177.3", NOX, "nvidia-cuda-nvrtc==13.0.88"]
+TESTS = [
+    "pytest==9.2.0",
+    "pytest-xdist==3.9.0",
+    "hypothesis==6.177.3",
+    NOX,
+    "nvidia-cuda-nvrtc==13.0.88",
+    "cuda-bindings==13.0.3",
+]
 FLA = ["fla-core==0.6.0", "einops==0.8.2"]
 PEERS = [
     *FLA,

@@ -6,6 +6,7 @@ further arithmetic unless x64 is on.
 
 from .kda import kda_recurrent
 from .kda_chunkwise import kda_chunkwise, kda_stages
+from .kda_pool import kda_in_pool
 from .marks import EXACT, Marks
 from .moe_lora import moe_lora, moe_lora_stages
 from .psgd_quad import PSGDDraws, PSGDOptions, PSGDState, psgd_quad_init, psgd_quad_step
@@ -18,6 +19,7 @@ __all__ = [
     "PSGDOptions",
     "PSGDState",
     "kda_chunkwise",
+    "kda_in_pool",
     "kda_recurrent",
     "kda_stages",
     "moe_lora",

@@ -11,6 +11,7 @@ from .draw import Draw
 
 Inputs = dict[str, Any]
 EXTRA_CHECKS = ("stages", "determinism", "layout", "stale", "configs")
+OPT_IN_CHECKS = ("tangent",)  # A case has these only if it names them.
 
 
 def as_names(names: Any) -> Any:

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .case import EXTRA_CHECKS, Case, Inputs, as_names
+from .case import EXTRA_CHECKS, OPT_IN_CHECKS, Case, Inputs, as_names
 from .hooks import Benchmark, Groups, Replay, Stages
 from .optimizer import Stepper
 
@@ -57,8 +57,8 @@ class Op:
         names = [case.name for case in self.cases]
         if twice := sorted({name for name in names if names.count(name) > 1}):
             raise ValueError(f"op {self.name}: expected distinct case names, got {twice} more than once")
-        if unknown := sorted({check for case in self.cases for check in case.checks} - set(EXTRA_CHECKS)):
-            raise ValueError(f"op {self.name}: expected checks among {EXTRA_CHECKS}, got {unknown}")
+        if unknown := sorted({check for case in self.cases for check in case.checks} - {*EXTRA_CHECKS, *OPT_IN_CHECKS}):
+            raise ValueError(f"op {self.name}: expected checks among {EXTRA_CHECKS + OPT_IN_CHECKS}, got {unknown}")
 
     def with_kernel(self, kernel: Callable[..., Any]) -> "Op":
         """The same op for someone else's kernel. If that has a `stages` attribute, it is used as the trace."""

@@ -8,11 +8,12 @@ import warnings
 
 from torch import nn
 
+from . import kimi_linear
 from .findings import Finding, Patcher, PatchReport
 
 __all__ = ["Finding", "PatchReport", "patch"]
 
-PATCHERS: tuple[Patcher, ...] = ()
+PATCHERS: tuple[Patcher, ...] = (kimi_linear.find,)
 
 
 def patch(model: nn.Module) -> PatchReport:

@@ -10,7 +10,7 @@ from ...op.calling import by_name, call
 from ...op.names import check_names
 from ...row import Row
 from ..trial import Pass
-from . import accuracy, configs, determinism, layout, memory, stages
+from . import accuracy, configs, determinism, layout, memory, stages, tangent
 from .trial import FunctionTrial
 
 Check = Callable[[FunctionTrial], Iterator[Row]]
@@ -19,6 +19,7 @@ _EXTRA: dict[str, Check] = {
     "stale": memory.stale,
     "layout": layout.layout,
     "configs": configs.configs,
+    "tangent": tangent.tangent,
 }
 
 

@@ -54,7 +54,7 @@ def _large_state(name: str, inputs: X, *checks: str, quick: bool = False, gradie
 # Shapes are shared where they can be, since compiling the reference is most of a small case's time.
 _BOTH = (
     _quick("steep-T75", FP16, X("steep", 75, 2, 16, 16, group=2)),
-    _quick("unnormed-batch", FP32, X("unnormed", 33, 1, 16, 16, B=2, state=False, scale=0.7)),
+    _quick("unnormed-batch", FP32, X("unnormed", 33, 1, 16, 16, B=2, state=False, scale=0.7), "tangent"),
     *(
         _case(f"{regime}-ragged", dtype, X(regime, 470, 4, 128, 128, lengths=_RAGGED), *(["stages"] * (dtype != FP16)))
         for regime in ("model", "bounded", "repeated", "decay5", "steep", "unnormed")

@@ -97,7 +97,7 @@ SOLVE_TRIL = Op(
     strict=True,
     plain=plain.solve_tril,
     cases=(
-        _case("repeated", FP32, (1, 64, 2, 64)),
+        _case("repeated", FP32, (1, 64, 2, 64), checks=("tangent",)),
         _case("independent", BF16, (2, 75, 2, 32), checks=EXTRA_CHECKS),
         _case("repeated", FP16, (1, 70, 2, 16), (32, 0, 33), output_dtype=FP16),
         _case("repeated", BF16, (1, 330, 4, 64), (128, 0, 128, 63, 1), output_dtype=BF16, quick=False),
