@@ -1,7 +1,7 @@
-"""The forward of a mixture of experts with LoRA: every expert on every token, kept where the token chose it."""
+"""A mixture of experts with LoRA: every expert on every token, kept where the token chose it."""
 
 from collections.abc import Callable, Mapping, Sequence
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -11,32 +11,61 @@ from .fp64 import jit64, wide
 from .marks import EXACT, Marks
 
 Stages = dict[str, Array]
+Weights = Mapping[str, Any]  # the nine by name; the factors of a projection with no adapter are None
+Alpha = float | Sequence[float]  # one for all, or those of gate, up and down
 Total = TypeVar("Total")
+_PROJECTIONS = ("gate", "up", "down")
+_NAMES = [f"{p}_proj" for p in _PROJECTIONS] + [f"{p}_lora_{factor}" for p in _PROJECTIONS for factor in "ab"]
 
 
-def _over_experts(add: Callable[[Total, Array, list[Array]], Total], start: Total, stacks: Sequence[Array]) -> Total:
-    """Fold add(total, e, expert e's weights in fp64) over the experts. One expert's weights are wide at a time."""
-    # They cross the loop as integers: on a CPU, XLA would first widen whole bf16 stacks to fp32.
-    bits = [x.view(f"uint{8 * x.dtype.itemsize}") for x in stacks]
-
-    def step(e: Array, total: Total) -> Total:
-        return add(total, e, [wide(b[e].view(x.dtype)) for b, x in zip(bits, stacks, strict=True)])
-
-    return jax.lax.fori_loop(0, len(stacks[0]), step, start)
+@jax.custom_jvp
+def _widened(x: Array, bits: Array) -> Array:
+    """x in fp64. Its value is read from its bits, and its derivative is x's own."""
+    return wide(bits.view(x.dtype))
 
 
-def _project(x: Array, W: Array, A: Array, B: Array, lora_alpha: float, marks: Marks) -> Array:
-    low_rank = marks.dot("tsd,rd->tsr", x, A)
-    return marks.stored(marks.dot("tsd,nd->tsn", x, W) + lora_alpha / len(A) * marks.dot("tsr,nr->tsn", low_rank, B))
+_widened.defjvp(lambda primals, tangents: (_widened(*primals), wide(tangents[0])))
 
 
-def _expert(x: Array, w: Sequence[Array], given: Mapping[str, Array], lora_alpha: float, marks: Marks) -> Stages:
-    """One expert on x [T, 1, H]. The second axis broadcasts over a token's slots."""
-    gate_proj, up_proj, down_proj, gate_a, gate_b, up_a, up_b, down_a, down_b = w
-    gate = _project(x, gate_proj, gate_a, gate_b, lora_alpha, marks)
-    up = _project(x, up_proj, up_a, up_b, lora_alpha, marks)
-    hidden = marks.single(jax.nn.silu(given.get("gate", gate))) * given.get("up", up)
-    down = _project(given.get("hidden", hidden), down_proj, down_a, down_b, lora_alpha, marks)
+def _over_experts(
+    add: Callable[[Total, Array, Weights], tuple[Total, Any]], start: Total, expert_ids: Array, stacks: Weights
+) -> tuple[Total, Any]:
+    """Scan add(total, chosen [T, k, 1], one expert's weights in fp64). One expert's weights are wide at a time."""
+    # Narrow values cross the loop as integers: on a CPU, XLA would first widen whole bf16 stacks to fp32.
+    bits = {name: x.view("uint16") for name, x in stacks.items() if x is not None and x.dtype.itemsize == 2}
+
+    @jax.checkpoint
+    def step(total: Total, own: tuple[Array, Weights, Weights]) -> tuple[Total, Any]:
+        e, w, own_bits = own
+        chosen = (expert_ids == e)[..., None]
+        w = {**w, **{name: _widened(w[name], x) for name, x in own_bits.items()}}
+        # What is not read must not reach a gradient as zero times NaN, so it is dropped before the first product.
+        return add(total, chosen, jax.tree.map(lambda x: jnp.where(chosen.any(), wide(x), 0), w))
+
+    return jax.lax.scan(step, start, (jnp.arange(len(stacks["gate_proj"])), stacks, bits))
+
+
+def _rows(x: Array, chosen: Array) -> Array:
+    """x [T, H] as [T, 1, H], with zeros for the tokens that did not choose the expert. It broadcasts over slots."""
+    return jnp.where(chosen.any(1, keepdims=True), wide(x)[:, None], 0)
+
+
+def _project(name: str, x: Array, w: Weights, lora_alpha: Alpha, marks: Marks) -> Array:
+    y, A, B = marks.dot("tsd,nd->tsn", x, w[f"{name}_proj"]), w[f"{name}_lora_a"], w[f"{name}_lora_b"]
+    if A is not None:
+        alpha = lora_alpha[_PROJECTIONS.index(name)] if isinstance(lora_alpha, Sequence) else lora_alpha
+        y += alpha / len(A) * marks.dot("tsr,nr->tsn", marks.dot("tsd,rd->tsr", x, A), B)
+    return marks.stored(y)
+
+
+def _activation(gate: Array, up: Array, marks: Marks) -> Array:
+    return marks.single(jax.nn.silu(gate)) * up
+
+
+def _expert(x: Array, w: Weights, given: Stages, lora_alpha: Alpha, marks: Marks) -> Stages:
+    gate, up = _project("gate", x, w, lora_alpha, marks), _project("up", x, w, lora_alpha, marks)
+    hidden = _activation(given.get("gate", gate), given.get("up", up), marks)
+    down = _project("down", given.get("hidden", hidden), w, lora_alpha, marks)
     return {"gate": gate, "up": up, "hidden": hidden, "down": down}
 
 
@@ -48,26 +77,49 @@ def moe_lora(
     gate_proj: Array,
     up_proj: Array,
     down_proj: Array,
-    gate_lora_a: Array,
-    gate_lora_b: Array,
-    up_lora_a: Array,
-    up_lora_b: Array,
-    down_lora_a: Array,
-    down_lora_b: Array,
+    gate_lora_a: Array | None,
+    gate_lora_b: Array | None,
+    up_lora_a: Array | None,
+    up_lora_b: Array | None,
+    down_lora_a: Array | None,
+    down_lora_b: Array | None,
     *,
-    lora_alpha: float,
+    lora_alpha: Alpha,
     marks: Marks = EXACT,
 ) -> Array:
-    """y [T, H], for the arguments of `torch_impl.moe_lora`. The weights may come in any float dtype."""
-    experts = (gate_proj, up_proj, down_proj, gate_lora_a, gate_lora_b, up_lora_a, up_lora_b, down_lora_a, down_lora_b)
-    x = wide(input_data)
+    """y [T, H], for the arguments of `torch_impl.moe_lora`.
 
-    def add_expert(y: Array, e: Array, w: list[Array]) -> Array:
-        chosen = (expert_ids == e)[..., None]
-        down = _expert(x[:, None], w, {}, lora_alpha, marks)["down"]
-        return y + jnp.where(chosen, wide(weights)[..., None] * down, 0).sum(1)
+    The weights may come in any float dtype. JAX gives a gradient the dtype of its input, so widen those to be derived.
+    """
+    stacks = (gate_proj, up_proj, down_proj, gate_lora_a, gate_lora_b, up_lora_a, up_lora_b, down_lora_a, down_lora_b)
 
-    return _over_experts(add_expert, jnp.zeros_like(x), experts)
+    def add_expert(y: Array, chosen: Array, w: Weights) -> tuple[Array, None]:
+        down = _expert(_rows(input_data, chosen), w, {}, lora_alpha, marks)["down"][:, 0]
+        share = jnp.where(chosen, wide(weights)[..., None], 0).sum(1)
+        return y + jnp.where(chosen.any(1), share * down, 0), None
+
+    return _over_experts(add_expert, jnp.zeros(input_data.shape), expert_ids, dict(zip(_NAMES, stacks, strict=True)))[0]
+
+
+def _expert_backward(
+    x: Array, dy: Array, share: Array, w: Weights, given: Stages, lora_alpha: Alpha, marks: Marks
+) -> tuple[Stages, Weights]:
+    """One expert's stages backwards, each by `jax.vjp`, and its weights' gradients. Every tensor is [T, k, ...]."""
+
+    def gate_and_up(x: Array, w: Weights) -> tuple[Array, Array]:
+        return _project("gate", x, w, lora_alpha, marks), _project("up", x, w, lora_alpha, marks)
+
+    def activation(gate: Array, up: Array) -> Array:  # A kernel keeps gate and up in its working dtype.
+        return _activation(marks.stored(gate), marks.stored(up), marks)
+
+    hidden, through_activation = jax.vjp(activation, given["gate"], given["up"])
+    _, through_down = jax.vjp(lambda hidden, w: _project("down", hidden, w, lora_alpha, marks), hidden, w)
+    found = {"dhidden": through_down(dy)[0]}
+    dhidden = given.get("dhidden", found["dhidden"])
+    found["dgate"], found["dup"] = through_activation(share * dhidden)
+    found["dweights"] = marks.single(dhidden * hidden, hidden.shape[-1]).sum(-1, keepdims=True)
+    found["dslots"], dw = jax.vjp(gate_and_up, x, w)[1](tuple(given.get(n, found[n]) for n in ("dgate", "dup")))
+    return found, jax.tree.map(jnp.add, dw, through_down(share * dy)[1])
 
 
 @jit64
@@ -76,26 +128,41 @@ def moe_lora_stages(
     expert_ids: Array,
     weights: Array,
     *,
-    lora_alpha: float,
+    lora_alpha: Alpha,
+    dy: Array | None = None,
     given: Stages | None = None,
     marks: Marks = EXACT,
-    **named: Array,
+    **named: Array | None,
 ) -> Stages:
     """`gate`, `up`, `hidden` [T, k, I], `down` [T, k, H] and `y` [T, H]; the nine weights are passed by name.
 
-    A stage that is in `given` is still computed and returned, but the stages after it read the given value.
+    With the cotangent `dy`, also the stages of the backward and every gradient, as `torch_impl.moe_lora_stages` names
+    them. A stage that is in `given` is still computed and returned, but the stages after it read the given value.
     """
-    projections = ("gate", "up", "down")
-    experts = [named[f"{p}_proj"] for p in projections] + [named[f"{p}_lora_{f}"] for p in projections for f in "ab"]
+    stacks: Weights = {name: named[name] for name in _NAMES}
     known = {name: wide(x) for name, x in (given or {}).items()}
-    E, I, H = experts[0].shape
+    (E, I, H), share = stacks["gate_proj"].shape, wide(weights)[..., None]
+    widths = {"gate": I, "up": I, "hidden": I, "down": H}
+    widths |= {} if dy is None else {"dhidden": I, "dgate": I, "dup": I, "dweights": 1, "dslots": H}
 
-    def fill(stages: Stages, e: Array, w: list[Array]) -> Stages:
-        own = _expert(wide(input_data)[:, None], w, known, lora_alpha, marks)
-        return {name: jnp.where((expert_ids == e)[..., None], own[name], x) for name, x in stages.items()}
+    def fill(stages: Stages, chosen: Array, w: Weights) -> tuple[Stages, Weights]:
+        own, dw = _expert(_rows(input_data, chosen), w, known, lora_alpha, marks), None
+        if dy is not None:
+            read = {name: x for name, x in (own | known).items() if name in widths and name != "dweights"}
+            arguments = (wide(input_data)[:, None], wide(dy)[:, None], share, read)
+            x, own_dy, own_share, read = jax.tree.map(lambda x: jnp.where(chosen, x, 0), arguments)
+            backward, dw = _expert_backward(x, own_dy, own_share, w, read, lora_alpha, marks)
+            own |= backward
+        return {name: jnp.where(chosen, own[name], x) for name, x in stages.items()}, dw or {}
 
-    empty = {name: jnp.zeros((*expert_ids.shape, H if name == "down" else I)) for name in (*projections, "hidden")}
-    stages = _over_experts(fill, empty, experts)
-    routed = ((expert_ids >= 0) & (expert_ids < E))[..., None]
-    terms = marks.single(wide(weights)[..., None] * known.get("down", stages["down"]))
-    return stages | {"y": jnp.where(routed, terms, 0).sum(1)}
+    empty = {name: jnp.zeros((*expert_ids.shape, width)) for name, width in widths.items()}
+    stages, dw = _over_experts(fill, empty, expert_ids, stacks)
+
+    def over_slots(terms: Array) -> Array:
+        return jnp.where(((expert_ids >= 0) & (expert_ids < E))[..., None], marks.single(terms), 0).sum(1)
+
+    stages["y"] = over_slots(share * known.get("down", stages["down"]))
+    if dy is not None:
+        stages["dweights"] = stages["dweights"][..., 0]
+        stages["dinput_data"] = over_slots(known.get("dslots", stages["dslots"]))
+    return stages | {f"d{name}": x for name, x in dw.items() if x is not None}

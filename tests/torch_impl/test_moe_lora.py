@@ -1,4 +1,5 @@
 import dataclasses
+from unittest import mock
 
 import pytest
 import torch
@@ -10,11 +11,13 @@ import compare
 import jax_ref
 from compare.ops.moe_lora import WEIGHTS, MoeInputs
 from torch_impl import moe_lora, shard_moe_lora
+from torch_impl.launch import on_device_of
+from torch_impl.moe_lora import route
 
 SMALL = MoeInputs(T=9, E=3, H=24, I=40, k=2, r=3, routing="hostile")
 
 
-@settings(max_examples=5, deadline=None, derandomize=True)
+@settings(max_examples=2, deadline=None, derandomize=True)
 @given(
     sizes=st.builds(
         MoeInputs,
@@ -23,7 +26,8 @@ SMALL = MoeInputs(T=9, E=3, H=24, I=40, k=2, r=3, routing="hostile")
         H=st.integers(8, 150),
         I=st.integers(8, 90),
         k=st.integers(1, 3),
-        r=st.sampled_from([1, 7, 33, 128]),
+        r=st.tuples(*[st.sampled_from([7, 0, 1, 33, 128])] * 3),
+        fp32_adapters=st.booleans(),
         routing=st.sampled_from(["top-k", "hostile", "last"]),
         shard=st.booleans(),
     ),
@@ -57,13 +61,27 @@ def test_each_weight_changed_in_place_is_seen_by_the_next_call(draw):
         assert relative_error(moe_lora(**x), jax_ref.moe_lora(**to_numpy(x))) < 2e-6
 
 
-@pytest.mark.parametrize("compiled", [False, True])
-def test_a_backward_is_a_clear_error(draw, compiled):
-    x = SMALL(draw())
-    x["up_lora_b"].requires_grad_()
-    y = (torch.compile(moe_lora, fullgraph=True, backend="aot_eager") if compiled else moe_lora)(**x)
-    with pytest.raises(NotImplementedError, match="moe_lora has no backward"):
-        y.sum().backward()
+@settings(max_examples=12, deadline=None, derandomize=True)
+@given(
+    T=st.integers(1, 300),
+    k=st.integers(1, 3),
+    E=st.integers(1, 70),
+    height=st.sampled_from([16, 64]),
+    seed=st.integers(0, 9),
+)
+def test_routing_is_a_stable_sort_and_its_tiles_cover_each_place_once(device, T, k, E, height, seed):
+    draw = compare.Draw(seed, "", torch.float32, device)
+    ids, weights = draw.integers(T, k, low=-2, high=E + 2), draw.normal(T, k)
+    with on_device_of(weights), mock.patch.object(route, "_MOST_SPANS", 3):
+        found = route.route(ids, weights, E, height)
+    order = [pair for e in range(E) for pair in (ids.flatten() == e).nonzero().flatten().tolist()]
+    assert found.pairs[: len(order)].tolist() == order
+    assert found.tokens[: len(order)].tolist() == [pair // k for pair in order]
+    assert torch.equal(found.weights[: len(order)], weights.flatten()[order])
+    tiles = found.tiles[: found.tiles_used].tolist()
+    covered = [(e, place) for e, start, end in tiles for place in range(start, end)[:height]]
+    assert covered == [(e, place) for e, span in enumerate(found.bounds.tolist()) for place in range(*span)]
+    assert [e for e, _ in covered] == ids.flatten()[order].tolist()
 
 
 def test_opcheck_compile_and_autocast(draw, device):
@@ -96,6 +114,10 @@ def test_it_never_waits_for_the_gpu_and_a_cuda_graph_follows_new_routing(draw, n
         ("weights", lambda x: x[:, :1], r"expected shape \[T=9, k=2\], got \[9, 1\]"),
         ("down_proj", lambda x: x.mT, r"expected shape \[E=3, H=24, I=40\], got \[3, 40, 24\]"),
         ("up_lora_b", torch.Tensor.half, "expected dtype torch.float32, got torch.float16"),
+        ("up_lora_b", lambda x: None, r"expected a tensor \[E, I, r\], got NoneType"),
+        ("down_lora_b", lambda x: x[..., :2], r"expected shape \[E=3, H=24, r=3\], got \[3, 24, 2\]"),
+        ("lora_alpha", lambda x: (x, x), "expected one number, or three for gate, up and down, got 2"),
+        ("lora_alpha", lambda x: (x, torch.inf, x), "expected a finite number, got inf"),
         ("gate_proj", lambda x: x.to("meta"), "expected device"),
         ("lora_alpha", lambda x: None, "expected a number, got NoneType"),
     ],

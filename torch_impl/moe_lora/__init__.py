@@ -1,4 +1,4 @@
-"""The forward of a mixture of experts with a LoRA on each expert's gate, up and down projections."""
+"""A mixture of experts with a LoRA on each expert's gate, up and down projections, and its backward."""
 
 from .api import moe_lora, moe_lora_stages
 from .shards import shard_moe_lora

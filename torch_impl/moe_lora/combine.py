@@ -1,19 +1,23 @@
-"""The weighted sum over each token's slots: in fp32 and in slot order, so it is repeatable."""
+"""The sum over each token's slots: in fp32 and in slot order, so it is repeatable."""
 
 import triton
 import triton.language as tl
+from torch import Tensor
+
+from ..launch import ceil_div, strided, tile_for
 
 
-@triton.jit(do_not_specialize=["T", "slots"])
+@triton.jit(do_not_specialize=["T", "slots", "E"])
 def combine_kernel(
     per_pair: tl.tensor,
     ids: tl.tensor,
     weights: tl.tuple,
-    y: tl.tensor,
+    out: tl.tensor,
+    row_stride: tl.tensor,
     T: tl.tensor,
     slots: tl.tensor,
     E: tl.tensor,
-    H: tl.constexpr,
+    H: tl.tensor,
     BT: tl.constexpr,
     BH: tl.constexpr,
 ):
@@ -26,7 +30,19 @@ def combine_kernel(
         expert = tl.load(ids + pairs, mask=t < T, other=-1)
         # A skipped pair's row was never written and its weight may be anything: neither is read.
         routed = (expert >= 0) & (expert < E)
-        weight = tl.load(weights[0] + t * weights[1] + tl.cast(slot, tl.int64) * weights[2], mask=routed, other=0.0)
-        row = tl.load(per_pair + pairs[:, None] * H + d, mask=routed[:, None] & (d < H), other=0.0)
-        total += weight.to(tl.float32)[:, None] * row.to(tl.float32)
-    tl.store(y + t[:, None] * H + d, total.to(y.dtype.element_ty), mask=(t[:, None] < T) & (d < H))
+        row = tl.load(per_pair + pairs[:, None] * H + d, mask=routed[:, None] & (d < H), other=0.0).to(tl.float32)
+        if weights is not None:
+            p = weights[0] + t * weights[1] + tl.cast(slot, tl.int64) * weights[2]
+            row *= tl.load(p, mask=routed, other=0.0).to(tl.float32)[:, None]
+        total += row
+    tl.store(out + t[:, None] * row_stride + d, total.to(out.dtype.element_ty), mask=(t[:, None] < T) & (d < H))
+
+
+def combine(per_pair: Tensor, ids: Tensor, weights: Tensor | None, E: int, out: Tensor) -> None:
+    """out [T, H] = the sum of the dense rows [P, H] of each token's routed pairs, weighted if there are weights."""
+    (T, slots), H = ids.shape, out.shape[1]
+    BH = tile_for(H, 512)
+    BT = 2048 // BH
+    combine_kernel[(ceil_div(T, BT) * ceil_div(H, BH),)](
+        per_pair, ids, None if weights is None else strided(weights), out, out.stride(0), T, slots, E, H, BT, BH
+    )

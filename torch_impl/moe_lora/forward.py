@@ -1,95 +1,48 @@
 """The launches of the forward: route, gate and up, down, combine."""
 
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
-from triton.tools.tensor_descriptor import TensorDescriptor
 
-from ..launch import aligned, card, ceil_div, dot_precision, on_device_of, pick, stages_that_fit, strided, tile_for
-from .combine import combine_kernel
-from .project import low_rank_kernel, project_kernel
-from .route import route
-
-
-class Operands(NamedTuple):
-    input_data: Tensor
-    expert_ids: Tensor
-    weights: Tensor
-    gate_proj: Tensor
-    up_proj: Tensor
-    down_proj: Tensor
-    gate_lora_a: Tensor
-    gate_lora_b: Tensor
-    up_lora_a: Tensor
-    up_lora_b: Tensor
-    down_lora_a: Tensor
-    down_lora_b: Tensor
+from ..launch import on_device_of
+from .combine import combine
+from .grouped import Grouped, new_low
+from .operands import PROJECTIONS, Operands
+from .trace import Trace
 
 
-class Tiling(NamedTuple):
-    rows: int
-    columns: int  # of all the base products in a program together
-    depth: int
-    warps: int
-    stages: int
-    low_rank_apart: bool  # Beside a product that keeps the tensor cores busy, x A^T costs more than a pass of its own.
+class Saved(NamedTuple):
+    """What the backward needs beside the operands, by place."""
+
+    gate_up: Tensor  # [2, P, I], or [2, 0, I] if there will be no backward
+    gate_low: Tensor
+    up_low: Tensor
+    down_low: Tensor
 
 
-# For few rows per expert, where only the weights' traffic counts, and for many, where the tensor cores do.
-TILINGS = (Tiling(64, 128, 64, 4, 4, False), Tiling(128, 256, 64, 8, 4, True))
+def new_saved(x: Operands, keep: bool, dtype: torch.dtype | None = None) -> Saved:
+    shape = (2, x.expert_ids.numel() if keep else 0, x.gate_proj.shape[1])
+    ranks = [0 if A is None else A.shape[1] for A, _ in map(x.factors, PROJECTIONS)]
+    return Saved(x.input_data.new_empty(shape, dtype=dtype or x.inner_dtype), *(new_low(x, rank) for rank in ranks))
 
 
-def _project(
-    rows: Tensor, projections: Sequence[Sequence[Tensor]], out: Tensor, own: Sequence[Any], routing: Sequence[Any]
-) -> None:
-    """Launch one or two projections (W, A, B). `out` is [T, k, channels]; `own` follows it as arguments."""
-    (E, N, D), R, ways = projections[0][0].shape, projections[0][1].shape[1], len(projections)
-    P, item, ALL_R = out.shape[0] * out.shape[1], rows.element_size(), tile_for(ways * R)
-    BM, columns, BD, warps, stages, apart = pick(TILINGS, int(P > 64 * E))
-    if item == 4:  # Three tf32 products keep two parts of each operand in registers.
-        BM, columns, BD, stages = 64, 64, 32, 2
-    operands = (strided(rows), tuple(tuple(map(strided, each)) for each in projections))
-    shared = {"D": D, "R": R, "ALL_E": tile_for(E), "ALL_R": ALL_R, "PRECISION": dot_precision(rows.dtype)}
-
-    def row_tiles(size: int) -> int:
-        return P // size + min(E, P)  # Each expert in use can end in one partial tile.
-
-    low = None
-    if apart or ALL_R > 32:
-        low = rows.new_empty((P, ALL_R), dtype=torch.float32)
-        depth = tile_for(D, (256 if ALL_R <= 32 else 64) // item)
-        low_rank_kernel[(row_tiles(64),)](*operands, low, *routing, E, BM=64, BD=depth, num_stages=3, **shared)
-    BN, BD = tile_for(N, columns // ways), tile_for(D, BD)
-    stages = stages_that_fit(rows.device, stages, (BM + ways * BN + ALL_R * (low is None)) * BD * item, 8192)
-    bulk: list[TensorDescriptor | None] = [None, None]
-    if apart and item == 2 and card(rows.device).hopper and all(aligned(W) for W, _, _ in projections):
-        bulk[:ways] = (TensorDescriptor.from_tensor(W, [1, BN, BD]) for W, _, _ in projections)
-    project_kernel[(row_tiles(BM) * ceil_div(N, BN),)](
-        *operands, *bulk, low, out, *own, *routing, E, N=N, BM=BM, BN=BN, BD=BD, num_warps=warps, num_stages=stages,
-        **shared,
-    )  # fmt: skip
-
-
-def forward(x: Operands, lora_alpha: float, trace: bool = False) -> dict[str, Tensor]:
-    """y [T, H] and, in a trace, the stages [T, k, ...]."""
-    data = x.input_data
-    (T, slots), (E, I, H) = x.expert_ids.shape, x.gate_proj.shape
-    scaling = lora_alpha / x.gate_lora_a.shape[1]
+def forward(x: Operands, alphas: Sequence[float], saved: Saved, trace: Trace | None = None) -> Tensor:
+    """y [T, H]. It fills `saved`."""
+    data, P, (E, I, H) = x.input_data, x.expert_ids.numel(), x.gate_proj.shape
+    if P == 0:
+        return data.new_zeros(data.shape)
     with on_device_of(data):
-        new = data.new_zeros if trace else data.new_empty  # A trace shows skipped pairs as zeros.
-        both = new((T, slots, 2, I if trace else 0), dtype=torch.float32)
-        hidden, down, y = new((T, slots, I)), new((T, slots, H)), data.new_empty((T, H))
-        ids = x.expert_ids.contiguous()
-        if ids.numel():
-            routing = route(ids, E)
-            gate, up = (x.gate_proj, x.gate_lora_a, x.gate_lora_b), (x.up_proj, x.up_lora_a, x.up_lora_b)
-            _project(data, [gate, up], hidden, (both, int(trace), scaling), (slots, *routing))
-            last = (x.down_proj, x.down_lora_a, x.down_lora_b)
-            _project(hidden.flatten(0, 1), [last], down, (None, 0, scaling), (1, *routing))
-        BH = tile_for(H, 512)
-        BT = 2048 // BH
-        combine_kernel[(ceil_div(T, BT) * ceil_div(H, BH),)](down, ids, strided(x.weights), y, T, slots, E, H, BT, BH)
-    stages = {"gate": both[:, :, 0], "up": both[:, :, 1], "hidden": hidden, "down": down} if trace else {}
-    return stages | {"y": y}
+        grouped, (gate, up, down) = Grouped(x), x.projections(alphas)
+        hidden = data.new_empty((P, I), dtype=x.inner_dtype)
+        grouped.project(grouped.by_token(data), [gate, up], saved[1:3], hidden, kept=saved.gate_up)
+        per_pair = data.new_empty((P, H), dtype=x.inner_dtype)
+        grouped.project(grouped.by_place(hidden[None]), [down], saved[3:], per_pair, by_pair=True)
+        if trace is not None:
+            trace.by_place(grouped.routing, gate=saved.gate_up[0], up=saved.gate_up[1], hidden=hidden)
+            trace.by_pair(down=per_pair)
+        del hidden
+        y = data.new_empty(data.shape)
+        combine(per_pair, grouped.ids, x.weights, E, y)
+    return y

@@ -1,56 +1,151 @@
-"""Routing on the device: sort the (token, slot) pairs by expert, and find the rows of each GEMM tile."""
+"""Routing on the device: sort the (token, slot) pairs by expert, and cut each expert's range into tiles.
+
+It is a counting sort in two passes over spans of pairs. It is stable and needs no atomics, so it is repeatable.
+A pair's position in the sorted order is its place.
+"""
+
+from typing import NamedTuple
 
 import torch
 import triton
 import triton.language as tl
 from torch import Tensor
 
-from ..launch import tile_for
+from ..launch import ceil_div, strided, tile_for
+
+_BLOCK = 128  # pairs that are placed at a time
+_MOST_SPANS = 128  # Each span's program reads the counts of all of them.
 
 
-@triton.jit(do_not_specialize=["P"])
-def route_kernel(ids: tl.tensor, order: tl.tensor, bounds: tl.tensor, P: tl.tensor, BP: tl.constexpr):
-    """A counting sort with one program per expert. It is stable and needs no atomics, so it is repeatable."""
-    expert = tl.program_id(0)
-    earlier = tl.zeros([BP], tl.int32)
-    for first in range(0, P, BP):
-        pairs = first + tl.arange(0, BP)
-        b_ids = tl.load(ids + pairs, mask=pairs < P, other=-1)
-        earlier += ((b_ids >= 0) & (b_ids < expert)).to(tl.int32)
-    position = tl.sum(earlier, 0)
-    tl.store(bounds + 2 * expert, position)
-    for first in range(0, P, BP):
-        pairs = first + tl.arange(0, BP)
-        mine = (tl.load(ids + pairs, mask=pairs < P, other=-1) == expert).to(tl.int32)
-        tl.store(order + position + tl.cumsum(mine, 0) - 1, pairs, mask=mine == 1)
-        position += tl.sum(mine, 0)
-    tl.store(bounds + 2 * expert + 1, position)
+class Routing(NamedTuple):
+    """Pairs with an id outside 0..E-1 have no place, so the last places may be unwritten."""
 
-
-def route(ids: Tensor, experts: int) -> tuple[Tensor, Tensor]:
-    """For dense ids [T, k]: the pairs token * k + slot in the order of their experts, and each expert's range [E, 2].
-
-    Pairs with an id outside 0..E-1 are in no range.
-    """
-    order = ids.new_empty(ids.numel(), dtype=torch.int32)
-    bounds = ids.new_empty((experts, 2), dtype=torch.int32)
-    block = 512 if ids.numel() <= 2048 else 4096
-    route_kernel[(experts,)](ids, order, bounds, ids.numel(), BP=tile_for(block), num_warps=8)
-    return order, bounds
+    pairs: Tensor  # [P], by place: token * k + slot
+    tokens: Tensor  # [P], by place
+    weights: Tensor  # [P], by place, in fp32
+    bounds: Tensor  # [E, 2]: each expert's first place, and the end of its places
+    tiles: Tensor  # [tiles, 3]: an expert, a first place, and that expert's end.
+    tiles_used: Tensor  # [1]. The others are spare, and unwritten.
 
 
 @triton.jit
-def locate_tile(bounds: tl.tensor, E: tl.tensor, column_tiles: tl.tensor, ALL_E: tl.constexpr, BM: tl.constexpr):
-    """This program's expert, its range in the sorted pairs and its column tile. A spare program gets an empty range.
+def experts_of(ids: tl.tensor, pairs: tl.tensor, P: tl.tensor, E: tl.tensor):
+    """Each pair's expert, and whether it has one."""
+    b_ids = tl.load(ids + pairs, mask=pairs < P, other=-1)
+    routed = (b_ids >= 0) & (b_ids < E)
+    return tl.where(routed, b_ids, 0).to(tl.int32), routed
 
-    An expert's programs are neighbours, so its weights come from memory once and then from L2.
-    """
-    i_rows, i_columns = tl.program_id(0) // column_tiles, tl.program_id(0) % column_tiles
-    e = tl.arange(0, ALL_E)
-    starts = tl.load(bounds + 2 * e, mask=e < E, other=0)
-    ends = tl.load(bounds + 2 * e + 1, mask=e < E, other=0)
-    tiles = (ends - starts + BM - 1) // BM
-    within = i_rows - (tl.cumsum(tiles, 0) - tiles)
-    hit = (within >= 0) & (within < tiles)
-    expert = tl.sum(tl.where(hit, e, 0), 0).to(tl.int64)
-    return expert, tl.sum(tl.where(hit, starts + within * BM, 0), 0), tl.sum(tl.where(hit, ends, 0), 0), i_columns
+
+@triton.jit
+def count_span(ids: tl.tensor, P: tl.tensor, span: tl.tensor, E: tl.tensor, ALL_E: tl.constexpr, BP: tl.constexpr):
+    """How often this program's span names each expert."""
+    count = tl.zeros([ALL_E], tl.int32)
+    for first in range(0, span, BP):
+        experts, routed = experts_of(ids, tl.program_id(0) * span + first + tl.arange(0, BP), P, E)
+        count += tl.histogram(experts, ALL_E, mask=routed)
+    return count
+
+
+@triton.jit(do_not_specialize=["P", "span", "E"])
+def count_kernel(
+    ids: tl.tensor,
+    counts: tl.tensor,
+    P: tl.tensor,
+    span: tl.tensor,
+    E: tl.tensor,
+    ALL_E: tl.constexpr,
+    BP: tl.constexpr,
+):
+    tl.store(counts + tl.program_id(0) * ALL_E + tl.arange(0, ALL_E), count_span(ids, P, span, E, ALL_E, BP))
+
+
+@triton.jit
+def list_tiles(out: tl.tuple, starts: tl.tensor, ends: tl.tensor, height: tl.tensor):
+    """The programs take turns at each expert's first tile, its second, and so on."""
+    own = tl.cdiv(ends - starts, height)
+    before = tl.cumsum(own, 0) - own
+    tl.store(out.tiles_used, tl.sum(own, 0))
+    for i in range(tl.program_id(0), tl.max(own, 0), tl.num_programs(0)):
+        p = out.tiles + 3 * (before + i)
+        tl.store(p, tl.arange(0, own.shape[0]), mask=i < own)
+        tl.store(p + 1, starts + i * height, mask=i < own)
+        tl.store(p + 2, ends, mask=i < own)
+
+
+@triton.jit(do_not_specialize=["P", "span", "E", "slots", "height"])
+def place_kernel(
+    ids: tl.tensor,
+    weights: tl.tuple,
+    counts: tl.tensor,
+    out: tl.tuple,
+    P: tl.tensor,
+    span: tl.tensor,
+    E: tl.tensor,
+    slots: tl.tensor,
+    height: tl.tensor,
+    ALL_E: tl.constexpr,
+    BS: tl.constexpr,
+    BP: tl.constexpr,
+):
+    """Fill the `Routing`. A single span needs no `count_kernel` before it."""
+    i_span, spans, e, i = tl.program_id(0), tl.num_programs(0), tl.arange(0, ALL_E), tl.arange(0, BP)
+    load, earlier = tl.zeros([ALL_E], tl.int32), tl.zeros([ALL_E], tl.int32)
+    if spans == 1:
+        load = count_span(ids, P, span, E, ALL_E, BP)
+    else:
+        for first in range(0, spans, BS):
+            others = first + tl.arange(0, BS)[:, None]
+            count = tl.load(counts + others * ALL_E + e[None, :], mask=others < spans, other=0)
+            load += tl.sum(count, 0)
+            earlier += tl.sum(tl.where(others < i_span, count, 0), 0)
+    ends = tl.cumsum(load, 0)
+    tl.store(out.bounds + 2 * e, ends - load, mask=e < E)
+    tl.store(out.bounds + 2 * e + 1, ends, mask=e < E)
+    list_tiles(out, ends - load, ends, height)
+
+    next_place = ends - load + earlier
+    for first in range(0, span, BP):
+        pairs = i_span * span + first + i
+        experts, routed = experts_of(ids, pairs, P, E)
+        tokens, slot = pairs // slots, pairs % slots
+        weight = tl.load(weights[0] + tokens.to(tl.int64) * weights[1] + slot.to(tl.int64) * weights[2], mask=routed)
+        ahead = (tl.where(routed, experts, -1)[:, None] == experts[None, :]) & (i[:, None] < i[None, :])
+        places = tl.gather(next_place, experts, 0) + tl.sum(ahead.to(tl.int32), 0)
+        next_place += tl.histogram(experts, ALL_E, mask=routed)
+        tl.store(out.pairs + places, pairs, mask=routed)
+        tl.store(out.tokens + places, tokens, mask=routed)
+        tl.store(out.weights + places, weight.to(tl.float32), mask=routed)
+
+
+def route(ids: Tensor, weights: Tensor, E: int, height: int) -> Routing:
+    """For dense ids [T, k] with at least one element, and tiles of `height` places."""
+    P, ALL_E = ids.numel(), tile_for(max(E, 32))
+    span = _BLOCK * ceil_div(P, _BLOCK * _MOST_SPANS)
+    spans, tiles = ceil_div(P, span), P // height + min(E, P)  # Each expert in use can end in one partial tile.
+
+    def new(*shape: int, dtype: torch.dtype = torch.int32) -> Tensor:
+        return ids.new_empty(shape, dtype=dtype)
+
+    counts = new(spans, ALL_E)
+    out = Routing(new(P), new(P), new(P, dtype=torch.float32), new(E, 2), new(tiles, 3), new(1))
+    if spans > 1:
+        count_kernel[(spans,)](ids, counts, P, span, E, ALL_E, _BLOCK)
+    place_kernel[(spans,)](
+        ids, strided(weights), counts, out, P, span, E, ids.shape[1], height, ALL_E, max(1, 4096 // ALL_E), _BLOCK
+    )
+    return out
+
+
+@triton.jit
+def locate_tile(routing: tl.tuple, i: tl.tensor):
+    """Whether tile i is a spare one; and if not, its expert, its first place, and the end of that expert's places."""
+    p = routing.tiles + 3 * i
+    return i >= tl.load(routing.tiles_used), tl.load(p), tl.load(p + 1), tl.load(p + 2)
+
+
+@triton.jit
+def through(table: tl.tensor, places: tl.tensor, m_places: tl.tensor):
+    """table[places], or the places themselves if there is no table."""
+    if table is not None:
+        places = tl.load(table + places, mask=m_places, other=0)
+    return places

@@ -4,19 +4,7 @@ from collections.abc import Mapping
 
 from torch import Tensor
 
-from ..arguments import FLOATS, expect
-
-WEIGHT_AXES = {
-    "gate_proj": ("E", "I", "H"),
-    "up_proj": ("E", "I", "H"),
-    "down_proj": ("E", "H", "I"),
-    "gate_lora_a": ("E", "r", "H"),
-    "gate_lora_b": ("E", "I", "r"),
-    "up_lora_a": ("E", "r", "H"),
-    "up_lora_b": ("E", "I", "r"),
-    "down_lora_a": ("E", "r", "I"),
-    "down_lora_b": ("E", "H", "r"),
-}
+from .validate import WEIGHT_AXES, check_weights
 
 
 def shard_moe_lora(tensors: Mapping[str, Tensor], rank: int, world_size: int) -> dict[str, Tensor]:
@@ -27,10 +15,9 @@ def shard_moe_lora(tensors: Mapping[str, Tensor], rank: int, world_size: int) ->
     if world_size < 1 or not 0 <= rank < world_size:
         raise ValueError(f"rank: expected 0 <= rank < world_size, got rank {rank} and world_size {world_size}")
     n: dict[str, int] = {}
-    for name, axes in WEIGHT_AXES.items():
-        expect(name, tensors.get(name), axes, n, FLOATS, None)
+    check_weights(tensors, n, None)
     width, rest = divmod(n["I"], world_size)
     if rest:
         raise ValueError(f"world_size: expected a divisor of the intermediate size I={n['I']}, got {world_size}")
-    split = {name: axes.index("I") for name, axes in WEIGHT_AXES.items() if "I" in axes}
+    split = {name: axes.index("I") for name, axes in WEIGHT_AXES.items() if "I" in axes and tensors[name] is not None}
     return {name: x.narrow(split[name], rank * width, width) if name in split else x for name, x in tensors.items()}

@@ -8,12 +8,12 @@ import warnings
 
 from torch import nn
 
-from . import kimi_linear
+from . import experts, kimi_linear
 from .findings import Finding, Patcher, PatchReport
 
 __all__ = ["Finding", "PatchReport", "patch"]
 
-PATCHERS: tuple[Patcher, ...] = (kimi_linear.find,)
+PATCHERS: tuple[Patcher, ...] = (experts.find, kimi_linear.find)
 
 
 def patch(model: nn.Module) -> PatchReport:

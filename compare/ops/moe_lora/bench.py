@@ -1,4 +1,4 @@
-"""The MoE-LoRA benchmarks' floor, and their peer: what one would write in plain torch."""
+"""The MoE-LoRA benchmarks' floor, and their first peer: what one would write in plain torch."""
 
 from collections.abc import Callable
 from typing import Any
@@ -11,10 +11,17 @@ from .shards import WEIGHTS
 
 
 def work(inputs: Inputs, backward: bool) -> tuple[float, float]:
-    """Each routed pair meets every weight of its expert. Only the experts in use are read."""
+    """Each routed pair meets every weight of its expert. Only the experts in use are read.
+
+    With a frozen base, the backward does as much again, and then the factors' gradients.
+    """
     ids, x = inputs["expert_ids"], inputs["input_data"]
     per_expert = sum(inputs[name][0].numel() for name in WEIGHTS)
-    return 2 * ids.numel() * per_expert, len(ids.unique()) * per_expert * x.element_size() + 2 * x.nbytes
+    flops, size = 2 * ids.numel() * per_expert, len(ids.unique()) * per_expert * x.element_size() + 2 * x.nbytes
+    if not backward:
+        return flops, size
+    factors = [inputs[name] for name in WEIGHTS if "lora" in name]
+    return 2 * flops + 2 * ids.numel() * sum(f[0].numel() for f in factors), 2 * size + sum(f.nbytes for f in factors)
 
 
 def grouped_mm(x: Tensor, expert_ids: Tensor, weights: Tensor, *parameters: Tensor, lora_alpha: float) -> Tensor:

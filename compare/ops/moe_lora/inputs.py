@@ -1,6 +1,8 @@
 """MoE-LoRA inputs, with the routings and layouts that have broken real kernels."""
 
-from dataclasses import dataclass
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any
 
 import torch
 
@@ -8,7 +10,7 @@ import torch_impl
 
 from ...op import Draw, Inputs
 from ..naming import FP32
-from .shards import WEIGHTS
+from .shards import PROJECTIONS, WEIGHTS
 
 
 @dataclass(frozen=True)
@@ -24,38 +26,70 @@ class MoeInputs:
     H: int
     I: int
     k: int
-    r: int
-    routing: str = "top-k"  # or "hostile": skipped and repeated ids, and an idle expert; or "last": one expert only
-    lora_alpha: float = 32.0
+    r: int | tuple[int, int, int]  # or those of gate, up and down, where 0 is no adapter
+    # Or "hostile": skipped and repeated ids, and an idle expert; "last": one expert only; "sparse": most are skipped.
+    routing: str = "top-k"
+    lora_alpha: float | tuple[float, float, float] = 32.0
     zero_b: bool = False  # as at the start of training
     outlier: bool = False  # token 0 is 30 times the others, so a tail row that reads it shows
     shard: bool = False  # strided halves of a fused gate-up tensor, cut to one of two tensor-parallel ranks
     up_transposed: bool = False  # up's three weights lie in memory the other way round from gate's
+    fp32_adapters: bool = False
+    peft: bool = False  # each B has the expert as its innermost axis
+    unread_nan: bool = False  # NaN in what hostile routing skips: a token, the skipped slots' weights, the idle expert
+    gains: Mapping[str, float] = field(default_factory=dict)  # factors for the drawn tensors, by name
 
     def __call__(self, draw: Draw) -> Inputs:
         x = draw.normal(self.T, self.H)
         if self.outlier:
             x[0] *= 30
-        inputs = {"input_data": x, "expert_ids": self._ids(draw)}
+        inputs: Inputs = {"input_data": x, "expert_ids": self._ids(draw)}
         inputs["weights"] = draw.uniform(self.T, self.k, low=0.2, dtype=FP32 if self.routing == "top-k" else None)
-        sizes = {"expert": self.E, "hidden": self.H, "intermediate": self.I * (2 if self.shard else 1), "rank": self.r}
-        for name, axes in WEIGHTS.items():
-            shape = [sizes[axis] for axis in axes]
-            gain = (0 if self.zero_b else self.r / self.lora_alpha) if name.endswith("_b") else 1
-            inputs[name] = draw.normal(*shape, std=gain * shape[2] ** -0.5)
+        inputs |= {name: self._weight(draw, name) for name in WEIGHTS}
+        inputs |= {name: (inputs[name].float() * gain).to(inputs[name].dtype) for name, gain in self.gains.items()}
+        if self.unread_nan:
+            x[1], inputs["weights"][(inputs["expert_ids"] < 0) | (inputs["expert_ids"] >= self.E)] = (
+                torch.nan,
+                torch.nan,
+            )
+            for name in (name for name in WEIGHTS if inputs[name] is not None):
+                inputs[name][1] = torch.nan
         if self.up_transposed:
-            inputs |= {name: x.mT.contiguous().mT for name, x in inputs.items() if name.startswith("up")}
+            inputs |= {
+                name: x.mT.contiguous().mT for name, x in inputs.items() if name.startswith("up") and x is not None
+            }
         if self.shard:
             inputs["gate_proj"], inputs["up_proj"] = torch.cat([inputs["gate_proj"], inputs["up_proj"]], 1).chunk(2, 1)
             inputs = torch_impl.shard_moe_lora(inputs, 1, 2)
         return inputs | {"lora_alpha": self.lora_alpha}
 
+    def _weight(self, draw: Draw, name: str) -> torch.Tensor | None:
+        def own(setting: Any) -> Any:
+            return setting[PROJECTIONS.index(name.split("_")[0])] if isinstance(setting, tuple) else setting
+
+        r, is_factor, is_b = own(self.r), "lora" in name, name.endswith("_b")
+        if is_factor and not r:
+            return None
+        sizes = {"expert": self.E, "hidden": self.H, "intermediate": self.I * (2 if self.shard else 1), "rank": r}
+        shape = [sizes[axis] for axis in WEIGHTS[name]]
+        gain = (0 if self.zero_b else r / own(self.lora_alpha)) if is_b else 1
+        x = draw.normal(*shape, std=gain * shape[2] ** -0.5, dtype=FP32 if is_factor and self.fp32_adapters else None)
+        return x.permute(1, 2, 0).contiguous().permute(2, 0, 1) if is_b and self.peft else x
+
     def _ids(self, draw: Draw) -> torch.Tensor:
         if self.routing == "top-k":
             return draw.uniform(self.T, self.E, dtype=FP32).topk(self.k).indices
+        if self.routing == "sparse":
+            return draw.integers(self.T, self.k, high=32 * self.E)
         if self.routing == "last":
-            return torch.full((self.T, self.k), self.E - 1)
+            return torch.full((self.T, self.k), self.E - 1, device=draw.device)
         ids = draw.integers(self.T, self.k, low=-1, high=self.E + 1, dtype=torch.int32)
         ids[ids == 1] = 0
         ids[1], ids[2], ids[3, 0], ids[4, 0] = -1, self.E - 1, -7, self.E + 100
         return ids
+
+
+def cancelling_slots(draw: Draw) -> Inputs:
+    """Each token names one expert twice, with weights of opposite signs. Neither term fits fp16; their sum does."""
+    inputs = MoeInputs(T=19, E=3, H=40, I=24, k=2, r=4, routing="last", gains={"down_proj": 8192})(draw)
+    return inputs | {"weights": torch.tensor([16.0, -15.75], device=draw.device).repeat(19, 1)}

@@ -3,6 +3,9 @@
 It works piece by piece only so that the largest cases fit in memory.
 """
 
+from collections.abc import Sequence
+from typing import Any
+
 import torch
 import torch.nn.functional as F
 from torch import Tensor
@@ -10,18 +13,23 @@ from torch import Tensor
 _TOKENS = 65536
 
 
-def moe_lora(x: Tensor, expert_ids: Tensor, weights: Tensor, *parameters: Tensor, lora_alpha: float) -> Tensor:
-    def project(rows: Tensor, W: Tensor, A: Tensor, B: Tensor) -> Tensor:
-        return rows @ W.float().T + lora_alpha / len(A) * (rows @ A.float().T) @ B.float().T
+def moe_lora(
+    x: Tensor, expert_ids: Tensor, weights: Tensor, *parameters: Any, lora_alpha: float | Sequence[float]
+) -> Tensor:
+    alphas = lora_alpha if isinstance(lora_alpha, Sequence) else [lora_alpha] * 3
+    stacks = [() if p is None else p.unbind() for p in parameters]
+
+    def project(rows: Tensor, which: int, e: int) -> Tensor:
+        W, (A, B) = stacks[which][e].float(), stacks[3 + 2 * which : 5 + 2 * which]
+        return rows @ W.T + (alphas[which] / len(A[e]) * (rows @ A[e].float().T) @ B[e].float().T if A else 0)
 
     parts = []
     for rows, ids, shares in zip(*(y.split(_TOKENS) for y in (x, expert_ids, weights)), strict=True):
-        y = torch.zeros_like(rows, dtype=torch.float32)
-        for e in set(ids.unique().tolist()) & set(range(len(parameters[0]))):
-            gate, up, down, gate_a, gate_b, up_a, up_b, down_a, down_b = (p[e] for p in parameters)
+        rows, shares = rows.float(), shares.float()  # once, so that their gradients are summed in fp32 too
+        y = torch.zeros_like(rows)
+        for e in sorted(set(ids.unique().tolist()) & set(range(len(parameters[0])))) or [0]:
             mine = (ids == e).any(1).nonzero()[:, 0]
-            h = rows[mine].float()
-            h = F.silu(project(h, gate, gate_a, gate_b)) * project(h, up, up_a, up_b)
-            y[mine] += (shares[mine].float() * (ids[mine] == e)).sum(1, keepdim=True) * project(h, down, down_a, down_b)
+            hidden = F.silu(project(rows[mine], 0, e)) * project(rows[mine], 1, e)
+            y[mine] += shares[mine].where(ids[mine] == e, 0).sum(1, keepdim=True) * project(hidden, 2, e)
         parts.append(y.to(x.dtype))
     return torch.cat(parts)

@@ -1,39 +1,63 @@
 """Replaying a MoE-LoRA dump, and the analyses behind it. They take the arguments of `moe_lora` as a dict."""
 
 import math
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from torch_impl import shard_moe_lora
-from torch_impl.moe_lora.api import validate
+from torch_impl.moe_lora.operands import Operands
+from torch_impl.moe_lora.validate import validate
 
 from ...dumps.entries import Entries
 from ...errors import BadInput
 from ...op import Findings, Inputs, Op, Replay
 from ...result import Table, fold
 from ...row import Row
-from .shards import WEIGHTS, check_shards
+from .shards import BASE, PROJECTIONS, WEIGHTS, check_shards
+
+_LARGEST_TRAINED_BASE = 2**24
+
+
+def _weight(entries: Entries, name: str, dtype: torch.dtype) -> Tensor | None:
+    """A factor may be in fp32, or None. One that is absent is an error, since it may only have another name."""
+    if "lora" in name and entries.is_none(name):
+        return None
+    stays_fp32 = "lora" in name and getattr(entries.raw(name), "dtype", None) == torch.float32
+    return entries.tensor(name, torch.float32 if stays_fp32 else dtype)
+
+
+def _alpha(entries: Entries) -> Inputs:
+    raw = entries.raw("lora_alpha")
+    raw = raw.tolist() if isinstance(raw, Tensor) and raw.shape == (3,) else raw
+    return {"lora_alpha": tuple(raw)} if isinstance(raw, list | tuple) else entries.scalars(["lora_alpha"], float)
+
+
+def _alphas(x: Inputs) -> tuple[float, ...]:
+    """Of gate, up and down."""
+    alpha = x.get("lora_alpha", math.nan)
+    return tuple(alpha) if isinstance(alpha, list | tuple) else (alpha,) * 3
 
 
 def _arguments(op: Op, entries: Entries) -> tuple[Op, Inputs]:
     dtype = entries.working_dtype("input_data")
     ids = entries.tensor("expert_ids")
-    inputs = {
+    inputs: Inputs = {
         "input_data": entries.tensor("input_data", dtype),
         "expert_ids": ids if ids.is_floating_point() else ids.long(),
     }
     weights = entries.tensor("weights")
     inputs["weights"] = weights if weights.dtype == dtype else weights.float()
-    inputs |= {name: entries.tensor(name, dtype) for name in WEIGHTS}
-    alpha = entries.scalars(["lora_alpha"], float)
-    validate(*inputs.values(), lora_alpha=alpha.get("lora_alpha", 1.0))
+    inputs |= {name: _weight(entries, name, dtype) for name in WEIGHTS}
+    alpha = _alpha(entries)
+    validate(Operands(**inputs), alpha.get("lora_alpha", 1.0))
     actual = dict(zip(("expert_num", "intermediate_size", "hidden_size"), inputs["gate_proj"].shape, strict=True))
     actual["num_experts_per_tok"] = ids.shape[1]
     for name, stated in entries.scalars(actual, float).items():
         if stated != actual[name]:
             raise BadInput(f"{name} is {stated:g}, but the tensors' shapes give {actual[name]}")
-    if not math.isfinite(alpha.get("lora_alpha", math.nan)):
+    if not all(map(math.isfinite, _alphas(alpha))):
         raise BadInput("the dump has no finite lora_alpha, and it cannot be guessed: add --set lora_alpha=VALUE")
     return op, inputs | alpha
 
@@ -47,7 +71,7 @@ def _load(x: Inputs) -> Tensor:
 
 
 def _reads(x: Inputs) -> dict[str, Tensor]:
-    tokens = {"input_data": _routed(x).any(1, keepdim=True), "weights": _routed(x)}
+    tokens = dict.fromkeys(("input_data", "dy"), _routed(x).any(1, keepdim=True)) | {"weights": _routed(x)}
     return tokens | dict.fromkeys(WEIGHTS, _load(x)[:, None, None] > 0)
 
 
@@ -60,7 +84,7 @@ def tokens_per_expert(x: Inputs) -> Table:
 def weight_statistics(x: Inputs) -> Table:
     """For each weight and expert, outliers first: values that are not finite, then a size unlike the other experts'."""
     rows, load = [], _load(x).tolist()
-    for name in WEIGHTS:
+    for name in (name for name in WEIGHTS if x[name] is not None):
         figures = []
         for w in x[name]:
             finite = w.isfinite()
@@ -88,9 +112,12 @@ def stage_trace(x: Inputs) -> Table:
         return value
 
     def project(name: str, rows: Tensor, e: int) -> Tensor:
-        W, A, B = (x[f"{name}_{part}"][e].double() for part in ("proj", "lora_a", "lora_b"))
-        base, low_rank = note(f"{name}: base GEMM", rows @ W.T), note(f"{name}: x A^T", rows @ A.T)
-        return note(f"{name}: sum", base + note(f"{name}: LoRA output", x["lora_alpha"] / len(A) * low_rank @ B.T))
+        total = note(f"{name}: base GEMM", rows @ x[f"{name}_proj"][e].double().T)
+        if x[f"{name}_lora_a"] is not None:
+            A, B = (x[f"{name}_lora_{factor}"][e].double() for factor in "ab")
+            low_rank, alpha = note(f"{name}: x A^T", rows @ A.T), _alphas(x)[PROJECTIONS.index(name)]
+            total = total + note(f"{name}: LoRA output", alpha / len(A) * low_rank @ B.T)
+        return note(f"{name}: sum", total)
 
     experts = _load(x).nonzero().flatten().tolist()
     for e in experts:
@@ -124,6 +151,11 @@ def _investigate(x: Inputs, evidence: bool) -> Findings:
     return Findings(peaks=peaks, tables=[tokens_per_expert(x), weight_statistics(x), trace] if evidence else [])
 
 
+def _case(x: Inputs) -> dict[str, Any]:
+    """The base's gradients are judged if they are small. In fp64, with their budgets, a real layer's take 30 GiB."""
+    return {"frozen": BASE} if x["gate_proj"].numel() > _LARGEST_TRAINED_BASE else {}
+
+
 def _mend(before: Inputs, x: Inputs, axis: str, part: slice) -> tuple[Inputs, bool]:
     if axis != "expert":
         return x, axis == "token"
@@ -142,6 +174,7 @@ def _partition(x: Inputs, ranks: int) -> tuple[list[Row], list[Inputs]]:
 
 REPLAY = Replay(
     arguments=_arguments,
+    case=_case,
     reads=_reads,
     investigate=_investigate,
     shrinks=("token", "expert", "slot", "intermediate", "hidden"),

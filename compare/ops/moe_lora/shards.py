@@ -10,6 +10,8 @@ from ...errors import BadInput, describe, origin
 from ...result import Report, fold
 from ...row import Kind, Row
 
+PROJECTIONS = ("gate", "up", "down")
+BASE = ("gate_proj", "up_proj", "down_proj")
 WEIGHTS = {
     "gate_proj": ("expert", "intermediate", "hidden"),
     "up_proj": ("expert", "intermediate", "hidden"),
@@ -37,8 +39,11 @@ def _true_offset(got: Tensor, full: Tensor, axis: int) -> int | None:
     return next((start for start in starts if torch.equal(rows[start : start + len(wanted)], wanted)), None)
 
 
-def _compare(name: str, got: Any, full: Tensor, rank: int, world_size: int) -> dict[str, Any] | None:
+def _compare(name: str, got: Any, full: Tensor | None, rank: int, world_size: int) -> dict[str, Any] | None:
     """The fields of a failed row, or None if the shard is right."""
+    if full is None:
+        reason = f"expected None, since this projection has no adapter, got {type(got).__name__}"
+        return None if got is None else {"kind": Kind.MALFORMED, "reason": reason}
     axes, wanted, start = WEIGHTS[name], full, 0
     split = axes.index("intermediate") if "intermediate" in axes else None
     if split is not None:
@@ -87,6 +92,8 @@ def check_shards(
     ranks = len(shards) if not callable(shards) else world_size or 0
     for name, axes in WEIGHTS.items():
         full = tensors.get(name)
+        if "rank" in axes and name in tensors and full is None:
+            continue
         if not isinstance(full, Tensor) or full.ndim != 3:
             raise BadInput(f"{name}: expected an unsharded tensor [{', '.join(axes)}] among `tensors`")
         if "intermediate" in axes and (ranks < 1 or (I := full.shape[axes.index("intermediate")]) % ranks):
@@ -98,7 +105,11 @@ def check_shards(
         case = f"rank {rank} of {ranks}"
         try:
             # The function gets copies: if it wrote to the originals, a wrong shard could agree with them.
-            copies = {n: x.clone() if n in WEIGHTS else x for n, x in tensors.items()} if callable(shards) else {}
+            copies = (
+                {n: x.clone() if n in WEIGHTS and x is not None else x for n, x in tensors.items()}
+                if callable(shards)
+                else {}
+            )
             shard = dict(shards(copies, rank, ranks) if callable(shards) else shards[rank])
         except Exception as error:
             rows.append(

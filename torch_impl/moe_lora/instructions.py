@@ -1,0 +1,25 @@
+"""Which tensor-core instruction a kernel may use on Hopper.
+
+The ptxas of triton 3.6 and 3.7 can build a wgmma descriptor from the wrong register when two products use one fixed
+address in shared memory with different layouts. On an H100 that gave an illegal access. A pipelined loop keeps each
+operand in buffers of its own, so wgmma is for those loops, and any other kernel takes mma.sync.
+"""
+
+from collections.abc import Sequence
+
+from torch import Tensor
+
+_SHORTEST = 256  # A shorter sum may leave no loop.
+
+
+def _is_copied_whole(x: Tensor, grain: int) -> bool:
+    """Whether Triton copies the tiles of the stack x in the background, 16 bytes at a time."""
+    outer, *strides = x.stride()
+    dense = 2 if strides[1] == 1 else 1
+    rows_line_up = strides[dense - 1] == 1 and strides[2 - dense] % grain == 0 and x.shape[dense] % grain == 0
+    return rows_line_up and x.element_size() == 2 and (x.data_ptr() | outer) % 16 == 0
+
+
+def is_pipelined(rows: Tensor, others: Sequence[Tensor], depth: int = _SHORTEST) -> bool:
+    """Of a loop over `depth` that multiplies the stack `rows` with others, whose strides are compiled in."""
+    return depth >= _SHORTEST and _is_copied_whole(rows, 16) and all(_is_copied_whole(x, 8) for x in others)

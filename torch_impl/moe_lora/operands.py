@@ -1,0 +1,73 @@
+"""The arguments of `moe_lora`, as its launchers see them."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+PROJECTIONS = ("gate", "up", "down")
+
+
+class Projection(NamedTuple):
+    """x -> x W^T + scaling (x A^T) B^T, for each expert. A and B are None if it has no adapter."""
+
+    W: Tensor  # [E, N, D]
+    A: Tensor | None  # [E, r, D]
+    B: Tensor | None  # [E, N, r]
+    scaling: float
+
+    @property
+    def rank(self) -> int:
+        return 0 if self.A is None else self.A.shape[1]
+
+    def transposed(self) -> "Projection":
+        """The projection that takes the gradient of this one's output to that of its input."""
+        if self.A is None or self.B is None:
+            return self._replace(W=self.W.mT)
+        return Projection(self.W.mT, self.B.mT, self.A.mT, self.scaling)
+
+    def columns(self, part: slice) -> "Projection":
+        """The projection that gives this part of the output."""
+        return self._replace(W=self.W[:, part], B=None if self.B is None else self.B[:, part])
+
+
+class Operands(NamedTuple):
+    input_data: Tensor
+    expert_ids: Tensor
+    weights: Tensor
+    gate_proj: Tensor
+    up_proj: Tensor
+    down_proj: Tensor
+    gate_lora_a: Tensor | None
+    gate_lora_b: Tensor | None
+    up_lora_a: Tensor | None
+    up_lora_b: Tensor | None
+    down_lora_a: Tensor | None
+    down_lora_b: Tensor | None
+
+    @property
+    def inner_dtype(self) -> torch.dtype:
+        """Of what passes between kernels. fp16 would overflow where the results fit, so it gives way to fp32."""
+        return torch.bfloat16 if self.input_data.dtype == torch.bfloat16 else torch.float32
+
+    def factors(self, name: str) -> tuple[Tensor | None, Tensor | None]:
+        return getattr(self, f"{name}_lora_a"), getattr(self, f"{name}_lora_b")
+
+    def projections(self, alphas: Sequence[float]) -> list[Projection]:
+        """Gate, up and down."""
+        found = []
+        for name, alpha in zip(PROJECTIONS, alphas, strict=True):
+            A, B = (None if x is None else self._readable(x) for x in self.factors(name))
+            found.append(Projection(getattr(self, f"{name}_proj"), A, B, 0.0 if A is None else alpha / A.shape[1]))
+        return found
+
+    def _readable(self, factor: Tensor) -> Tensor:
+        """A factor in place, or a copy for this call where every tile would otherwise pay for its dtype or layout.
+
+        PEFT's B has the expert as its innermost axis, so each element of one expert lies in a sector of its own.
+        """
+        dtype = torch.bfloat16 if self.inner_dtype == torch.bfloat16 else factor.dtype
+        if factor.dtype == dtype and 1 in factor.stride()[1:]:
+            return factor
+        return factor.new_empty(factor.shape, dtype=dtype).copy_(factor)

@@ -1,0 +1,38 @@
+"""fp32 rows as fp16 rows and a power of two for each, so that fp16 tensor cores can take values of any size."""
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from ..launch import ceil_div, strided, tile_for
+from .views import below, load_tile, store_tile
+
+
+@triton.jit(do_not_specialize=["P"])
+def rescale_kernel(
+    x: tl.tuple, out: tl.tuple, scales: tl.tensor, P: tl.tensor,
+    WAYS: tl.constexpr, D: tl.constexpr, BM: tl.constexpr, BD: tl.constexpr,
+):  # fmt: skip
+    rows, d = tl.program_id(0) * BM + tl.arange(0, BM), tl.arange(0, BD)
+    largest = tl.zeros([BM, BD], tl.float32)
+    for way in range(WAYS):
+        for first in range(0, D, BD):
+            largest = tl.maximum(largest, tl.abs(load_tile(x, way, rows, rows < P, first + d, below(first, BD, D))))
+    # The biased exponent of the scale that brings the largest value to [2^14, 2^15).
+    exponent = tl.maximum((tl.max(largest, 1).to(tl.int32, bitcast=True) >> 23) - 14, 1)
+    tl.store(scales + rows, (exponent << 23).to(tl.float32, bitcast=True), mask=rows < P)
+    inverse = ((254 - exponent) << 23).to(tl.float32, bitcast=True)
+    for way in range(WAYS):
+        for first in range(0, D, BD):
+            b_x = load_tile(x, way, rows, rows < P, first + d, below(first, BD, D))
+            store_tile(out, way, rows, rows < P, first + d, below(first, BD, D), b_x * inverse[:, None])
+
+
+def rescale(x: Tensor) -> tuple[Tensor, Tensor]:
+    """For x [ways, P, D]: the same in fp16, and the scales [P] to multiply it by. The ways share them."""
+    ways, P, D = x.shape
+    out, scales, BD = x.new_empty(x.shape, dtype=torch.float16), x.new_empty(P), tile_for(D, 256)
+    BM = 2048 // BD
+    rescale_kernel[(ceil_div(P, BM),)](strided(x), strided(out), scales, P, ways, D, BM, BD)
+    return out, scales

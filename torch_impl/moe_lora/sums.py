@@ -1,0 +1,77 @@
+"""The launches that sum over each expert's places: the gradients of the weights."""
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import torch
+import triton.language as tl
+from torch import Tensor
+
+from ..launch import MMA_SYNC, ceil_div, stages_that_fit, strided, tile_for
+from .activation import activation_back_kernel
+from .grouped import Grouped
+from .instructions import is_pipelined
+from .outer import outer_kernel
+from .views import fixed_view
+
+_WIDEST = 128  # of a term's tile. Every rank fits.
+
+
+class Term(NamedTuple):
+    """out[expert] = the sum over its places of the outer product of some row and low[place]."""
+
+    low: Tensor  # [P, R or more], dense
+    out: Tensor  # [E, the row's length, R]
+
+
+class _Argument(NamedTuple):
+    low: Any
+    out: Any
+    R: tl.constexpr
+    WIDTH: tl.constexpr
+    BR: tl.constexpr
+
+
+def _argument(term: Term | None) -> _Argument | None:
+    if term is None:
+        return None
+    sizes = term.out.shape[2], term.low.shape[1], tile_for(term.low.shape[1], _WIDEST)
+    return _Argument(
+        (term.low, *map(tl.constexpr, (0, *term.low.stride()))), fixed_view(term.out), *map(tl.constexpr, sizes)
+    )
+
+
+def outer(grouped: Grouped, x: Tensor, *terms: Term | None) -> None:
+    """The terms whose row is x[token]: any one, or two of LoRA's factors."""
+    if not (live := [term for term in terms if term is not None]):
+        return
+    (E, H, R), item = live[0].out.shape, live[0].low.element_size()
+    width = sum(tile_for(term.low.shape[1], _WIDEST) for term in live)
+    BM, BH = (grouped.tiling.rows // 2, tile_for(H, 128)) if item == 2 else (32, tile_for(H, 64))
+    # The tokens' indices take a stage of their own.
+    stages = stages_that_fit(x.device, 5 if R > _WIDEST and item == 2 else 3, BM * (BH + width) * item)
+    options = {} if is_pipelined(x[None], [term.low[None] for term in live]) else MMA_SYNC
+    outer_kernel[(ceil_div(H, BH) * E * ceil_div(R, _WIDEST),)](
+        strided(x[None]), *map(_argument, (*live, None)[:2]), grouped.routing, E, H, BM, BH, grouped.precision,
+        num_warps=8 if width > 64 else 4, num_stages=stages, **options,
+    )  # fmt: skip
+
+
+def activation_back(
+    grouped: Grouped, gate_up: Tensor, d: Tensor, weighted: Tensor | None, terms: Sequence[Term | None]
+) -> Tensor:
+    """Launch `activation_back_kernel`, with the terms of gate's B, up's B and down's A.
+
+    Returns the shares [column tiles, P] of the routing weights' gradient, by pair.
+    """
+    (_, P, I), BM, BN = d.shape, grouped.tiling.activation_rows, 64
+    warps = BM // 8
+    if sum(term.low.shape[1] for term in terms if term) > 96:  # The sums would crowd the tiles out of the registers.
+        BM, BN, warps = 16, 32, 4
+    BN, stages = tile_for(I, BN), 3 if d.element_size() == 2 else 2
+    shares = d.new_zeros((ceil_div(I, BN), P), dtype=torch.float32)
+    activation_back_kernel[(grouped.E * len(shares),)](
+        *gate_up, *d, weighted, shares, *map(_argument, terms), grouped.routing, P, I, BM, BN, stages,
+        grouped.precision, num_warps=warps, **MMA_SYNC,
+    )  # fmt: skip
+    return shares
