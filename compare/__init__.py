@@ -20,6 +20,7 @@ _HOMES = {
     "verify": "api",
     "from_jax": "harness.jax_kernels",
     "capture": "dumps.capturing",
+    "watch": "dumps.watching",
     "load_dump": "dumps.reading",
     "replay_dump": "commands.replay.session",
     "check_shards": "ops.moe_lora.shards",

@@ -12,7 +12,7 @@ import click
 
 from .commands.outputs import FORMATS, Outputs
 from .errors import BadInput, CannotJudge, describe, is_out_of_room
-from .files import check_writable, is_dump
+from .files import check_writable, is_dump, split_dump
 from .report.baseline import against
 from .report.digest import plain
 from .report.terminal import new_console, show
@@ -60,7 +60,8 @@ def main() -> None:
 def _files_read(options: dict[str, Any]) -> list[Path]:
     """The files that a command's own arguments name."""
     named = [*(options.get(name) for name in ("dump", "file", "shrink", "equivalent")), *options.get("files", ())]
-    return [Path(name) for name in (*named, *filter(is_dump, options.get("ops", ()))) if name]
+    dumps = [split_dump(spec)[1] for spec in options.get("ops", ()) if is_dump(spec)]
+    return [Path(name) for name in (*named, *dumps) if name]
 
 
 def _outputs(command: Any) -> Any:
@@ -149,6 +150,7 @@ def list_ops(ops: tuple[str, ...]) -> None:
 @_kernel
 @_pattern
 @_seed
+@click.option("--op", metavar="MODULE:NAME", help="The op of the dumps that are named, if it is your own.")
 @click.option("--shard", callback=_shard, metavar="I/N", help="Run part I of N. `kerntwin merge` joins the JSON files.")
 @_strict
 @click.option("--forward-only", is_flag=True, help="The kernel has no backward: ask for no gradient.")
@@ -156,7 +158,7 @@ def list_ops(ops: tuple[str, ...]) -> None:
 @_jobs
 @_timeout
 @_outputs
-def run(ops: tuple[str, ...], **options: Any) -> Report:
+def run(ops: tuple[str, ...], op: str | None, **options: Any) -> Report:
     """Run kernels and references on the same inputs, and judge the difference.
 
     OP is a name from `kerntwin list`, MODULE:NAME of your own compare.Op, or a dump. The default is every op
@@ -164,7 +166,9 @@ def run(ops: tuple[str, ...], **options: Any) -> Report:
     """
     from .commands.run import run_suite
 
-    return run_suite(ops, **options)
+    if op and not any(map(is_dump, ops)):
+        raise BadInput(f"--op names the op of a dump, and no dump is named. To run that op's cases: kerntwin run {op}")
+    return run_suite([f"{op}@{spec}" if op and is_dump(spec) else spec for spec in ops], **options)
 
 
 @main.command()
@@ -244,6 +248,7 @@ def report(file: Path) -> Report:
 @_kernel
 @click.option("--set", "settings", multiple=True, callback=_pairs, metavar="NAME=VALUE", help="Supply a scalar.")
 @click.option("--rename", "renames", multiple=True, callback=_pairs, metavar="OLD=NEW", help="Map an entry's name.")
+@click.option("--under", metavar="GROUP", help="Read this group of a dump that has several, such as layers.3.")
 @click.option("--tp", type=click.IntRange(1), help="Also check the partition over this many ranks.")
 @click.option("--shrink", is_flag=False, flag_value="", metavar="[FILE]", help="Save a small dump that fails alike.")
 @click.option("--run-kernel", is_flag=True, help="Run the kernel even where the interpreter would take long.")
@@ -257,7 +262,11 @@ def replay(dump: Path, settings: dict[str, str], shrink: str | None, **options: 
 
     small = None if shrink is None else Path(shrink or dump.with_suffix(".small.pt"))
     return replay_dump(
-        dump, settings={name: parse_scalar(x) for name, x in settings.items()}, shrink_to=small, **options
+        dump,
+        settings={name: parse_scalar(x) for name, x in settings.items()},
+        shrink_to=small,
+        progress=True,
+        **options,
     )
 
 

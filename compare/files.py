@@ -10,7 +10,15 @@ from .errors import BadInput
 
 def is_dump(spec: str) -> bool:
     """Whether an OP on the command line is a dump's path."""
-    return spec.endswith((".pt", ".pth", ".safetensors", ".npz"))
+    return spec.lower().endswith((".pt", ".pth", ".safetensors", ".npz")) or (
+        "." in spec and os.path.isfile(split_dump(spec)[1])
+    )
+
+
+def split_dump(spec: str) -> tuple[str | None, str]:
+    """The op and the path. OP@PATH is a dump of an op that the dump's own entries cannot select."""
+    op, at, path = spec.partition("@")
+    return (op, path) if at and not os.path.exists(spec) else (None, spec)
 
 
 def check_writable(path: str | Path) -> None:

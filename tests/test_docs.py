@@ -14,17 +14,24 @@ JOBS = dict(re.findall(r"^## (.+)\n((?:(?!## ).*\n)*)", (ROOT / "docs/walkthroug
         ("Check a kernel before a merge", ["1 unsupported", "Less accurate than the baseline: 0 of"]),
         (
             "Explain a NaN",
-            ["\nunstable_math: ", "\nok: ", "\nrecorded_output_wrong: ", "experts 17-24 would explain it"],
+            [
+                "at step 4. To learn why",
+                "\ndtype_overflow: ",
+                "\nunstable_math: ",
+                "\nok: ",
+                "\nrecorded_output_wrong: ",
+                "experts 17-24 would explain it",
+            ],
         ),
         ("Cross-check an optimizer", ["first bad step 1"]),
     ],
 )
 def test_each_walkthrough_does_what_it_says(job, shown, tmp_path):
     folder, output = shutil.copytree(ROOT / "examples", tmp_path / "examples"), ""
-    for line, status in re.findall(r"^kerntwin (.*?)(?:  # (\d))?$", JOBS[job], re.MULTILINE):
-        result = python("-m", "compare", *shlex.split(line), cwd=folder)
+    for program, line, status in re.findall(r"^(kerntwin|python) (.*?)(?:  # (\d))?$", JOBS[job], re.MULTILINE):
+        result = python(*["-m", "compare"] * (program == "kerntwin"), *shlex.split(line), cwd=folder)
         assert result.returncode == int(status), result.stdout + result.stderr
-        output += "\n" + result.stdout
+        output += "\n" + result.stdout + result.stderr
     assert [text for text in shown if text not in output] == []
 
 

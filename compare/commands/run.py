@@ -4,7 +4,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 from ..errors import BadInput
-from ..files import is_dump
+from ..files import is_dump, split_dump
 from ..harness.device import choose_device
 from ..harness.machine import describe_machine, source_digest
 from ..op import Op
@@ -65,7 +65,8 @@ def run_suite(
     run |= {"strict": strict, "forward_only": forward_only, **describe_machine(device)}
     if shard:  # `merge` needs to know what the whole run covers, and of which code.
         modules = {spec.partition(":")[0].partition(".")[0] for spec in (*specs, kernel or "") if ":" in spec}
-        source = source_digest({"torch_impl", "jax_ref", *modules}, filter(is_dump, specs))
+        dumps = [split_dump(spec)[1] for spec in specs if is_dump(spec)]
+        source = source_digest({"torch_impl", "jax_ref", *modules}, dumps)
         run |= {"shard": list(shard), "expected": expected, "source": source}
         selected, tasks = bool(tasks), tasks[shard[0] - 1 :: shard[1]]
         names = names if not selected else list(dict.fromkeys(task.op for task in tasks))

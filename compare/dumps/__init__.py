@@ -1,1 +1,1 @@
-"""Dumps of real tensors: capturing them, reading them, and naming their entries."""
+"""Dumps of real tensors: capturing them in a training run, reading them, and naming their entries."""

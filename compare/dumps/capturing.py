@@ -1,100 +1,123 @@
-"""Getting a dump out of a training run. This needs torch only."""
+"""`capture`: a dump of one function or module, out of a training run. This needs torch only."""
 
+import contextlib
 import functools
-import inspect
-import itertools
 import warnings
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from ..files import check_writable
-from .reading import save_dump
+from . import in_graph
+from .calls import Call, apart, aside, copied, loss_scale, outputs_of, repeat, standing_in, tapped
+from .declared import op_of
+from .describing import code_name, entries_of, owner_of, replay_command
+from .finiteness import extremes, floats_in, has_nan, is_finite
+from .origin import Origin, Phase, own_rank
+from .tree import tensors_in
+from .writing import save_as_new
 
 
-def _cotangent_names(arguments: Collection[str]) -> tuple[str, ...]:
-    """Of the ops with a backward, as `replay` names them."""
-    return ("dy",) if "expert_ids" in arguments else ("do", "dfinal_state")
+@contextlib.contextmanager
+def _reading(module: nn.Module | None, parameters: dict[str, Tensor]) -> Iterator[None]:
+    """The module reads these in place of its parameters of the same names."""
+    own = {} if module is None else dict(module.named_parameters())
+    places = [] if module is None else [(each._parameters, dict(each._parameters)) for each in module.modules()]
+    for table, before in places:
+        table.update({key: parameters[name] for key, x in before.items() for name in parameters if own[name] is x})  # type: ignore[misc]
+    try:
+        yield
+    finally:
+        for table, before in places:
+            table.update(before)
 
 
-def _is_plain(x: Any) -> bool:
-    """Whether a dump can hold this argument as it is."""
-    numbers = isinstance(x, tuple | list) and all(isinstance(each, int | float) for each in x)
-    return numbers or x is None or isinstance(x, int | float | str)
+class _Capture:
+    def __init__(self, kernel: Callable[..., Any], path: Path, saved: Callable[[Path], None]) -> None:
+        self.kernel, self.module, self.done = kernel, owner_of(kernel), False
+        self._path, self._saved = path, saved
 
+    def parameters(self) -> dict[str, Tensor]:
+        return {} if self.module is None else {n: p for n, p in self.module.named_parameters() if p.requires_grad}
 
-def _by_name(signature: inspect.Signature, args: Any, kwargs: Any) -> dict[str, Any]:
-    named: dict[str, Any] = {}
-    for name, x in signature.bind(*args, **kwargs).arguments.items():
-        kind = signature.parameters[name].kind
-        if kind is inspect.Parameter.VAR_KEYWORD:
-            named |= x
-        elif kind is inspect.Parameter.VAR_POSITIONAL:
-            named |= {f"{name}{i}": item for i, item in enumerate(x)}
+    def run(self, args: Any, kwargs: Any, parameters: dict[str, Tensor]) -> Any:
+        with _reading(self.module, parameters):
+            return self.kernel(*args, **kwargs)
+
+    def eagerly(self, args: Any, kwargs: Any) -> Any:
+        """It saves no tensor for the backward, so checkpointing sees the same graph before and after a dump."""
+        call, parameters = Call.beginning(args, kwargs), self.parameters()
+
+        def keep_cotangent(i: int, x: Tensor) -> None:
+            call.cotangents[i] = x.clone()
+
+        def check(table: dict[Any, Tensor], key: Any, x: Tensor) -> None:
+            if not self.done and not is_finite(x):
+                table[key] = x
+                self.check_gradients(call)
+
+        args, kwargs = tapped((args, kwargs), tensors_in((args, kwargs)), functools.partial(check, call.gradients))
+        names = list(parameters)
+        parameters = tapped(
+            parameters, [*parameters.values()], lambda i, x: check(call.parameter_gradients, names[i], x)
+        )
+        result = self.run(args, kwargs, parameters)
+        call.outputs = copied(outputs_of(result))
+        self.check_outputs(call)
+        return tapped(result, outputs_of(result), keep_cotangent)
+
+    def check_outputs(self, call: Call) -> None:
+        ends = (map(float, extremes(x)) for x in floats_in(call.outputs) if not self.done)
+        if any(not (high < torch.inf and (low > -torch.inf or high == 0)) for low, high in ends):  # 0 and -inf: a mask
+            self._save("An output", "forward", call)
+
+    def check_gradients(self, call: Call) -> None:
+        if not (self.done or is_finite((call.gradients, call.parameter_gradients)) or self._is_overflow(call)):
+            self._save("A gradient", "backward", call)
+
+    def _is_overflow(self, call: Call) -> bool:
+        """Whether GradScaler's scale explains it. Then the scaler skips the step, and lowers the scale."""
+        if (scale := loss_scale() or 1) <= 1:
+            return False
+
+        def unscaled() -> Call:
+            with contextlib.nullcontext() if self.module is None else standing_in(self.module, apart) as parameters:
+                return repeat(self.kernel, call.with_cotangents(call.cotangents, scale), parameters)
+
+        return not is_finite(call.cotangents) or not has_nan(aside(unscaled).results)
+
+    def _save(self, what: str, phase: Phase, call: Call) -> None:
+        self.done, rank = True, own_rank()
+        wanted = self._path if rank is None else self._path.with_stem(f"{self._path.stem}-rank{rank}")
+        entries = entries_of(self.kernel, call, Origin(phase, code_name(self.kernel)), op_of(self.kernel))
+        try:
+            self._saved(path := save_as_new(wanted, entries))
+        except (OSError, RuntimeError) as error:  # A full disk must not end the training run as well.
+            warnings.warn(f"{what} is not finite, and {wanted} could not be written: {error}", stacklevel=5)
         else:
-            named[name] = x
-    return named
+            warnings.warn(f"{what} is not finite. To learn why, run: {replay_command(path, entries)}", stacklevel=5)
 
 
 def capture(kernel: Callable[..., Any], path: str | Path) -> Callable[..., Any]:
-    """`kernel`, which now saves its inputs the first time that an output or a gradient is NaN or infinite.
+    """`kernel`, a function or a module, which now saves its call the first time that a result is NaN or infinite.
 
     Until then, each call copies its inputs and waits for the GPU. The run goes on afterwards, and an existing file is
     never overwritten: the wrapper's `saved` attribute has the path that was used.
     """
     check_writable(path)
-    signature = inspect.signature(kernel)
+    if not callable(kernel):
+        raise TypeError(f"kernel: expected a function or a module, got {type(kernel).__name__}")
+    state = _Capture(kernel, Path(path), lambda used: setattr(wrapped, "saved", used))
+    key = in_graph.register(state)
 
-    def save(what: str, entries: dict[str, Any]) -> None:
-        wanted = Path(path)
-        names = (wanted.with_stem(f"{wanted.stem}-{n}") if n else wanted for n in itertools.count())
-        wrapped.saved = free = next(name for name in names if not name.exists())  # type: ignore[attr-defined]
-        try:
-            save_dump(free, entries)
-        except (OSError, RuntimeError) as error:  # A full disk must not end the training run as well.
-            warnings.warn(f"{what} is not finite, and {free} could not be written: {error}", stacklevel=3)
-        else:
-            warnings.warn(f"{what} is not finite. To learn why, run: kerntwin replay {free}", stacklevel=3)
-
-    @functools.wraps(kernel)
+    @functools.wraps(kernel, updated=() if isinstance(kernel, nn.Module) else functools.WRAPPER_UPDATES)
     def wrapped(*args: Any, **kwargs: Any) -> Any:
-        if wrapped.saved:  # type: ignore[attr-defined]
-            return kernel(*args, **kwargs)
-        named = _by_name(signature, args, kwargs)
-        entries = {name: x.detach().clone() for name, x in named.items() if isinstance(x, Tensor)}
-        if device := next((x.device.type for x in entries.values()), None):
-            entries |= {"autocast": str(torch.get_autocast_dtype(device))} if torch.is_autocast_enabled(device) else {}  # type: ignore[dict-item]
-        entries |= {name: x for name, x in named.items() if _is_plain(x)}
-        if "recurrent_kda" in getattr(kernel, "__name__", ""):  # The two KDA ops cannot be told apart by arguments.
-            entries["op"] = "kda_recurrent"  # type: ignore[assignment]
-
-        def check_gradient(gradient: Tensor | None) -> None:
-            if gradient is not None and not wrapped.saved and not gradient.isfinite().all():  # type: ignore[attr-defined]
-                save("A gradient", entries)
-
-        def watched(x: Any) -> Any:
-            if isinstance(x, Tensor) and x.requires_grad and torch.is_grad_enabled():
-                x = x.view_as(x)  # Its hook then sees what this call alone passes back.
-                x.register_hook(check_gradient)
-            return x
-
-        def keep(name: str, cotangent: Tensor | None) -> None:
-            if cotangent is not None:
-                entries[name] = cotangent.detach().clone()
-
-        result = kernel(*map(watched, args), **{name: watched(x) for name, x in kwargs.items()})
-        outputs = [x for x in (result if isinstance(result, tuple | list) else [result]) if isinstance(x, Tensor)]
-        if outputs:
-            entries["output"] = outputs[0].detach().clone()
-        if not all(x.isfinite().all() for x in outputs):
-            save("An output", entries)
-        for name, x in zip(_cotangent_names(named), outputs, strict=False):
-            if x.requires_grad:
-                x.register_hook(functools.partial(keep, name))
-        return result
+        if torch.compiler.is_compiling():
+            return in_graph.checked_call(state, key, args, kwargs)
+        return kernel(*args, **kwargs) if state.done else state.eagerly(args, kwargs)
 
     wrapped.saved = None  # type: ignore[attr-defined]
     return wrapped

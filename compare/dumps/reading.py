@@ -1,29 +1,35 @@
-"""Reading and writing dumps: tensors and scalars by name. Nothing in a file is ever run."""
+"""Reading dumps: tensors and scalars by name. Nothing in a file is ever run."""
 
 import json
 import math
-import pickle
-import re
 import struct
-import warnings
 import zipfile
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
 import numpy as np
-import torch
-from torch import Tensor
+from torch import Tensor, strided
 
 from ..errors import BadInput, describe
-from ..files import replacing
+from .pickles import read_objects, read_torch
+from .tree import by_path
 
 FORMAT_VERSION = 1
 MAX_GIB = 16.0
+_NOT_DUMPS = {
+    b"\x1f\x8b": "it is compressed with gzip: unpack it first",
+    b"\x28\xb5\x2f\xfd": "it is compressed with zstd: unpack it first",
+    b"\xfd7zXZ": "it is compressed with xz: unpack it first",
+    b"BZh": "it is compressed with bzip2: unpack it first",
+    b"version h": "it is a Git LFS pointer, and not the file itself: run git lfs pull",
+    b"\x93NUMPY": "it is one array from numpy.save: save all the arguments by name with numpy.savez",
+    b"": "it is not a .pt, .safetensors or .npz file",
+}
 
 
 class Ambiguous(list[str]):
-    """Stands for a name that several nested entries have. It is an error only if the op needs that name."""
+    """Stands for a name that several nested entries have. It lists their paths."""
 
 
 def _check_size(size: int, max_gib: float) -> None:
@@ -31,28 +37,6 @@ def _check_size(size: int, max_gib: float) -> None:
         raise BadInput(
             f"it holds {size / 2**30:,.1f} GiB, above the limit of {max_gib:g} GiB. Raise it with --max-gib."
         )
-
-
-def _numpy_globals() -> list[Any]:
-    """What a pickled numpy array or scalar needs, under numpy 1's names too."""
-    builders = np.zeros(0).__reduce__()[0], np.float64(0).__reduce__()[0]
-    renamed = [(f, f"numpy.core.multiarray.{f.__name__}") for f in builders]  # type: ignore[union-attr]
-    return [*builders, *renamed, np.ndarray, np.dtype, *{type(np.dtype(code)) for code in "?bhilqBHILQefdU"}]
-
-
-def _read_torch(path: Path, mmap: bool) -> Any:
-    try:
-        with torch.serialization.safe_globals(_numpy_globals()), warnings.catch_warnings():
-            warnings.simplefilter("ignore")
-            with path.open("rb") as file:  # Given a path, torch would go by its suffix.
-                source = path if mmap and path.suffix != ".safetensors" else file
-                return torch.load(source, map_location="cpu", weights_only=True, mmap=source is path)
-    except pickle.UnpicklingError as error:
-        if found := re.search(r"GLOBAL (\S+)", str(error)):
-            raise BadInput(
-                f"it holds a {found[1]}, and objects are never unpickled. Save tensors and numbers only."
-            ) from error
-        raise BadInput("it is a pickle that cannot be read safely: corrupt, or not written by torch.save") from error
 
 
 def _read_npz(path: Path, archive: zipfile.ZipFile) -> dict[str, Any]:
@@ -63,7 +47,8 @@ def _read_npz(path: Path, archive: zipfile.ZipFile) -> dict[str, Any]:
             header = np.lib.format.read_array_header_1_0 if version == (1, 0) else np.lib.format.read_array_header_2_0
             (shape, fortran, dtype), start = header(member), member.tell()
             if dtype.hasobject:
-                raise BadInput(f"{info.filename} holds Python objects, which are never unpickled")
+                arrays[info.filename.removesuffix(".npy")] = read_objects(member, shape)
+                continue
             if math.prod(shape) * dtype.itemsize > info.file_size - start:
                 raise BadInput(f"it is corrupt: {info.filename} is too short for its shape {list(shape)}")
             if info.compress_type == zipfile.ZIP_STORED and info.file_size > 2**20:
@@ -90,7 +75,7 @@ def _read_zip(path: Path, max_gib: float) -> Any:
             raise BadInput(f"it is corrupt: the checksum of {damaged} is wrong")
         if not is_torch:
             return _read_npz(path, archive)
-    return _read_torch(path, mmap=all(info.compress_type == zipfile.ZIP_STORED for info in members))
+    return read_torch(path, zipped=True, mmap=all(info.compress_type == zipfile.ZIP_STORED for info in members))
 
 
 def _read_safetensors(path: Path) -> dict[str, Any]:
@@ -114,30 +99,8 @@ def parse_scalar(text: str) -> Any:
             return text
 
 
-def _plain(x: Any) -> Any:
-    if isinstance(x, np.ndarray) and x.dtype.kind == "V" and x.itemsize == 2:  # how numpy saves bf16
-        return torch.from_numpy(x.view(np.int16)).view(torch.bfloat16)
-    if isinstance(x, np.generic) or (isinstance(x, np.ndarray) and x.ndim == 0):
-        return x.item()
-    if isinstance(x, np.ndarray) and x.dtype.kind in "biuf":
-        return torch.from_numpy(x if x.dtype.isnative and x.flags.writeable else x.astype(x.dtype.newbyteorder("=")))
-    return x.detach() if isinstance(x, Tensor) else x
-
-
-def _flatten(loaded: Mapping[Any, Any]) -> dict[str, Any]:
-    """A nested entry is "outer.inner", and plain "inner" too unless the top level has that name."""
-    flat = {str(key): _plain(x) for key, x in loaded.items()}
-    for outer, group in loaded.items():
-        flat |= {f"{outer}.{key}": _plain(x) for key, x in group.items()} if isinstance(group, Mapping) else {}
-    homes: dict[str, list[str]] = {}
-    for name in flat:
-        if "." in name:
-            homes.setdefault(name.split(".", 1)[1], []).append(name)
-    return {name: flat[found[0]] if len(found) == 1 else Ambiguous(found) for name, found in homes.items()} | flat
-
-
-def load_dump(path: str | Path, max_gib: float = MAX_GIB) -> dict[str, Any]:
-    """The entries of a .pt, .safetensors or .npz file, on the CPU. The format is told from the content."""
+def read_dump(path: str | Path, max_gib: float = MAX_GIB) -> dict[str, Any]:
+    """The entries by path. The format is told from the content."""
     path = Path(path)
     try:
         _check_size(path.stat().st_size, max_gib)
@@ -148,13 +111,16 @@ def load_dump(path: str | Path, max_gib: float = MAX_GIB) -> dict[str, Any]:
         elif head[8:] == b"{":
             loaded = _read_safetensors(path)
         elif head[:1] == b"\x80":
-            loaded = _read_torch(path, mmap=False)
+            loaded = read_torch(path, zipped=False, mmap=False)
         else:
-            raise BadInput("it is not a .pt, .safetensors or .npz file" if head else "it is empty")
-        if not isinstance(loaded, Mapping):
+            raise BadInput(
+                next(x for start, x in _NOT_DUMPS.items() if head.startswith(start)) if head else "it is empty"
+            )
+        loaded = {"args": loaded} if isinstance(loaded, list | tuple) else loaded
+        if not (flat := by_path(loaded)) and not isinstance(loaded, Mapping):
             raise BadInput(f"expected a dict of tensors by name, got a {type(loaded).__name__}")
-        flat = _flatten(loaded)
-        tensors = {id(x): x for x in flat.values() if isinstance(x, Tensor)}.values()
+        tensors = [x for x in flat.values() if isinstance(x, Tensor)]
+        tensors = list({(x.data_ptr(), x.shape): x for x in tensors if x.layout == strided}.values())
         _check_size(sum(x.numel() * x.element_size() for x in tensors), max_gib)  # An expanded view is small on disk.
     except BadInput as error:
         raise BadInput(f"{path}: {error}") from error
@@ -167,8 +133,15 @@ def load_dump(path: str | Path, max_gib: float = MAX_GIB) -> dict[str, Any]:
     return flat
 
 
-def save_dump(path: str | Path, entries: Mapping[str, Any]) -> None:
-    """Atomically. Tensors are copied, so that a view does not bring the whole of its storage along."""
-    own = {name: x.detach().to("cpu", copy=True) if isinstance(x, Tensor) else x for name, x in entries.items()}
-    with replacing(path) as temporary, temporary.open("wb") as file:
-        torch.save(own | {"kerntwin_dump": FORMAT_VERSION}, file)
+def load_dump(path: str | Path, max_gib: float = MAX_GIB) -> dict[str, Any]:
+    """The entries of a .pt, .safetensors or .npz file, on the CPU.
+
+    A nested entry is "outer.inner", and plain "inner" too unless the top level has that name.
+    """
+    values = read_dump(path, max_gib)
+    homes: dict[str, list[str]] = {}
+    for name in (name for name in values if "." in name):
+        for short in {name.partition(".")[2], name.rpartition(".")[2]}:
+            homes.setdefault(short, []).append(name)
+    unique = {name: values[found[0]] if len(found) == 1 else Ambiguous(found) for name, found in homes.items()}
+    return {name: x for name, x in unique.items() if not name.isdigit()} | values

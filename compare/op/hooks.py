@@ -57,6 +57,8 @@ class Replay:
     along: Callable[[Inputs, str, slice], dict[str, slice]] = lambda inputs, axis, part: {axis: part}
     # (inputs, sliced inputs, axis, part): the latter made valid, and whether their output is a slice of the old one
     mend: Callable[[Inputs, Inputs, str, slice], tuple[Inputs, bool]] = lambda inputs, cut, axis, part: (cut, False)
+    aliases: Mapping[str, tuple[str, ...]] = field(default_factory=dict)  # other names of its tensors, in lower case
+    layouts: tuple[str, ...] = ()  # flags that change only how a dump is read. One that it leaves out may be inferred.
 
 
 @dataclass(frozen=True)

@@ -8,17 +8,20 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from ..errors import BadInput, describe, is_out_of_room, origin
-from ..files import is_dump
+from ..files import is_dump, split_dump
 from ..op import Case, Op
 
 
 def load(spec: str) -> Any:
-    """The object that MODULE:NAME names. The working directory is searched too."""
+    """The object that MODULE:NAME names. The working directory is searched too, and MODULE may be a file."""
     module, _, name = spec.rpartition(":")
     if not module or not name:
         raise BadInput(f"expected MODULE:NAME, got {spec!r}")
-    if os.getcwd() not in sys.path:
-        sys.path.insert(0, os.getcwd())
+    folder = os.getcwd()
+    if module.endswith(".py") and os.path.isfile(module):
+        folder, module = os.path.split(os.path.abspath(module).removesuffix(".py"))
+    if folder not in sys.path:
+        sys.path.insert(0, folder)
     try:
         found = importlib.import_module(module)
     except (Exception, SystemExit) as error:
@@ -46,9 +49,10 @@ def find_op(spec: str, kernel: str | None = None) -> Op:
     """A built-in op by its name, anyone's as MODULE:NAME, or a dump's with that dump as its case."""
     if is_dump(spec):
         from ..dumps.subject import as_regression, open_dump
-        from .registry import OPS
+        from .registry import NAMED
 
-        op = as_regression(open_dump(spec, OPS), spec)
+        named, path = split_dump(spec)
+        op = as_regression(open_dump(path, NAMED, find_op(named) if named else None), path)
     elif ":" in spec:
         op = load(spec)
         if not isinstance(op, Op):

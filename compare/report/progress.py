@@ -12,11 +12,11 @@ _QUIET_SECONDS = 10  # A log gets a line at least this often.
 
 
 class Progress:
-    def __init__(self, total: int) -> None:
+    def __init__(self, total: int | None) -> None:
         self._console = new_console(stderr=True)
         self._bar = rich.progress.Progress(
             rich.progress.BarColumn(),
-            rich.progress.MofNCompleteColumn(),
+            *[rich.progress.MofNCompleteColumn()] * (total is not None),
             rich.progress.TimeElapsedColumn(),
             rich.progress.TextColumn("{task.description}", markup=False),
             console=self._console,
@@ -38,8 +38,15 @@ class Progress:
         self._last_said = time.monotonic()
         self._bar.update(self._task, completed=self._done, description=digest.plain(what))
         if not self._console.is_terminal:
-            head = f"[{self._done}/{self._total}, {self._last_said - self._start:.0f} s]"
+            head = (
+                f"[{f'{self._done}/{self._total}, ' * (self._total is not None)}{self._last_said - self._start:.0f} s]"
+            )
             self._console.print(f"{head} {digest.plain(what)}", soft_wrap=True)
+
+    def still(self, what: str) -> None:
+        """As `say`, but a log gets the line only if it has had none for a while."""
+        if self._console.is_terminal or time.monotonic() - self._last_said > _QUIET_SECONDS:
+            self.say(what)
 
     def advance(self, what: str) -> None:
         self._done += 1

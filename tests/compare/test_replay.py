@@ -1,5 +1,7 @@
-import argparse
+import gzip
 import json
+import pickle
+import sys
 import zipfile
 
 import numpy as np
@@ -194,7 +196,11 @@ def without(name):
         (flip_a_bit, "", "checksum"),
         (lying_npz, "", "too short for its shape"),
         (lambda path: torch.save({"q": Payload(path.with_name("ran"))}, path), "", "never unpickled"),
-        (lambda path: torch.save(moe() | {"args": argparse.Namespace()}, path), "", "argparse.Namespace"),
+        (lambda path: torch.save(moe(), path, pickle_protocol=4), "", "pickle protocol 4"),
+        (lambda path: path.write_bytes(pickle.dumps({"q": np.ones(2)}, 5)), "", "again with torch.save"),
+        (lambda path: path.write_bytes(gzip.compress(path.read_bytes())), "", "gzip: unpack it first"),
+        (lambda path: path.write_text("version https://git-lfs.github.com/spec/v1"), "", "git lfs pull"),
+        (lambda path: torch.save(moe() | {"op": "this:s"}, path), "", "add --op this:s"),
         (lambda path: np.savez(path.open("wb"), q=np.array([{}])), "", "never unpickled"),
         (lambda path: torch.save(torch.ones(2), path), "", "expected a dict"),
         (lambda path: torch.save({"q": torch.ones(1).expand(2**40)}, path), "", "above the limit of 16 GiB"),
@@ -223,7 +229,7 @@ def test_an_unusable_dump_gets_one_line_and_exit_2(spoil, args, message, tmp_pat
     result = command("replay", path, *args.split())
     assert (result.exit_code, len(result.output.splitlines())) == (2, 1), result.output
     assert message in result.output
-    assert not (tmp_path / "ran").exists()
+    assert not (tmp_path / "ran").exists() and "this" not in sys.modules
 
 
 def test_set_rename_and_tp(tmp_path):
@@ -250,7 +256,7 @@ def test_a_large_dump_is_diagnosed_without_the_interpreter_and_says_so(tmp_path,
     monkeypatch.setattr("compare.commands.replay.session.INTERPRETER_ELEMENTS", 100)
     torch.save(moe(), tmp_path / "dump.pt")
     result = command("replay", tmp_path / "dump.pt")
-    assert (result.exit_code, "the kernel was not judged" in result.output.splitlines()[0]) == (3, True)
+    assert (result.exit_code, "the kernel was not judged" in result.stdout.splitlines()[0]) == (3, True)
 
 
 def test_shrinking_keeps_the_failure_and_gives_a_regression_case(tmp_path):
@@ -279,35 +285,6 @@ def test_shrinking_kda_keeps_heads_and_packing_consistent(tmp_path):
     small = compare.load_dump(tmp_path / "dump.small.pt")
     assert (small["g"].shape, small["cu_seqlens"].tolist()) == ((1, 1, 2, 16), [0, 0, 1])
     assert torch.equal(small["dt_bias"], x["dt_bias"][32:])
-
-
-def test_capture_saves_the_inputs_as_they_were_once_and_overwrites_nothing(tmp_path):
-    def kernel(x, scale=1.0):
-        return x.mul_(scale).log()
-
-    (tmp_path / "nan.pt").write_text("earlier")
-    wrapped = compare.capture(kernel, tmp_path / "nan.pt")
-    wrapped(torch.ones(2), scale=2.0)
-    assert wrapped.saved is None
-    with pytest.warns(UserWarning, match="kerntwin replay .*nan-1.pt"):
-        assert wrapped(torch.ones(2), -3.0).isnan().all()
-    wrapped(torch.ones(2), -4.0)
-    dump = compare.load_dump(wrapped.saved)
-    assert (dump["x"].tolist(), dump["scale"], (tmp_path / "nan.pt").read_text()) == ([1, 1], -3.0, "earlier")
-    assert sorted(path.name for path in tmp_path.iterdir()) == ["nan-1.pt", "nan.pt"]
-
-
-def test_a_captured_gradient_replays_to_its_kernel(tmp_path, device):
-    def bad_backward(q, k, v, g, beta, **options):
-        g = g.view_as(g)
-        g.register_hook(lambda dg: dg / 0)
-        return torch_impl.chunk_kda(q, k, v, g, beta, **options)
-
-    x = on(device, kda(T=9))
-    x["g"].requires_grad_()
-    compare.capture(bad_backward, tmp_path / "nan.pt")(**x)[0].sum().backward()
-    assert "dg is worst" in compare.replay_dump(tmp_path / "nan.pt", kernel=bad_backward).run["sentence"]
-    assert compare.replay_dump(tmp_path / "nan.pt").ok
 
 
 def test_a_dump_of_format_1_opens_whole():

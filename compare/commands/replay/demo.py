@@ -5,7 +5,7 @@ from pathlib import Path
 
 import torch
 
-from ...dumps.reading import save_dump
+from ...dumps.writing import save_dump
 from ...op import Draw
 from ...ops import OPS
 from ...ops.kda.inputs import KdaInputs

@@ -30,13 +30,12 @@ def _size(subject: Subject, axis: str) -> int:
 
 def _cut(subject: Subject, axis: str, part: slice) -> Subject | None:
     inputs, same_output = subject.replay.mend(subject.inputs, _sliced(subject, subject.inputs, axis, part), axis, part)
-    recorded, first = subject.recorded, subject.op.outputs[0]
-    if recorded is not None:
-        if not same_output:  # Any recorded output would then look wrong.
-            return None
-        recorded = _sliced(subject, {first: recorded}, axis, part)[first]
+    if subject.recorded and not same_output:  # Any recorded output would then look wrong.
+        return None
     return subject._replace(
-        inputs=inputs, recorded=recorded, cotangents=_sliced(subject, subject.cotangents, axis, part)
+        inputs=inputs,
+        recorded=_sliced(subject, subject.recorded, axis, part),
+        cotangents=_sliced(subject, subject.cotangents, axis, part),
     )
 
 

@@ -23,6 +23,42 @@ STATES = ("initial_state", "final_state")
 V_FIRST = dict.fromkeys(STATES, ("sequence", "head", "value", "key"))
 
 
+_TOKENS = ("q", "k", "v", "g", "beta")
+_ALIASES = {
+    "q": ("query", "query_states"),
+    "k": ("key", "key_states"),
+    "v": ("value", "value_states"),
+    "g": ("gate", "gk", "log_decay"),
+    "initial_state": ("h0", "s0", "state0", "init_state", "state_in"),
+    "final_state": ("ht", "last_state", "state_out", "last_recurrent_state"),
+    "cu_seqlens": ("cu_seq_lens", "cu_seqlens_q"),
+    "scale": ("softmax_scale", "sm_scale"),
+}
+
+
+def _lay_out(entries: Entries) -> None:
+    """Have every tensor read as [B, T, H, ...]."""
+    if entries.tensor("q").ndim == 3 and entries.tensor("beta").ndim == 2:
+        entries.reshape((*_TOKENS, "o"), lambda x: x[None], "q has no batch axis, so the tokens were given one")
+        entries.reshape(STATES, lambda x: x[None] if x.ndim == 3 else x, entries.notes[-1])
+    if entries.scalars(["head_first"], bool).get("head_first"):
+        note = "the tokens were read with heads first, as [B,H,T,...]"
+        entries.reshape((*_TOKENS, "o"), lambda x: x.transpose(1, 2).contiguous() if x.ndim > 2 else x, note)
+
+
+def _decay(entries: Entries, x: Inputs) -> Inputs:
+    """One decay for each head, as in the gated delta rule, is the same decay for each of its channels."""
+    g, K = x["g"], x["q"].shape[-1] if x["q"].ndim else 1
+    if K == 1 or g.shape[:3] != x["v"].shape[:3] or g.shape[3:] not in ((), (1,)) or g.ndim < 3:
+        return {}
+    entries.note("g has one decay for each head, which was given to each of its channels")
+    spread = {"g": g.reshape(*g.shape[:3], 1).expand(-1, -1, -1, K).contiguous()}
+    if "dt_bias" in x and x["dt_bias"].numel() == g.shape[2]:
+        spread["dt_bias"] = x["dt_bias"].flatten().repeat_interleave(K)
+    entries.widened |= set(spread)
+    return spread
+
+
 def _pool(entries: Entries) -> Inputs:
     names = ("initial_state", "ssm_state_indices", "num_accepted_tokens")
     return {name: entries.tensor(name) for name in names if name in entries} | {"inplace_final_state": True}
@@ -30,9 +66,14 @@ def _pool(entries: Entries) -> Inputs:
 
 def _arguments(chunked: bool, pooled: bool, op: Op, entries: Entries) -> tuple[Op, Inputs]:
     dtype = entries.working_dtype("q")
-    x: Inputs = {name: entries.tensor(name, dtype if name in "qkv" else None) for name in ("q", "k", "v", "g", "beta")}
+    _lay_out(entries)
+    x: Inputs = {name: entries.tensor(name, dtype if name in "qkv" else None) for name in _TOKENS}
     x |= {name: entries.tensor(name) for name in ("A_log", "dt_bias", "cu_seqlens") if name in entries}
     x |= entries.scalars(_FLAGS, bool) | entries.scalars(("scale", "lower_bound"), float)
+    x |= _decay(entries, x)
+    if not (pooled or x.get("output_final_state")) and ("final_state" in entries or "dfinal_state" in entries):
+        x["output_final_state"] = True
+        entries.note("output_final_state was set, since the dump has a final state or its cotangent")
     if pooled:
         x |= _pool(entries) | {"output_final_state": None}
     elif "ssm_state_indices" in entries:
@@ -94,6 +135,8 @@ def replay(chunked: bool, pooled: bool = False) -> Replay:
         shrinks=("batch", "head", "token", "value"),
         along=_along,
         mend=_mend,
+        aliases=_ALIASES,
+        layouts=("head_first", "state_v_first"),
     )
     if not pooled:
         return plain

@@ -20,12 +20,30 @@ from .shards import BASE, PROJECTIONS, WEIGHTS, check_shards
 _LARGEST_TRAINED_BASE = 2**24
 
 
-def _weight(entries: Entries, name: str, dtype: torch.dtype) -> Tensor | None:
+_ALIASES = {
+    "input_data": ("hidden_states", "x", "input"),
+    "expert_ids": ("topk_ids", "topk_idx", "topk_indices", "top_k_index", "selected_experts"),
+    "weights": ("topk_weights", "topk_weight", "top_k_weights", "routing_weights"),
+    "lora_alpha": ("alpha",),
+    "gate_up_proj": ("w13", "w13_weight"),
+    "down_proj": ("w2_weight",),
+}
+_FUSED = "gate_up_proj"
+
+
+def _weights(entries: Entries, dtype: torch.dtype) -> Inputs:
     """A factor may be in fp32, or None. One that is absent is an error, since it may only have another name."""
-    if "lora" in name and entries.is_none(name):
-        return None
-    stays_fp32 = "lora" in name and getattr(entries.raw(name), "dtype", None) == torch.float32
-    return entries.tensor(name, torch.float32 if stays_fp32 else dtype)
+    found: Inputs = {}
+    if _FUSED in entries and "gate_proj" not in entries:
+        both = entries.tensor(_FUSED, dtype, stacked=True)
+        if both.ndim != 3 or both.shape[1] % 2:
+            raise BadInput(f"{_FUSED}: expected shape [E, 2I, H], got {list(both.shape)}")
+        found["gate_proj"], found["up_proj"] = both.chunk(2, 1)
+        entries.note(f"{_FUSED} was split into gate_proj, its first half, and up_proj")
+    for name in (name for name in WEIGHTS if name not in found):
+        own = torch.float32 if "lora" in name and entries.dtype(name) == torch.float32 else dtype
+        found[name] = None if "lora" in name and entries.is_none(name) else entries.tensor(name, own, stacked=True)
+    return {name: found[name] for name in WEIGHTS}
 
 
 def _alpha(entries: Entries) -> Inputs:
@@ -42,6 +60,10 @@ def _alphas(x: Inputs) -> tuple[float, ...]:
 
 def _arguments(op: Op, entries: Entries) -> tuple[Op, Inputs]:
     dtype = entries.working_dtype("input_data")
+    by_token = ("input_data", "expert_ids", "weights", "y")
+    if batched := [name for name in by_token[:3] if entries.tensor(name).ndim > 2]:
+        note = f"the leading axes of {', '.join(batched)} were joined into one axis of tokens"
+        entries.reshape(by_token, lambda x: x.flatten(0, -2) if x.ndim > 2 else x, note)
     ids = entries.tensor("expert_ids")
     inputs: Inputs = {
         "input_data": entries.tensor("input_data", dtype),
@@ -49,7 +71,7 @@ def _arguments(op: Op, entries: Entries) -> tuple[Op, Inputs]:
     }
     weights = entries.tensor("weights")
     inputs["weights"] = weights if weights.dtype == dtype else weights.float()
-    inputs |= {name: _weight(entries, name, dtype) for name in WEIGHTS}
+    inputs |= _weights(entries, dtype)
     alpha = _alpha(entries)
     validate(Operands(**inputs), alpha.get("lora_alpha", 1.0))
     actual = dict(zip(("expert_num", "intermediate_size", "hidden_size"), inputs["gate_proj"].shape, strict=True))
@@ -180,4 +202,5 @@ REPLAY = Replay(
     shrinks=("token", "expert", "slot", "intermediate", "hidden"),
     mend=_mend,
     partition=_partition,
+    aliases=_ALIASES,
 )

@@ -109,7 +109,7 @@ def _arguments(op: Op, entries: Entries) -> tuple[Op, Inputs]:
         scale = options["preconditioner_init_scale"] or (fourth_moment([grad]) + options["damping"] ** 4) ** (-1 / 8)
         state = initial_state(param, scale, options["preconditioner_max_size"], options["preconditioner_max_skew"])
         step = state.pop("step")  # type: ignore[assignment]
-        entries.notes.append("The dump has no Q0, so the step starts from a fresh state.")
+        entries.note("The dump has no Q0, so the step starts from a fresh state.")
 
     device = "cpu" if interpreter.is_active() else "cuda"
     key_ = shipped.Key(options["seed"], 0, torch.zeros(1, dtype=torch.int32, device=device))

@@ -1,0 +1,324 @@
+import contextlib
+import copy
+import random
+import shlex
+
+import own_op
+import pytest
+import torch
+import transformers
+from click.testing import CliRunner
+from helpers import ROOT, python
+from torch import nn
+
+import compare
+import torch_impl
+from compare.cli import main
+
+both_ways = pytest.mark.parametrize("every_module", [False, True], ids=["rerun", "flags"])
+
+
+def gpt2(device, reentrant=None):
+    torch.manual_seed(0)
+    config = transformers.GPT2Config(vocab_size=50, n_positions=16, n_embd=16, n_layer=2, n_head=2, use_cache=False)
+    model = transformers.GPT2LMHeadModel(config).to(device).train()
+    if reentrant is not None:
+        model.gradient_checkpointing_enable({"use_reentrant": reentrant})
+    return model
+
+
+def llama(device):
+    torch.manual_seed(0)
+    sizes = {"hidden_size": 16, "intermediate_size": 32, "num_hidden_layers": 2, "num_attention_heads": 2}
+    config = transformers.LlamaConfig(vocab_size=50, attn_implementation="eager", **sizes)
+    return transformers.LlamaForCausalLM(config).to(device).train()
+
+
+def train(model, optimizer, steps=3, at=lambda step: None, accumulate=1, autocast=None, scaler=None):
+    device, losses = next(model.parameters()).device, []
+    scaler = scaler or torch.amp.GradScaler(enabled=False)
+    for step in range(steps):
+        at(step)
+        for _ in range(accumulate):
+            tokens = torch.randint(50, (2, 8), device=device)
+            with torch.autocast(device.type, autocast, enabled=bool(autocast)):
+                loss = model(input_ids=tokens, labels=tokens).loss
+            loss /= accumulate
+            scaler.scale(loss).backward()
+            losses.append(loss.detach())
+        scaler.step(optimizer)
+        scaler.update()
+        optimizer.zero_grad()
+    return torch.stack(losses)
+
+
+class BadBackward(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, x):
+        return x.clone()
+
+    @staticmethod
+    def backward(ctx, dy):
+        return dy * torch.nan
+
+
+class Planted(nn.Module):
+    def __init__(self, phase, armed=False):
+        super().__init__()
+        self.phase, self.armed = phase, armed
+
+    def forward(self, x):
+        if not self.armed:
+            return x.tanh()
+        return BadBackward.apply(x.tanh()) if self.phase == "backward" else x.tanh() * torch.nan
+
+
+def plant(model, name, phase, step=1):
+    model.set_submodule(name, planted := Planted(phase))
+    return lambda now: setattr(planted, "armed", now >= step)
+
+
+def replay(capsys, *more):
+    """The command that was printed."""
+    result = CliRunner().invoke(main, [*shlex.split(capsys.readouterr().err.rpartition("run: kerntwin ")[2]), *more])
+    assert result.exit_code == 1, result.output
+    return result.stdout
+
+
+@both_ways
+@pytest.mark.parametrize("phase", ["forward", "backward"])
+@pytest.mark.parametrize("reentrant", [None, False, True])
+def test_a_planted_fault_is_found_and_nothing_changes(tmp_path, device, capsys, phase, reentrant, every_module):
+    def run(watching):
+        model = gpt2(device, reentrant)
+        optimizer, arm = torch.optim.AdamW(model.parameters()), plant(model, "transformer.h.1.mlp.act", phase, step=2)
+        with watching(model, optimizer) as watch:
+            losses = train(model, optimizer, 4, arm, accumulate=2, autocast=torch.bfloat16)
+        assert not any(x._forward_hooks or x._forward_pre_hooks for x in model.transformer.h.modules())
+        return watch, (losses, model.state_dict(), torch.rand(2, device=device))
+
+    watch, results = run(lambda model, optimizer: compare.watch(model, tmp_path, optimizer, every_module=every_module))
+    torch.testing.assert_close(results, run(lambda *_: contextlib.nullcontext())[1], rtol=0, atol=0, equal_nan=True)
+    assert watch.found == ("transformer.h.1.mlp.act", phase, tmp_path / f"step2-rank0-{phase}.pt", 2, None)
+    assert replay(capsys).startswith(f"not_finite: In the {phase} of transformer.h.1.mlp.act (Planted), at step 2:")
+
+
+@both_ways
+def test_a_parameter_gradient_and_a_parents_own_code(tmp_path, device, capsys, every_module):
+    model = llama(device)
+    model.model.layers[0].mlp.act_fn = own_op.Gain(0.0).to(device)
+    with compare.watch(model, tmp_path, every_module=every_module) as watch:
+        train(model, torch.optim.SGD(model.parameters()), 1)
+    assert watch.found[:2] == ("model.layers.0.mlp.act_fn", "backward")
+    assert replay(capsys, "--kernel", "own_op:Gain").startswith("unstable_math")
+
+    model = llama(device).half()
+    for projection in (model.model.layers[1].mlp.gate_proj, model.model.layers[1].mlp.up_proj):
+        projection.weight.data *= 1e4  # Each is finite, and their product is not.
+    with compare.watch(model, tmp_path, every_module=every_module) as watch:
+        train(model, torch.optim.SGD(model.parameters()), 1)
+    assert watch.found[:2] == ("model.layers.1.mlp", "forward")
+    assert "It is finite in fp32" in compare.replay_dump(watch.found.path, kernel=llama("cpu")).run["sentence"]
+    with pytest.raises(ValueError, match="is not the dump's LlamaMLP"):
+        compare.replay_dump(watch.found.path, kernel=own_op.Gain)
+
+
+def test_the_step_that_did_it(tmp_path, device, capsys):
+    model = gpt2(device).half()
+    optimizer = torch.optim.Adam(model.parameters(), foreach=False)  # In fp16 its epsilon is 0.
+    before = model.transformer.wte.weight.detach().clone()
+    with compare.watch(model, tmp_path, optimizer) as watch:
+        train(model, optimizer, 2)
+    assert watch.found[:2] == ("transformer.wte", "step") and watch.found.step == 0
+    assert torch.equal(compare.load_dump(watch.found.path)["param"], before.cpu())
+    assert replay(capsys, "--kernel", "torch.optim:Adam").startswith(
+        "dtype_overflow: In Adam's step on transformer.wte.w"
+    )
+
+
+def test_a_step_with_a_closure_and_one_too_large_to_copy(tmp_path, device, capsys):
+    model = nn.Linear(2, 2).to(device)
+    optimizer = torch.optim.SGD(model.parameters(), lr=torch.inf)
+    with compare.watch(model, tmp_path, optimizer, max_copy_gib=0) as watch:
+        optimizer.step(lambda: model(torch.ones(2, device=device)).sum().backward())
+    assert watch.found[:2] == ("", "step") and "raise max_copy_gib" in replay(capsys)
+
+
+def test_our_optimizers_step_gets_its_diagnosis(tmp_path, device, capsys):
+    model = nn.Linear(4, 9, bias=False).to(device)
+    optimizer = torch_impl.PSGDQuad(model.parameters())
+    with compare.watch(model, tmp_path, optimizer):
+        for step in range(2):
+            model(torch.randn(3, 4, device=device)).sum().backward()
+            if step:
+                optimizer.state[model.weight]["Q1"][0, 0] = torch.nan
+            optimizer.step()
+    assert "Q1 has 1 NaN" in replay(capsys)
+
+
+class Mixer(nn.Module):
+    def forward(self, x):
+        q = x.view(1, 40, 2, 16)
+        return torch_impl.fused_recurrent_kda(q, 30 * q, q, 0 * q, torch.ones_like(q[..., 0]))[0] + 1
+
+
+class Activation(nn.Module):
+    def forward(self, x):
+        return own_op.softplus(x + 100) * 2
+
+
+@pytest.mark.filterwarnings("ignore::RuntimeWarning")
+@pytest.mark.parametrize(("kind", "diagnosis"), [(Mixer, "unstable_math"), (Activation, "kernel_fault")])
+def test_an_op_inside_a_module_gets_its_diagnosis(tmp_path, device, capsys, kind, diagnosis):
+    model = nn.Sequential(nn.Linear(4, 32), kind()).to(device).requires_grad_(kind is Activation)
+    with compare.watch(model, tmp_path) as watch:
+        y = model(torch.randn(40, 4, device=device))
+        if y.requires_grad:
+            y.sum().backward()
+    assert watch.found.module == "1" and replay(capsys).startswith(diagnosis)
+
+
+class Mask(nn.Module):
+    def forward(self, x):
+        return x.masked_fill(torch.ones_like(x, dtype=torch.bool).triu(1), -torch.inf)
+
+
+class Log(nn.Module):
+    def forward(self, x):
+        return (x * torch.arange(4, device=x.device)).abs().log()
+
+
+@both_ways
+def test_minus_infinity_counts_only_once_it_leads_to_trouble(tmp_path, device, every_module):
+    def found(*layers, x=None):
+        model = nn.Sequential(nn.Linear(4, 4), *layers).to(device)
+        with compare.watch(model, tmp_path, every_module=every_module) as watch:
+            model(torch.randn(4, 4, device=device) if x is None else x.to(device)).exp().sum().backward()
+        return watch.found and watch.found[:2]
+
+    assert found(Mask(), nn.Softmax(-1), Mask()) is None
+    assert found(Mask(), nn.Softmax(-1), Planted("forward", True)) == ("3", "forward")
+    assert found(Log(), nn.LayerNorm(4)) == ("1", "forward")
+    assert found(x=torch.full((4, 4), torch.nan)) == ("", "forward")
+    assert (
+        compare.replay_dump(max(tmp_path.iterdir(), key=lambda x: x.stat().st_mtime_ns)).run["diagnosis"] == "bad_input"
+    )
+
+
+def test_a_bad_loss_is_laid_outside_the_model(tmp_path, device, capsys):
+    model = nn.Sequential(nn.Linear(4, 4)).to(device)
+    with compare.watch(model, tmp_path) as watch:
+        (0 * model(torch.ones(4, device=device))).sqrt().sum().backward()
+    assert watch.found[:2] == ("", "backward") and "dy has 4 NaN" in replay(capsys)
+
+
+@both_ways
+@pytest.mark.parametrize("phase", [None, "forward", "backward"])
+def test_grad_scaler_hides_overflows_and_no_fault(tmp_path, device, phase, every_module):
+    model, scaler = gpt2(device), torch.amp.GradScaler(device, init_scale=2.0**24, backoff_factor=2.0**-8)
+    optimizer, arm = (
+        torch.optim.AdamW(model.parameters()),
+        plant(model, "transformer.h.0.mlp.act", phase, 3 if phase else 9),
+    )
+    with compare.watch(model, tmp_path, optimizer, every_module=every_module) as watch:
+        train(model, optimizer, 4, arm, autocast=torch.float16, scaler=scaler)
+    assert scaler.get_scale() < 2.0**24
+    assert (watch.found and watch.found[:2]) == (phase and ("transformer.h.0.mlp.act", phase))
+
+
+class Once(nn.Module):
+    calls = 0
+
+    def forward(self, x):
+        self.calls += 1
+        return x * (torch.nan if self.calls == 2 else random.random())
+
+
+@pytest.mark.parametrize(("every_module", "module"), [(True, "2"), (False, "")])
+def test_a_fault_that_does_not_repeat_and_state_that_a_rerun_would_change(
+    tmp_path, device, capsys, every_module, module
+):
+    first = nn.Sequential(nn.Linear(4, 4), nn.BatchNorm1d(4), Once()).to(device)
+    second, x = copy.deepcopy(first), torch.randn(3, 4, device=device)
+
+    def run(model):
+        random.seed(0)
+        return [model(x) for _ in range(3)], model.state_dict(), model[2].calls, random.random()
+
+    with compare.watch(first, tmp_path, every_module=every_module) as watch:
+        watched = run(first)
+    torch.testing.assert_close(watched, run(second), rtol=0, atol=0, equal_nan=True)
+    assert watch.found[:2] == (module, "forward") and "did not happen again" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize("phase", ["forward", "backward"])
+@pytest.mark.parametrize("given", ["wrapper", "model", "compiled in place"])
+def test_under_torch_compile(tmp_path, device, given, phase):
+    class Net(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.layers = nn.Sequential(nn.Linear(4, 4), Planted(phase), nn.Linear(4, 1))
+
+        def forward(self, x):
+            return self.layers(x)
+
+    def backend(graph, inputs):
+        graphs.append(graph)
+        return torch._dynamo.lookup_backend("inductor" if device == "cuda" else "aot_eager")(graph, inputs)
+
+    torch.compiler.reset()
+    model, graphs = Net().to(device), []
+    model = model.layers if given == "model" else model  # torch treats its own classes otherwise.
+    planted, optimizer = next(x for x in model.modules() if isinstance(x, Planted)), torch.optim.SGD(model.parameters())
+    options = {"backend": backend, "fullgraph": True}
+    called = (model.compile(**options) or model) if given == "compiled in place" else torch.compile(model, **options)
+    with compare.watch(called if given == "wrapper" else model, tmp_path, optimizer) as watch:
+        for step in range(4):
+            planted.armed = step == 3
+            called(torch.ones(2, 4, device=device)).sum().backward()
+            optimizer.step()
+    assert (model.get_submodule(watch.found.module), watch.found.phase, len(graphs)) == (planted, phase, 2)
+
+
+def test_under_ddp_only_the_rank_at_fault_reports(tmp_path):
+    result = python(ROOT / "tests/watched_ranks.py", tmp_path)
+    assert result.returncode == 0, result.stderr
+    assert sorted(x.name for x in tmp_path.glob("*.pt")) == [
+        "step0-rank0-forward.pt", "step0-rank1-forward.pt", "step1-rank1-backward.pt",
+    ]  # fmt: skip
+    assert (
+        "rank 0 has bad gradients" in result.stderr
+        and "backward of module.2 (Gain), at step 1 on rank 1" in result.stderr
+    )
+
+
+@pytest.mark.gpu
+@both_ways
+def test_it_waits_once_in_a_step(tmp_path, no_sync, monkeypatch, every_module):
+    model, waits = nn.Sequential(nn.Linear(4, 4), nn.GELU(), nn.Linear(4, 4)).cuda(), []
+    optimizer, x, wait = torch.optim.AdamW(model.parameters()), torch.ones(2, 4).cuda(), torch.cuda.Event.synchronize
+    monkeypatch.setattr(torch.cuda.Event, "synchronize", lambda event: waits.append(wait(event)))
+    with compare.watch(model, tmp_path, optimizer, every_module=every_module), no_sync():
+        for step in range(3):
+            for _ in range(3):
+                torch.cuda._sleep(10**8)  # So no flag is ready early.
+                model(x).sum().backward()
+            optimizer.step()
+            assert len(waits) <= step + 1
+    assert waits
+
+
+def test_wrong_arguments_and_a_folder_that_fills_up(tmp_path, capsys, monkeypatch):
+    with pytest.raises(TypeError, match="model: expected"):
+        compare.watch(len, tmp_path)
+    with pytest.raises(TypeError, match="optimizer: expected"):
+        compare.watch(nn.Tanh(), tmp_path, len)
+
+    def full(*args):
+        raise OSError("No space left on device")
+
+    monkeypatch.setattr(torch, "save", full)
+    with compare.watch(model := Planted("forward", True), tmp_path) as watch:
+        model(torch.ones(1))
+    assert watch.found[:3] == ("", "forward", None) and not list(tmp_path.iterdir())
+    assert "No space left" in capsys.readouterr().err
