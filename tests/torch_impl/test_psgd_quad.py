@@ -218,3 +218,56 @@ def test_no_step_waits_for_the_gpu(no_sync, monkeypatch):
         for _ in range(4):
             optimizer.step()
     assert all(p.isfinite().all() for p in params)
+
+
+def _run(device, before=lambda model, optimizer: None, sign=1, group=(), **options):
+    model, draw = torch.nn.Linear(4, 3, bias=False, device=device), Draw(0, "", torch.float32, device)
+    model.weight.data.zero_()
+    optimizer = PSGDQuad([{"params": model.parameters(), **dict(group)}], **options)
+    before(model, optimizer)
+    for _ in range(2):
+        model.weight.grad = sign * draw.normal(3, 4)
+        optimizer.step()
+    return model.weight.detach(), optimizer
+
+
+@pytest.mark.parametrize("scale", [None, 0.5])
+def test_priming_by_distributed_checkpointing_changes_nothing(device, scale):
+    from torch.distributed.checkpoint.state_dict import get_state_dict
+
+    def prime(model, optimizer):
+        saved = get_state_dict(model, optimizer)[1]
+        assert "Q0" in saved["state"]["weight"]
+        optimizer.load_state_dict(optimizer.state_dict())
+
+    options = {"preconditioner_init_scale": scale}
+    assert torch.equal(_run(device, prime, **options)[0], _run(device, **options)[0])
+
+
+def test_a_warm_up_from_zero_is_no_priming(device):
+    assert _run(device, lr=0.0)[1].state_dict()["state"][0]["step"] == 2
+
+
+def test_maximize_is_the_negated_gradient(device):
+    expected = _run(device, sign=-1, weight_decay=0.5)[0]
+    assert torch.equal(_run(device, group={"maximize": True}, weight_decay=0.5)[0], expected)
+    assert torch.equal(_run(device, maximize=True, weight_decay=0.5)[0], expected)
+
+
+def test_a_misspelt_option_of_a_group_is_refused_and_other_keys_are_kept():
+    p = torch.nn.Parameter(torch.ones(2))
+    for key in ("weight_decy", "LR", "maximise", "momentun", "dampening", "learning_rate", "betal"):
+        with pytest.raises(ValueError, match=f"{key}: PSGDQuad has no such option. Did you mean"):
+            PSGDQuad([{"params": [p], key: 0.1}])
+    own = dict.fromkeys(("name", "initial_lr", "max_lr", "max_momentum", "lr_scale", "weight_decay_scale"), 0.1)
+    assert own.items() <= PSGDQuad([{"params": [p], **own}]).param_groups[0].items()
+
+
+def test_hooks_may_remap_the_state_and_see_it_whole(device):
+    optimizer, seen = _run(device)[1], []
+    saved, state = optimizer.state_dict(), dict(*optimizer.state.values())
+    optimizer.state.clear()
+    optimizer.register_load_state_dict_pre_hook(lambda _, given: given["wrapped"])
+    optimizer.register_load_state_dict_post_hook(lambda x: seen.append(dict(*x.state.values())))
+    optimizer.load_state_dict({"wrapped": saved})
+    torch.testing.assert_close(seen, [state], rtol=0, atol=0)

@@ -11,7 +11,7 @@ from torch.optim.optimizer import ParamsT
 
 from .. import interpreter
 from .draws import Key, balance_coin, update_coin
-from .options import check_options
+from .options import check_options, check_spelling
 from .state import FORMAT_VERSION, Batch, check_saved, factor_count, fourth_moment, initial_state, moved_to, stack
 from .step import psgd_quad_step
 
@@ -23,6 +23,10 @@ class _Active(NamedTuple):
     p: Tensor
     grad: Tensor
     group: dict[str, Any]
+
+
+def _new_state(p: Tensor, group: dict[str, Any], scale: float | Tensor) -> dict[str, Any]:
+    return initial_state(p, scale, group["preconditioner_max_size"], group["preconditioner_max_skew"])
 
 
 class PSGDQuad(torch.optim.Optimizer):
@@ -43,6 +47,7 @@ class PSGDQuad(torch.optim.Optimizer):
         whiten_grad: fit them to the gradient, not to the momentum.
         weight_decay: decoupled, as in AdamW.
         seed: with the step and a parameter's position, it fixes every random draw.
+        maximize: step up the gradient, not down.
     """
 
     def __init__(
@@ -63,6 +68,7 @@ class PSGDQuad(torch.optim.Optimizer):
         whiten_grad: bool = True,
         weight_decay: float = 0.0,
         seed: int = 0,
+        maximize: bool = False,
     ) -> None:
         defaults = {
             "lr": lr,
@@ -80,6 +86,8 @@ class PSGDQuad(torch.optim.Optimizer):
             "weight_decay": weight_decay,
             "seed": seed,
         }
+        if maximize:  # torch.distributed.checkpoint wants every key of a group, and older checkpoints lack this one.
+            defaults["maximize"] = True
         check_options(defaults)
         super().__init__(params, defaults)
         self._batches: dict[tuple[int, ...], Batch] = {}
@@ -92,11 +100,22 @@ class PSGDQuad(torch.optim.Optimizer):
         # The seed, the step and the version live in the groups, because checkpointing tools keep nothing else.
         if isinstance(param_group, dict):
             first = self.param_groups[0] if self.param_groups else {"step": 0}
+            check_spelling(param_group, [*self.defaults, "maximize"])
             check_options(self.defaults | param_group)
             param_group.update(step=first["step"], format_version=FORMAT_VERSION)
         super().add_param_group(param_group)
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        """The checks follow the user's pre-hooks, which may remap the state. The repairs precede their post-hooks."""
+        bounds: dict[Tensor, dict[str, Tensor]] = {}
+        with (
+            self.register_load_state_dict_pre_hook(lambda _, given: bounds.update(self._checked_bounds(given))),
+            self.register_load_state_dict_post_hook(lambda _: self._repair(bounds), prepend=True),
+        ):
+            super().load_state_dict(state_dict)
+
+    def _checked_bounds(self, state_dict: dict[str, Any]) -> dict[Tensor, dict[str, Tensor]]:
+        """Each parameter's L, in fp64, if `state_dict` fits these parameters."""
         for group in state_dict["param_groups"]:
             if group.get("format_version") != FORMAT_VERSION:
                 raise ValueError(
@@ -112,7 +131,9 @@ class PSGDQuad(torch.optim.Optimizer):
             if saved := state_dict["state"].get(key):
                 check_saved(p, saved, position)
                 loaded[p] = {name: moved_to(p, name, x).clone() for name, x in saved.items() if name.startswith("L")}
-        super().load_state_dict(state_dict)
+        return loaded
+
+    def _repair(self, loaded: dict[Tensor, dict[str, Tensor]]) -> None:
         for p, bounds in loaded.items():
             # torch has cast L to the parameter's dtype, and may share the other tensors with `state_dict`.
             state = self.state[p]
@@ -130,7 +151,11 @@ class PSGDQuad(torch.optim.Optimizer):
         active = self._active()
         if not active:
             return loss
-        self._start([x for x in active if not self.state.get(x.p)])
+        if self._is_priming(active):
+            for _, p, _, group in active:
+                self.state[p].update(_new_state(p, group, group["preconditioner_init_scale"] or 1.0))
+            return loss
+        self._start([x for x in active if not self.state.get(x.p) or self._awaits_its_scale(x)])
         alike: dict[tuple[Any, ...], list[_Active]] = defaultdict(list)
         for x in active:
             state = self.state[x.p]
@@ -163,6 +188,13 @@ class PSGDQuad(torch.optim.Optimizer):
             active.append(_Active(position, p, p.grad, group))
         return active
 
+    def _awaits_its_scale(self, x: _Active) -> bool:
+        return self.state[x.p]["step"] == 0 and x.group["preconditioner_init_scale"] is None
+
+    def _is_priming(self, active: list[_Active]) -> bool:
+        """torch's `get_state_dict` gets an empty optimizer to make its state by a step with no gradient and no lr."""
+        return not any(self.state.get(x.p) or x.group["lr"] for x in active) and not any(x.grad.any() for x in active)
+
     def _start(self, new: list[_Active]) -> None:
         automatic = [x.grad for x in new if x.group["preconditioner_init_scale"] is None]
         moment = fourth_moment(automatic) if automatic else None
@@ -170,7 +202,7 @@ class PSGDQuad(torch.optim.Optimizer):
             scale = group["preconditioner_init_scale"]
             if moment is not None and scale is None:
                 scale = (moment.to(p.device) + group["damping"] ** 4) ** (-1 / 8)
-            self.state[p] = initial_state(p, scale, group["preconditioner_max_size"], group["preconditioner_max_skew"])
+            self.state[p].update(_new_state(p, group, scale))
 
     def _batch(self, members: list[_Active]) -> Batch:
         positions, states = tuple(x.position for x in members), [self.state[x.p] for x in members]
@@ -191,6 +223,8 @@ class PSGDQuad(torch.optim.Optimizer):
         update = update_coin(seed, step, group["preconditioner_update_probability"])
         balanced = [i for i, x in enumerate(members) if balance_coin(seed, step, x.position)]
         grads = torch.stack([x.grad for x in members]).contiguous()
+        if group.get("maximize"):
+            grads.neg_()
         updates = psgd_quad_step(grads, batch.state, group, b, Key(seed, step, batch.positions), update, balanced)
         params = [x.p for x in members]
         if group["weight_decay"]:

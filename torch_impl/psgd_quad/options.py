@@ -1,8 +1,10 @@
-"""The ranges of the optimizer's options."""
+"""The names and the ranges of the optimizer's options."""
 
-from collections.abc import Callable, Mapping
+import difflib
+from collections.abc import Callable, Collection, Mapping
 from typing import Any
 
+_NEAR_MISS = 0.83  # max_momentum, which a scheduler adds, is 0.8 from momentum.
 _AT_LEAST_0: tuple[str, Callable[[Any], Any]] = ("a number of at least 0", lambda x: x >= 0)
 _FROM_0_TO_1: tuple[str, Callable[[Any], Any]] = ("a number from 0 to 1", lambda x: 0 <= x <= 1)
 _RULES: dict[str, tuple[str, Callable[[Any], Any]]] = {
@@ -19,6 +21,15 @@ _RULES: dict[str, tuple[str, Callable[[Any], Any]]] = {
     "weight_decay": _AT_LEAST_0,
     "seed": ("an integer from 0 to below 2^64", lambda x: type(x) is int and 0 <= x < 2**64),
 }
+
+
+def check_spelling(group: Mapping[str, Any], options: Collection[str]) -> None:
+    """Schedulers and trainers keep keys of their own in a group, so only a near miss is refused."""
+    known = {name.lower(): name for name in options} | {"learning_rate": "lr", "lr_params": "lr"}
+    for key in (key for key in group if key not in options):
+        for near in difflib.get_close_matches(str(key).lower(), known, 1, _NEAR_MISS):
+            if known[near] not in group:
+                raise ValueError(f"{key}: PSGDQuad has no such option. Did you mean {known[near]!r}?")
 
 
 def check_options(options: Mapping[str, Any]) -> None:

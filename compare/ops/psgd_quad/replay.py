@@ -21,7 +21,8 @@ from ...op import Findings, Inputs, Op, Replay
 from ...result import Table
 from .twin import STEPPER, reference, state_names
 
-_DEFAULTS = {name: p.default for name, p in inspect.signature(PSGDQuad).parameters.items() if name != "params"}
+_OPTIONS = inspect.signature(PSGDQuad).parameters
+_DEFAULTS = {name: p.default for name, p in _OPTIONS.items() if name not in ("params", "maximize")}
 _FLAGS = ("update_preconditioner_first", "whiten_grad")
 
 
@@ -84,6 +85,9 @@ def _arguments(op: Op, entries: Entries) -> tuple[Op, Inputs]:
         raise BadInput(f"grad: expected floats in the shape of param, {list(param.shape)}, got {list(grad.shape)}")
     if param.dtype == torch.float16:
         raise BadInput("param: PSGDQuad takes fp32 or bf16, since fp16 lacks the range for the preconditioner")
+    if entries.scalars(["maximize"], bool).get("maximize", group.get("maximize")):
+        grad = -grad
+        entries.note("grad was negated, since maximize is set")
     options = _DEFAULTS | {name: group[name] for name in _DEFAULTS if name in group}
     for name in _DEFAULTS:
         key = f"options.{name}" if name == "momentum" and not isinstance(entries.raw(name), int | float) else name
@@ -97,7 +101,8 @@ def _arguments(op: Op, entries: Entries) -> tuple[Op, Inputs]:
     check_options(options)
     options["grad_clip_max_amps"] = tuple(options["grad_clip_max_amps"])
 
-    if "Q0" in saved:
+    primed = options["preconditioner_init_scale"] is None and saved.scalars(["step"], float).get("step") == 0
+    if "Q0" in saved and not primed:
         state = {
             name: saved.tensor(name, torch.float64 if name[0] == "L" else param.dtype) for name in state_names(param)
         }
@@ -109,7 +114,7 @@ def _arguments(op: Op, entries: Entries) -> tuple[Op, Inputs]:
         scale = options["preconditioner_init_scale"] or (fourth_moment([grad]) + options["damping"] ** 4) ** (-1 / 8)
         state = initial_state(param, scale, options["preconditioner_max_size"], options["preconditioner_max_skew"])
         step = state.pop("step")  # type: ignore[assignment]
-        entries.note("The dump has no Q0, so the step starts from a fresh state.")
+        entries.note("The dump has no Q0 that has been given a scale, so the step starts from a fresh state.")
 
     device = "cpu" if interpreter.is_active() else "cuda"
     key_ = shipped.Key(options["seed"], 0, torch.zeros(1, dtype=torch.int32, device=device))
@@ -133,7 +138,7 @@ def _arguments(op: Op, entries: Entries) -> tuple[Op, Inputs]:
         "param": param,
         "grad": grad,
         "step": step,
-        "fresh": "Q0" not in saved,
+        "fresh": "Q0" not in saved or primed,
         **state,
         **draws,
         **{f"options.{n}": x for n, x in options.items()},
