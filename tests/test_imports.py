@@ -55,7 +55,8 @@ def test_no_import_cycle(package):
 
 
 def test_the_judge_patches_triton_in_one_place():
-    private = [module for module, target in imports("compare") if target[0] == "triton" and len(target) > 1]
+    public = {("triton",), ("triton", "language")}
+    private = [module for module, target in imports("compare") if target[0] == "triton" and target not in public]
     assert {module[:3] for module in private} == {("compare", "harness", "patches")}
 
 

@@ -17,7 +17,7 @@ class Draw:
         self._generator = torch.Generator(self._source).manual_seed(zlib.crc32(f"{seed} {label}".encode()))
 
     def _empty(self, shape: Sequence[int], dtype: torch.dtype | None) -> Tensor:
-        dtype = dtype or self.dtype
+        dtype = dtype or self.dtype or torch.get_default_dtype()
         drawable = torch.float32 if dtype.is_floating_point and dtype.itemsize == 1 else dtype  # torch draws no fp8.
         return torch.empty(tuple(shape), dtype=drawable, device=self._source)
 
