@@ -6,6 +6,7 @@ import signal
 import subprocess
 import sys
 import tempfile
+import zipfile
 from pathlib import Path
 
 import nox
@@ -42,6 +43,7 @@ PEERS = [
 LINT = ["ruff==0.17.8", "clang-format==23.1.5", "mypy==2.5.0", NOX, TESTS[0]]
 BUILD = ["build==1.6.1"]
 NO_GPU = {"CUDA_VISIBLE_DEVICES": ""}  # PyPI's torch would find a GPU, which the JAX of the CPU pins cannot use.
+PACKAGES = ("torch_impl", "jax_ref", "compare")
 CPP = (".cu", ".cuh", ".h")
 
 nox.options.sessions = ["lint", "tests"]
@@ -144,7 +146,7 @@ def lint(session: nox.Session) -> None:
 
 @nox.session
 def package(session: nox.Session) -> None:
-    """Build the wheel, install it, and run `kerntwin run` outside the checkout."""
+    """Build the wheel, install it, and check one op outside the checkout. Extra arguments name other ops."""
     if session.venv_backend == "none":
         session.error("This session installs the wheel, so it needs an environment of its own: leave out --no-venv.")
     session.install(*CPU, *BUILD)
@@ -154,7 +156,11 @@ def package(session: nox.Session) -> None:
         )
         session.run("python", "-m", "build", "--wheel", "--outdir", folder, str(source), silent=True)
         shutil.rmtree(source)
-        session.install("--force-reinstall", "--no-deps", str(next(Path(folder).glob("*.whl"))))
+        wheel = next(Path(folder).glob("*.whl"))
+        shipped = (x for package in PACKAGES for x in Path(package).rglob("*.*") if "__pycache__" not in x.parts)
+        if missing := {x.as_posix() for x in shipped} - set(zipfile.ZipFile(wheel).namelist()):
+            session.error(f"The wheel lacks {', '.join(sorted(missing))}")
+        session.install("--force-reinstall", "--no-deps", str(wheel))
         session.run("python", "-m", "pip", "check")
         with session.chdir(folder):
-            session.run("kerntwin", "run", "--device", "cpu", *session.posargs, env=NO_GPU)
+            session.run("kerntwin", "run", "--device", "cpu", *session.posargs or ["solve_tril"], env=NO_GPU)

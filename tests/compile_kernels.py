@@ -89,8 +89,8 @@ def psgd(dtype):
 
 GROUPS = {
     "model": lambda: (kda(torch.bfloat16, 128, True), moe(torch.bfloat16, 8), psgd(torch.bfloat16)),
+    "widest": lambda: kda(torch.float32, 256, True),
     "largest": lambda: (kda(torch.bfloat16, 256, True), moe(torch.bfloat16, 128)),
-    "largest-fp32": lambda: (kda(torch.float32, 256, True), moe(torch.float32, 128)),
     "others": lambda: (
         kda(torch.float16, 128, False),
         kda(torch.float32, 128, False),

@@ -11,7 +11,13 @@ DEVICE = choose_device("auto")
 os.environ.update(worker_environment(DEVICE))
 
 
+def pytest_addoption(parser):
+    parser.addoption("--slow", action="store_true", help="also run the tests that CI has no time for")
+
+
 def pytest_runtest_setup(item):
+    if item.get_closest_marker("slow") and not item.config.getoption("--slow"):
+        pytest.skip("takes minutes: run it with --slow")
     if item.get_closest_marker("gpu") and DEVICE != "cuda":
         pytest.skip("needs a CUDA GPU")
     if item.get_closest_marker("interpreter") and DEVICE != "cpu":
@@ -31,6 +37,12 @@ def draw():
     from compare import Draw
 
     return lambda dtype=torch.float32, seed=0: Draw(seed, "test", dtype, DEVICE)
+
+
+@pytest.fixture
+def unexplained(monkeypatch):
+    """Seeking a failure's cause compiles the reference several more times. The verdict does not depend on it."""
+    monkeypatch.setattr("compare.budget.explain.Explainer.__call__", lambda *args: "not sought")
 
 
 @pytest.fixture

@@ -1,6 +1,7 @@
 """The reference's side of one case: the truth, and the verdict on a kernel's results."""
 
 import contextlib
+import copy
 import dataclasses
 import functools
 import zlib
@@ -86,6 +87,19 @@ class Oracle:
             yield
 
     @functools.cached_property
+    def of_outputs(self) -> "Oracle":
+        """This oracle without the gradients, which are most of the cost of each further model."""
+        if not self.problem.wanted:
+            return self
+        other, dtypes = copy.copy(self), self.problem.dtypes
+        dtypes = Dtypes(dtypes.inputs, tuple(pair for pair in dtypes.results if pair[0] in self.shapes))
+        other.problem = self.problem._replace(cotangents={}, wanted=(), dtypes=dtypes)
+        other.truths = {name: self.truths[name] for name in self.shapes}
+        other.models = models_for(other.problem, self._fused, self._drawn.case.precision)
+        other._allowances = {}
+        return other
+
+    @functools.cached_property
     def cotangents(self) -> dict[str, Tensor]:
         """By output. Both sides pull these back."""
         drawn = self._drawn
@@ -110,12 +124,14 @@ class Oracle:
         )
         return Problem(self._reference, self._arrays, cotangents, wanted, dtypes, _seed(drawn))
 
+    @property
+    def _fused(self) -> Level:
+        return Level(self._drawn.case.dtype, self._drawn.case.tf32, tensor_cores=self._drawn.on_tensor_cores)
+
     @functools.cached_property
     def models(self) -> list[RoundingModel]:
         """Those that a kernel may meet, the strictest first."""
-        case = self._drawn.case
-        fused = Level(case.dtype, case.tf32, tensor_cores=self._drawn.on_tensor_cores)
-        return models_for(self.problem, fused, case.precision)
+        return models_for(self.problem, self._fused, self._drawn.case.precision)
 
     @functools.cached_property
     def truths(self) -> dict[str, Tensor]:

@@ -40,22 +40,19 @@ def folder(tmp_path):
     return tmp_path
 
 
-def test_list_names_the_five_ops():
+OURS = ["kda_recurrent", "kda_chunk", "solve_tril", "moe_lora", "psgd_quad", "kda_decode", "kda_prefill"]
+
+
+def test_list_names_our_ops_first():
     lines = CliRunner().invoke(main, ["list"]).output.splitlines()
-    assert [line.split()[0] for line in lines[:5]] == [
-        "kda_recurrent",
-        "kda_chunk",
-        "solve_tril",
-        "moe_lora",
-        "psgd_quad",
-    ]
+    assert [line.split()[0] for line in lines[: len(OURS)]] == OURS
 
 
 def test_the_quick_suite_passes_with_every_row_judged(tmp_path, device):
     result = python("-m", "compare", "run", "--jobs", 2, "--json", tmp_path / "new" / "report.json")
     assert result.returncode == 0, result.stdout + result.stderr
     data = json.loads((tmp_path / "new" / "report.json").read_text())
-    assert (data["schema"], data["ok"], data["seed"], data["device"], len(data["ops"])) == (1, True, 0, device, 5)
+    assert (data["schema"], data["ok"], data["seed"], data["device"], data["ops"]) == (1, True, 0, device, OURS)
     assert set(data["counts"]) == {"pass", "info"}
     assert {"torch", "triton", "jax"} <= set(data["versions"])
     assert "commit" in data
@@ -83,9 +80,8 @@ def test_a_crash_a_hang_and_an_error_are_failed_rows_and_the_run_goes_on(folder)
 
 
 def test_the_printed_command_repeats_a_failure_of_someone_elses_kernel(folder):
-    first = python(
-        "-m", "compare", "run", "solve_tril", "--kernel", "theirs:identity", "--seed", 7, "--jobs", 1, cwd=folder
-    )
+    args = ["run", "solve_tril", "--kernel", "theirs:identity", "--seed", 7, "--jobs", 1, "-k", "C16"]
+    first = python("-m", "compare", *args, cwd=folder)
     detail, repeat = first.stdout.split("FAIL solve_tril ")[1].splitlines()[1:3]
     again = python("-m", "compare", *shlex.split(repeat)[2:], cwd=folder)
     assert (first.returncode, again.returncode) == (1, 1)

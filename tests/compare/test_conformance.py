@@ -37,7 +37,7 @@ def test_every_small_case_is_declared_rightly_and_depends_on_the_seed_alone(op, 
         assert not all(a.shape == b.shape and torch.equal(a, b) for a, b in zip(drawn[0], drawn[2], strict=True))
 
 
-def test_a_kernel_that_does_nothing_fails_and_every_bad_row_has_a_kind(op):
+def test_a_kernel_that_does_nothing_fails_and_every_bad_row_has_a_kind(op, unexplained):
     def zeros(*args, **options):
         result = op.plain(*args, **options)
         if isinstance(result, torch.optim.Optimizer):

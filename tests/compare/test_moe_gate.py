@@ -14,6 +14,7 @@ from compare.ops.moe_lora import WEIGHTS, MoeInputs, plain
 from compare.report.digest import headline
 from torch_impl.moe_lora import activation, backward
 
+pytestmark = pytest.mark.usefixtures("unexplained")
 SIZES = MoeInputs(T=40, E=6, H=32, I=32, k=2, r=4)
 NAMES = ["input_data", "expert_ids", "weights", *WEIGHTS]
 

@@ -113,8 +113,13 @@ def test_a_users_autotuned_kernel_with_their_own_excuses(tmp_path):
 
 
 @pytest.mark.interpreter
-def test_a_seeded_sample_leaves_no_survivor_unexplained(tmp_path):
-    args = ["mutate", "moe_lora", "solve_tril", "--sample", 24, "--jobs", 1, "--json", tmp_path / "mutants.json"]
-    result = python("-m", "compare", *args)
-    assert result.returncode == 0, result.stdout + result.stderr
-    assert Report.load(tmp_path / "mutants.json").counts()["pass"] >= 15
+@pytest.mark.parametrize(
+    ("op", "own"), [("solve_tril", "kda/solve.py"), pytest.param("moe_lora", "moe_lora/", marks=pytest.mark.slow)]
+)
+def test_a_seeded_sample_leaves_no_survivor_unexplained(op, own, tmp_path):
+    """A helper that ops share can have a mask that only another op needs, so this looks at the op's own files."""
+    result = python("-m", "compare", "mutate", op, "--sample", 24, "--jobs", 1, "--json", tmp_path / "mutants.json")
+    assert result.returncode in (0, 1), result.stdout + result.stderr
+    report = Report.load(tmp_path / "mutants.json")
+    assert [row.tensor for row in report.failures if own in row.case] == []
+    assert report.counts()["pass"] >= 15

@@ -15,6 +15,7 @@ from compare.report.terminal import as_text
 from torch_impl.kda import decays, prepare, scan, scores, spans, streams, tiles
 from torch_impl.moe_lora import project
 
+pytestmark = pytest.mark.usefixtures("unexplained")
 KDA = KdaInputs("model", 75, 2, 16, 16, group=2)
 MOE = MoeInputs(T=60, E=32, H=32, I=32, k=2, r=4)
 
@@ -97,7 +98,7 @@ def test_moe_faults(change):
         x = dict(zip(torch_impl.moe_lora.__code__.co_varnames, tensors, strict=False))
         return torch_impl.moe_lora(**x | change(x), lora_alpha=lora_alpha)
 
-    assert failed(compare.verify("moe_lora", wrong, pattern="hostile-ids-bf16")) == {"y"}
+    assert failed(compare.verify("moe_lora", wrong, pattern="hostile-ids-bf16", forward_only=True)) == {"y"}
 
 
 @pytest.mark.parametrize("traced", [True, False])
@@ -113,7 +114,7 @@ def test_bad_experts_are_named_with_ranges_folded(traced, fault):
 
     if traced:
         wrong.stages = lambda **x: torch_impl.moe_lora_stages(**x | {"gate_proj": spoil(x["gate_proj"])})
-    report = compare.verify(one_case("moe_lora", MoeInputs(T=150, E=28, H=32, I=32, k=2, r=4)), wrong)
+    report = compare.verify(one_case("moe_lora", MoeInputs(T=150, E=28, H=32, I=32, k=2, r=4), gradients=False), wrong)
     assert f"FAIL moe_lora case: experts 17-24{', first at gate' if traced else ''}\n" in as_text(report)
 
 
@@ -163,7 +164,8 @@ def _doubled_output(p, tokens, T, i_head, H, d, D: tl.constexpr, x):
 )
 def test_a_fault_inside_a_kernel_is_laid_to_its_stage_alone(monkeypatch, module, name, wrong, stage):
     monkeypatch.setattr(module, name, wrong)
-    op = one_case("moe_lora", MOE) if module is project else one_case("kda_chunk", KDA, gradients=False)
-    report = compare.verify(op)
+    report = compare.verify(
+        one_case(*(("moe_lora", MOE) if module is project else ("kda_chunk", KDA)), gradients=False)
+    )
     assert {row.stage for row in report.failures if row.stage} == {stage}
     assert headline(report.failures).endswith(f"first at {stage}")

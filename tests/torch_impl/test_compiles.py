@@ -17,14 +17,15 @@ def compiled(capability, group):
 
 def test_the_widest_tiles_fit_the_smallest_cards():
     """sm_86 and sm_89 have the same shared memory, so they share the work: sm_89 takes the sizes of real models."""
-    assert max(k["shared"] for k in compiled(86, "largest-fp32")) <= SHARED_BYTES[86] == SHARED_BYTES[89]
+    assert max(k["shared"] for k in compiled(86, "widest")) <= SHARED_BYTES[86] == SHARED_BYTES[89]
 
 
-@pytest.mark.parametrize("capability", sorted(SHARED_BYTES.keys() - {86}))
+@pytest.mark.parametrize("capability", [89, 90, *(pytest.param(n, marks=pytest.mark.slow) for n in (80, 100))])
 def test_every_kernel_compiles_within_the_cards_shared_memory(capability):
+    """MoE-LoRA's forward is among them. test_moe_compiles.py has all of its kernels."""
     kernels = compiled(capability, "model")
-    source = "".join(path.read_text() for path in (ROOT / "torch_impl").rglob("*.py"))
-    assert {k["kernel"] for k in kernels} == set(re.findall(r"^def (\w+_kernel)\(", source, re.MULTILINE))
+    source = "".join(path.read_text() for path in (ROOT / "torch_impl").rglob("*.py") if "moe_lora" not in path.parts)
+    assert {k["kernel"] for k in kernels} > set(re.findall(r"^def (\w+_kernel)\(", source, re.MULTILINE))
     assert [k for k in kernels if k["shared"] > SHARED_BYTES[capability]] == []
     assert all(k["tensor_cores"] for k in kernels if k["kernel"].removesuffix("_kernel") in MATMUL_KERNELS)
     assert [k for k in kernels if k["unset_reads"]] == []

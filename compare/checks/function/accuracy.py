@@ -13,7 +13,7 @@ from .trial import FunctionTrial
 def _rows(trial: FunctionTrial, check: str, names: list[str]) -> Iterator[Row]:
     oracle, results = trial.oracle, trial.first.results
     explains = trial.explains and not trial.failed  # A wrong forward is reason enough for wrong gradients.
-    explain = Explainer(trial, oracle, lambda inputs: trial.run(inputs).results)
+    explain = Explainer(trial, oracle.of_outputs if check == "accuracy" else oracle, lambda x: trial.run(x).results)
     for name in names:
         verdict, tiling = oracle.judge(name, results[name], results), oracle.budgets[name].tiling
         fields = verdict.figures | by_group(trial, verdict, tiling)
