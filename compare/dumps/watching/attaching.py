@@ -10,6 +10,7 @@ import torch
 from torch import nn
 from torch._dynamo.eval_frame import OptimizedModule, skip_code
 from torch.nn.parallel import DistributedDataParallel
+from torch.utils.hooks import RemovableHandle
 
 from ...errors import BadInput
 
@@ -38,6 +39,14 @@ def called_by_a_loop(module: nn.Module, depth: int = 1) -> Iterator[nn.Module]:
     if not is_callable or (depth and not isinstance(module, nn.Sequential)):
         for child in module.children():
             yield from called_by_a_loop(child, depth - is_callable)
+
+
+def first_pre_hook(module: nn.Module, hook: Callable[..., Any]) -> RemovableHandle:
+    """Register `hook(module, args, kwargs)` ahead of the module's other hooks."""
+    handle, hooks = module.register_forward_pre_hook(hook, with_kwargs=True, prepend=True), module._forward_pre_hooks
+    for key in list(hooks):  # torch 2.11's compiler reads them in the order of insertion, and would mix them up.
+        hooks[key] = hooks.pop(key)
+    return handle
 
 
 class Outermost:
@@ -88,6 +97,6 @@ class Outermost:
         with contextlib.ExitStack() as stack:
             stack.enter_context(mock.patch.object(OptimizedModule, "__call__", call))
             for module in modules:
-                stack.enter_context(module.register_forward_pre_hook(self._enter, with_kwargs=True, prepend=True))
+                stack.enter_context(first_pre_hook(module, self._enter))
                 stack.enter_context(module.register_forward_hook(self._leave, always_call=True))
             yield

@@ -17,6 +17,7 @@ from torch import Tensor, nn
 
 from ..finiteness import extremes, floats_in
 from ..origin import Phase
+from .attaching import first_pre_hook
 
 
 class Place(NamedTuple):
@@ -54,7 +55,7 @@ class Probe:
         self.handles = []
         for name, module in modules.items():
             enter, leave = functools.partial(self._enter, name), functools.partial(self._leave, name)
-            self.handles.append(module.register_forward_pre_hook(enter, with_kwargs=True, prepend=True))
+            self.handles.append(first_pre_hook(module, enter))
             self.handles.append(module.register_forward_hook(leave, always_call=True))
 
     def drain(self) -> list[Crossing]:
