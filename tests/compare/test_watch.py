@@ -2,6 +2,7 @@ import contextlib
 import copy
 import random
 import shlex
+import sys
 
 import own_op
 import pytest
@@ -14,6 +15,7 @@ from torch import nn
 import compare
 import torch_impl
 from compare.cli import main
+from compare.dumps.watching.flags import Flags
 
 both_ways = pytest.mark.parametrize("every_module", [False, True], ids=["rerun", "flags"])
 
@@ -134,6 +136,28 @@ def test_the_step_that_did_it(tmp_path, device, capsys):
     assert replay(capsys, "--kernel", "torch.optim:Adam").startswith(
         "dtype_overflow: In Adam's step on transformer.wte.w"
     )
+
+
+@pytest.mark.parametrize("max_copy_gib", [4, 0])
+@pytest.mark.parametrize("phase", ["forward", "backward"])
+def test_flags_that_are_never_ready_early_cost_one_wait_a_step(tmp_path, device, monkeypatch, phase, max_copy_gib):
+    """As on a GPU that lags behind. By the time that the flag is read, a step has filled the parameters with NaN."""
+    waits, values = [], Flags.values
+    monkeypatch.setattr(Flags, "is_ready", lambda flags: False)
+    monkeypatch.setattr(Flags, "wait", lambda flags: waits.append(sys._getframe(1).f_code is not values.__code__))
+    monkeypatch.setattr(Flags, "values", lambda flags: (torch.ones(1, device=device).item(), values(flags))[1])
+    model = gpt2(device)
+    parameters, arm = list(model.parameters()), plant(model, "transformer.h.1.mlp.act", phase, step=2)
+    optimizers = [torch.optim.AdamW(parameters[:9]), torch.optim.SGD(parameters[9:])]
+    with compare.watch(model, tmp_path, optimizers, every_module=False, max_copy_gib=max_copy_gib) as watch:
+        for step in range(4):
+            arm(step)
+            model.zero_grad()
+            model(input_ids=(tokens := torch.randint(50, (2, 8), device=device)), labels=tokens).loss.backward()
+            for optimizer in optimizers:
+                optimizer.step()
+            assert sum(waits) == step + (not max_copy_gib) or watch.found
+        assert watch.found[:2] == ("transformer.h.1.mlp.act", phase) and watch.found.step == 2
 
 
 def test_a_step_with_a_closure_and_one_too_large_to_copy(tmp_path, device, capsys):

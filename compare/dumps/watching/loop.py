@@ -1,6 +1,7 @@
 """Following a training loop. Each forward, backward and step leaves a check in a queue, to be read without waiting.
 
-The one wait is just before the optimizer's step, while the parameters still are what the bad call saw.
+A rerun needs the parameters that the bad call saw. Each step copies them, so the one wait is for the checks of the step
+before, which leaves the GPU a whole step of work. If they are too large to copy, it is for this step's own checks.
 """
 
 import collections
@@ -28,8 +29,8 @@ from .attaching import Outermost, called_by_a_loop, modules_of
 from .blame import Elsewhere, blame
 from .flags import Flags, largest
 from .hunt import Pass
-from .probe import Crossing, Probe, first_fault, in_backward, scalars_of, with_minus_infinity
-from .steps import Copies, Step
+from .probe import Crossing, Fault, Probe, first_fault, in_backward, scalars_of, with_minus_infinity
+from .steps import Copies, Step, before_steps
 
 Dump = dict[str, Any] | None
 
@@ -40,6 +41,12 @@ class Found(NamedTuple):
     path: Path | None  # None if the dump could not be written
     step: int  # how many steps the optimizer had made under this watch
     rank: int | None  # None if the process trains alone
+
+
+class _Check(NamedTuple):
+    flags: Flags
+    judge: Callable[[np.ndarray], Dump]
+    step: int
 
 
 class Watch:
@@ -53,11 +60,12 @@ class Watch:
         self._every_module, self._most_bytes = every_module, max_copy_gib * 2**30
         self._modules = modules_of(model)
         self._names = {module: name for name, module in self._modules.items()}
-        self._checks: collections.deque[tuple[Flags, Callable[[np.ndarray], Dump]]] = collections.deque()
+        self._checks: collections.deque[_Check] = collections.deque()
         self._probe: Probe | None = None
         self._pass: Pass | None = None
         self._cotangents: dict[Pass, dict[int, Tensor]] = {}  # of the backward that is running
-        self._step: Step | None = None
+        self._step: Step | None = None  # the one that is running
+        self._unjudged: collections.deque[Step] = collections.deque()  # those that have ended
         self._spare: dict[Optimizer, Copies] = {}
         self._masking: set[str] = set()
         self._has_passes = False  # since the last wait
@@ -89,6 +97,7 @@ class Watch:
     def _stop(self) -> None:
         self._switch(False)
         self._checks.clear()
+        self._unjudged.clear()
         self._pass, self._step, self._spare, self._cotangents = None, None, {}, {}
 
     # The forward
@@ -113,7 +122,14 @@ class Watch:
         each.masking = {x.maker.module for x in with_minus_infinity(crossings, flags) if x.maker}
         if not (seen := first_fault(crossings, flags, self._masking)) and (ends < math.inf).all():
             return None
-        return aside(lambda: blame([(each, each.call)], "forward", seen, self._modules, self._masking))
+        return self._blame([(each, each.call)], "forward", seen)
+
+    def _blame(self, calls: list[tuple[Pass, Call]], phase: Phase, seen: Fault | None) -> Dump:
+        """Checks are judged in order, so the steps that are still unjudged came after these calls."""
+        with contextlib.ExitStack() as stack:
+            for each, _ in calls:
+                stack.enter_context(before_steps(self._unjudged, each.module))
+            return aside(lambda: blame(calls, phase, seen, self._modules, self._masking))
 
     # The backward
 
@@ -126,7 +142,8 @@ class Watch:
     def _after_backward(self) -> None:
         cotangents, self._cotangents, self._has_passes, crossings = self._cotangents, {}, True, self._drain()
         if self._is_on and cotangents:
-            scalars = [*scalars_of(crossings), largest([p.grad for p in self._model.parameters()])]
+            gradients = [p.grad for module in self._names for p in module._parameters.values() if p is not None]
+            scalars = [*scalars_of(crossings), largest(gradients)]
             self._queue(scalars, functools.partial(self._judge_backward, cotangents, crossings))
         if not self._optimizers:  # The parameters may change at any time from now on.
             self._read(wait=True)
@@ -139,7 +156,7 @@ class Watch:
             self._masking.update(*(each.masking for each in cotangents))
             return None
         calls = [(each, each.call.with_cotangents(own)) for each, own in cotangents.items()]
-        return aside(lambda: blame(calls, "backward", seen, self._modules, self._masking))
+        return self._blame(calls, "backward", seen)
 
     # The step
 
@@ -161,20 +178,24 @@ class Watch:
         )
 
     def _before_step(self, optimizer: Optimizer) -> None:
-        if self._is_on:  # The copies are queued first, so that the GPU has work while the step's launches are made.
-            self._step = Step(optimizer, self._steps, self._spare.pop(optimizer, {}), self._most_bytes)
-            self._read(wait=self._has_passes)
-            self._has_passes = False  # A second optimizer's step then needs no wait.
+        self._step = None
+        if any(step.copies.kept for step in self._unjudged):  # Their memory is needed again.
+            self._read(wait=True, before_step=self._steps)
+        if self._is_on:
+            step = Step(optimizer, self._steps, self._spare.pop(optimizer, None), self._most_bytes)
+            self._read(wait=self._has_passes and not step.copies.kept)
+            self._step, self._has_passes = step, False  # A second optimizer's step then needs no wait.
 
     def _after_step(self, optimizer: Optimizer, args: Any, kwargs: Any) -> None:
         if self._is_on and (step := self._step):
             self._step = None
             step.finish()
+            self._unjudged.append(step)
             self._queue([largest(step.parameters)], functools.partial(self._judge_step, optimizer, step))
         self._steps += optimizer is self._optimizers[-1]
 
     def _judge_step(self, optimizer: Optimizer, step: Step, values: np.ndarray) -> Dump:
-        self._spare[optimizer] = step.copies
+        self._spare[optimizer] = self._unjudged.popleft().copies
         if math.isfinite(values[0]):
             return None
         if own_rank() is not None and step.had_bad_gradients():
@@ -189,14 +210,15 @@ class Watch:
         return self._probe.drain() if self._probe else []
 
     def _queue(self, scalars: Sequence[Tensor], judge: Callable[[np.ndarray], Dump]) -> None:
-        self._checks.append((Flags(scalars), judge))
+        self._checks.append(_Check(Flags(scalars), judge, self._steps))
         self._read(wait=False)
 
-    def _read(self, wait: bool) -> None:
-        if wait and self._is_on and self._checks:
-            self._checks[-1][0].values()  # The earlier ones are then ready too.
-        while self._is_on and self._checks and (wait or self._checks[0][0].is_ready()):
-            flags, judge = self._checks.popleft()
+    def _read(self, wait: bool, before_step: float = math.inf) -> None:
+        due = [check for check in self._checks if check.step < before_step] if wait and self._is_on else []
+        if due:
+            due[-1].flags.wait()  # The earlier ones are then ready too.
+        while self._is_on and self._checks and ((due and due.pop()) or self._checks[0].flags.is_ready()):
+            flags, judge, _ = self._checks.popleft()
             self._switch(False)  # The hooks must not follow a repeated call.
             try:
                 entries = judge(flags.values())
