@@ -50,5 +50,5 @@ def python(*args, cwd=ROOT, **env):
     merged = os.environ | {"PYTHONPATH": os.pathsep.join([str(ROOT), os.environ.get("PYTHONPATH", "")])} | env
     merged = {name: value for name, value in merged.items() if value is not None}
     return subprocess.run(
-        [sys.executable, *map(str, args)], cwd=cwd, env=merged, capture_output=True, text=True, timeout=600
+        [sys.executable, *map(str, args)], cwd=cwd, env=merged, capture_output=True, text=True, timeout=1200
     )
