@@ -15,6 +15,8 @@ _STORED_WHEN_SET = (
     "traceback",
     "precision",
     "explanation",
+    "choice",
+    "refused",
 )  # The first reports of schema 1 lack these.
 
 
@@ -39,6 +41,7 @@ class Kind(enum.StrEnum):
     UNAVAILABLE = "unavailable"  # This machine lacks what the case needs.
     TOO_NOISY = "too_noisy"  # Rounding alone explains so much that a pass would mean nothing.
     NO_RULE = "no_rule"  # The rounding model does not know one of the reference's primitives.
+    NOT_VARIED = "not_varied"  # An optimizer's constructor lacks an option.
     # The judge is in trouble, and the run exits with 3.
     OUT_OF_ROOM = "out_of_room"  # memory or disk
     JUDGE_BROKE = "judge_broke"
@@ -77,6 +80,8 @@ class Row:
     traceback: str | None = None
     precision: str | None = None  # "fused" or "eager": the level that it was judged at, unless the reference has marks
     explanation: str | None = None  # of an error that is over its budget
+    choice: dict[str, str] | None = None  # of a generated case: the value that was judged, by dimension
+    refused: dict[str, str] | None = None  # and those that it was to have, but the kernel refused
 
     @property
     def decides(self) -> bool:

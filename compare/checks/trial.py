@@ -5,6 +5,7 @@ from typing import Any, NamedTuple, Protocol
 
 from ..harness.failure import KernelFailure
 from ..op import Case, Op
+from ..op.case import Choice
 from ..op.drawn import Drawn
 from ..row import Kind, Row
 
@@ -21,8 +22,18 @@ class Trial(Drawn):
         """Forget what the kernel did, and keep the budgets. `op` is this op with another kernel."""
         self.op, self.failed = op or self.op, False
 
+    @property
+    def choice(self) -> Choice:
+        """What is judged, if a Space made the case."""
+        return self.case.choice
+
     def failure_row(self, check: str, failure: KernelFailure, tensor: str = "") -> Row:
-        if self.case.optional and failure.kind is Kind.RAISED and check == "accuracy" and not self.op.strict:
+        if (
+            self.case.optional
+            and failure.kind is Kind.RAISED
+            and check in ("accuracy", "trajectory")
+            and not self.op.strict
+        ):
             reason = f"this case's arguments are optional, and {failure}"
             return self.row(check, tensor, "unsupported", **failure.fields() | {"kind": Kind.REFUSED, "reason": reason})
         return self.row(check, failure.tensor or tensor, failure.status(self.op), **failure.fields())
@@ -48,6 +59,9 @@ class Exam(Protocol):
 
     def exercise(self) -> None:
         """Run the kernel, and judge nothing."""
+
+    def probe(self) -> None:
+        """Call the kernel as cheaply as can be, to learn whether it refuses the case."""
 
     def passes(self) -> list[Pass]:
         """What a benchmark times."""

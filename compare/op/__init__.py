@@ -5,6 +5,7 @@ from .declaration import Op
 from .draw import Draw
 from .hooks import Benchmark, Findings, Groups, Peer, Replay, Stages
 from .optimizer import Course, Stepper
+from .space import Space, edges
 
 __all__ = [
     "EXTRA_CHECKS",
@@ -18,6 +19,8 @@ __all__ = [
     "Op",
     "Peer",
     "Replay",
+    "Space",
     "Stages",
     "Stepper",
+    "edges",
 ]

@@ -10,6 +10,7 @@ from torch import Tensor
 from .draw import Draw
 
 Inputs = dict[str, Any]
+Choice = dict[str, Any]  # a value for each dimension of a Space, and its "dtype"
 EXTRA_CHECKS = ("stages", "determinism", "layout", "stale", "configs")
 OPT_IN_CHECKS = ("tangent",)  # A case has these only if it names them.
 
@@ -40,6 +41,7 @@ class Case:
     optional: bool = False  # It has arguments that a kernel need not take: someone else's that raises has refused it.
     # The level that a kernel must meet if the reference has no marks. None takes either, and reports which.
     precision: Literal["fused", "eager"] | None = None
+    choice: Choice = field(default_factory=dict)  # if a Space made it
 
     def __post_init__(self) -> None:
         if self.precision not in ("fused", "eager", None):

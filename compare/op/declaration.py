@@ -9,9 +9,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ..errors import BadInput
 from .case import EXTRA_CHECKS, OPT_IN_CHECKS, Case, Inputs, as_names
 from .hooks import Benchmark, Groups, Replay, Stages
-from .optimizer import Stepper
+from .optimizer import Stepper, UpdateRule
+from .space import Space
 
 
 @dataclass(frozen=True)
@@ -26,7 +28,7 @@ class Op:
     name: str
     kernel: Callable[..., Any]
     reference: Callable[..., Any]
-    cases: Sequence[Case]
+    cases: Sequence[Case]  # A Space among them, or in their place, stands for the cases of its suites.
     axes: Mapping[str, tuple[str, ...]] = field(default_factory=dict)  # of inputs, outputs and stages, by name
     outputs: tuple[str, ...] = ("y",)
     differentiable: tuple[str, ...] = ()
@@ -40,7 +42,7 @@ class Op:
     groups: Groups | None = None
     measures: Mapping[str, Callable[[Inputs, Mapping[str, Tensor]], float]] = field(default_factory=dict)
     configs: Sequence[Callable[[], AbstractContextManager[Any]]] = ()  # each forces one launch config
-    stepper: Stepper | None = None  # set if the kernel is an optimizer's constructor
+    stepper: Stepper | UpdateRule | None = None  # set if the kernel is an optimizer's constructor
     replay: Replay | None = None
     strict: bool = False  # repeats must give equal bits, and no case may be refused
     plain: Callable[..., Any] | None = None  # an honest kernel in plain torch, for `kerntwin alarms`
@@ -49,8 +51,15 @@ class Op:
     backward_optional: bool = False  # A kernel with no backward at all gets a partial pass, not a failure.
     fully_marked: bool = False  # The marks are all the rounding there is, so the trace adds none to the backward.
     adapt: Callable[[Any], Callable[..., Any]] | None = None  # from what --kernel names to what is called
+    space: Space | None = None  # the one that `cases` had
 
     def __post_init__(self) -> None:
+        given: list[Any] = [self.cases] if isinstance(self.cases, Space) else list(self.cases)
+        if spaces := [x for x in given if isinstance(x, Space)]:
+            if len(spaces) > 1:
+                raise ValueError(f"op {self.name}: expected one Space among its cases, got {len(spaces)}")
+            object.__setattr__(self, "space", spaces[0])
+            object.__setattr__(self, "cases", [*(x for x in given if x is not spaces[0]), *spaces[0].cases()])
         for name in ("outputs", "differentiable", "static", "narrow", "mutates"):
             object.__setattr__(self, name, as_names(getattr(self, name)))
         object.__setattr__(self, "axes", {name: as_names(axes) for name, axes in self.axes.items()})
@@ -72,4 +81,19 @@ class Op:
 
     def forward_only(self) -> "Op":
         """The same op, with no gradient asked for."""
-        return dataclasses.replace(self, cases=[dataclasses.replace(case, gradients=False) for case in self.cases])
+        cases, space = [dataclasses.replace(case, gradients=False) for case in self.cases], self.space
+        if space:
+            fields = space.fields
+            space = dataclasses.replace(space, fields=lambda choice: {**fields(choice), "gradients": False})
+        return dataclasses.replace(self, cases=cases, space=space)
+
+    def where(self, pins: Mapping[str, Any]) -> "Op":
+        """The same op with only its generated cases, in which these dimensions have these values."""
+        if pins and not self.space:
+            raise BadInput(f"--where: op {self.name} has no Space, so none of its cases is generated")
+        return dataclasses.replace(self, cases=[self.space.pinned(pins)]) if pins and self.space else self  # type: ignore[list-item]
+
+    def case(self, name: str) -> Case | None:
+        """One of its cases, or any other that its space has."""
+        listed = next((case for case in self.cases if case.name == name), None)
+        return listed or (self.space.named(name) if self.space else None)

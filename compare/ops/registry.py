@@ -4,6 +4,7 @@ import dataclasses
 
 from .kda import KDA_CHUNK, KDA_DECODE, KDA_PREFILL, KDA_RECURRENT
 from .moe_lora import MOE_LORA
+from .optimizers import OPTIMIZERS
 from .psgd_quad import PSGD_QUAD
 from .ready import READY
 from .solve_tril import SOLVE_TRIL
@@ -13,4 +14,4 @@ OPS = {
     op.name: dataclasses.replace(op, backward_optional=True, fully_marked=True)
     for op in (KDA_RECURRENT, KDA_CHUNK, SOLVE_TRIL, MOE_LORA, PSGD_QUAD, KDA_DECODE, KDA_PREFILL)
 }
-NAMED = OPS | READY  # Only those in OPS, which have a kernel of ours, are in the default run.
+NAMED = OPS | READY | OPTIMIZERS  # Only those in OPS, which have a kernel of ours, are in the default run.

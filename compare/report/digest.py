@@ -75,10 +75,13 @@ def summary_cells(s: Summary) -> list[str]:
 def headline(failures: list[Row]) -> str:
     """Where a case first goes wrong, such as "experts 17-24, first at gate"."""
     staged = [row for row in failures if row.stage]
-    steps = [row.step for row in failures if row.step is not None]
+    first = min((row for row in failures if row.step is not None), key=lambda row: row.step or 0, default=None)
     groups = next((row.groups for row in [*staged, *failures] if row.groups), None) or {}
     parts = [f"{name}{'s' if len(found) > 1 else ''} {fold(found)}" for name, found in groups.items()]
-    parts += [f"first at {staged[0].stage}"] if staged else [f"first bad step {min(steps)}"] if steps else []
+    if staged:
+        parts.append(f"first at {staged[0].stage}")
+    elif first:
+        parts.append(f"first bad step {first.step}, in {first.tensor}")
     return ", ".join(parts)
 
 
@@ -111,7 +114,7 @@ def notes(report: Report) -> list[str]:
         if row.unjudged:
             where = f", at {row.location}" if row.location else ""
             found.setdefault((row.op, f"{row.status}: {row.reason}{where}"), []).append(row.case)
-        elif row.kind is Kind.NO_RULE or (
+        elif row.kind in (Kind.NO_RULE, Kind.NOT_VARIED) or (
             row.status == "pass" and row.reason and row.budget_used is not None and row.check in _WITH_CAVEATS
         ):
             found.setdefault((row.op, row.reason), []).append(row.case)

@@ -1,5 +1,6 @@
 """A reference with its backward as one jaxpr, and the compiled runs of it."""
 
+import functools
 from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
@@ -36,15 +37,27 @@ class Program:
         self.noisy = jax.jit(self._noisy, static_argnums=0)
         self.tied = jax.jit(self._tied, static_argnums=(0, 1))
         self.with_saved_outputs = jax.jit(self._with_saved_outputs, static_argnums=0)
+        self.noisy_from = jax.jit(functools.partial(self._each, self._noisy), static_argnums=0)
+        self.tied_from = jax.jit(
+            functools.partial(self._each, lambda level, *args, lead: self._tied(level, True, *args, lead=lead)),
+            static_argnums=0,
+        )
 
-    def _noisy(self, level: Level, seed: Array, *args: Any) -> Arrays:
+    @staticmethod
+    def _each(run: Callable[..., Arrays], level: Level, *batches: Any) -> Arrays:
+        """Runs whose inputs differ: (seeds, inputs, the inputs that make the choices, the third argument)."""
+        return jax.vmap(lambda seed, arrays, lead, rest: run(level, seed, arrays, {}, rest, lead=lead))(*batches)
+
+    def _noisy(self, level: Level, seed: Array, *args: Any, lead: Arrays | None = None) -> Arrays:
         """With noise, and the truth's choices."""
         main, saved = Rounding(level, seed), Rounding(level, ~seed)
-        return self._run(level, {MAIN: main, SAVED: saved} | ({LEAD: None} if self.has_choices else {}), args, saved)
+        lanes = {MAIN: main, SAVED: saved} | ({LEAD: None} if self.has_choices else {})
+        return self._run(level, lanes, args, saved, lead=lead)
 
-    def _tied(self, level: Level, rankings: bool, seed: Array, *args: Any) -> Arrays:
+    def _tied(self, level: Level, rankings: bool, seed: Array, *args: Any, lead: Arrays | None = None) -> Arrays:
         """With no noise, but with the choices that noise would make."""
-        return self._run(level, {MAIN: None, LEAD: Rounding(level, seed, seeks_ties=True)}, args, rankings=rankings)
+        lanes = {MAIN: None, LEAD: Rounding(level, seed, seeks_ties=True)}
+        return self._run(level, lanes, args, rankings=rankings, lead=lead)
 
     def _with_saved_outputs(self, level: Level, seed: Array, *args: Any) -> Arrays:
         """With no noise but that of a backward that reads saved outputs. The function brings the rest itself."""
@@ -57,6 +70,7 @@ class Program:
         args: tuple[Any, ...],
         saved: Rounding | None = None,
         rankings: bool = True,
+        lead: Arrays | None = None,
     ) -> Arrays:
         def facts(dtype: torch.dtype, backward: bool) -> Facts:
             if not dtype.is_floating_point:
@@ -74,6 +88,8 @@ class Program:
         interpreter = Interpreter(noise, level.working, saved, rankings)
         arrays, cotangents, *rest = args
         inputs = [value(arrays[name], self._inputs[name]) for name in sorted(arrays)]
+        if lead and LEAD in noise:
+            inputs = [x._replace(lanes=x.lanes | {LEAD: lead[n]}) for x, n in zip(inputs, sorted(arrays), strict=True)]
         inputs += [value(cotangents[name], self._results[name], True) for name in sorted(cotangents)]
         inputs += [Value({MAIN: x}) for x in jax.tree.leaves(rest)]
         outputs = interpreter.run(self._jaxpr, inputs)

@@ -14,7 +14,7 @@ from jax import Array, lax
 from ..noise import SINGLE, SINGLE_STEP, half_ulp_of, rounding_bound, uniform
 
 # Near ties are sought with this many times the noise, so that a few dozen runs fall each way that a kernel may.
-_TIE_GAIN = 4
+TIE_GAIN = 4
 
 
 class Level(NamedTuple):
@@ -78,7 +78,7 @@ class Rounding:
 
     def __init__(self, level: Level, seed: Array, seeks_ties: bool = False) -> None:
         self.level, self._seed, self._seeks_ties = level, seed, seeks_ties
-        self._gain, self._steps = _TIE_GAIN if seeks_ties else 1, itertools.count(1)
+        self._gain, self._steps = TIE_GAIN if seeks_ties else 1, itertools.count(1)
 
     def _next_seed(self) -> Array:
         return lax.mul(self._seed, np.uint32(pow(0x85EBCA6B, next(self._steps), 2**32)))

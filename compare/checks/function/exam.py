@@ -5,6 +5,7 @@ from typing import Any
 
 import torch
 
+from ...harness.conditions import calling_kernel
 from ...op import Case, Op
 from ...op.calling import by_name, call
 from ...op.names import check_names
@@ -45,6 +46,11 @@ class FunctionExam:
 
     def exercise(self) -> None:
         self.trial.run(self.trial.inputs)
+
+    def probe(self) -> None:
+        forward = self._forward(self.trial.op.kernel)
+        with calling_kernel(self.trial):
+            forward()
 
     def passes(self) -> list[Pass]:
         both = [Pass("forward and backward", True, self._both_ways)] if self.trial.differentiable else []

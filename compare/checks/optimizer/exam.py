@@ -13,6 +13,7 @@ from .resume import resume
 from .training import Training
 from .trajectory import trajectory
 from .trial import OptimizerTrial
+from .updates import updates
 
 _EXERCISED_STEPS = 6  # The cases' rare events fall within these.
 
@@ -22,14 +23,23 @@ class OptimizerExam:
         self.trial = OptimizerTrial(op, case, device, seed)
 
     def checks(self) -> Iterator[tuple[str, Callable[[OptimizerTrial], Iterator[Row]]]]:
-        yield ("convergence", convergence) if self.trial.course.target else ("trajectory", trajectory)
-        if "determinism" in self.trial.case.checks and not self.trial.failed:
+        trial = self.trial
+        if trial.course.target:
+            yield "convergence", convergence
+        else:
+            yield "trajectory", trajectory if trial.follows_draws else updates
+        if trial.was_built:
+            yield "options", OptimizerTrial.lacking
+        if "determinism" in trial.case.checks and trial.was_built and not trial.failed:
             yield "resume", resume
 
     def exercise(self) -> None:
         training = Training(self.trial)
         for t in range(min(self.trial.course.steps, _EXERCISED_STEPS)):
             training.step(t)
+
+    def probe(self) -> None:
+        Training(self.trial).step(0)
 
     def passes(self) -> list[Pass]:
         return [Pass("step", False, self._step, by_wall_clock=True)]

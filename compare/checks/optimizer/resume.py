@@ -20,14 +20,15 @@ def _first_difference(trial: OptimizerTrial) -> str | None:
     whole = Training(trial)
     for t in range(_BEFORE):
         whole.step(t)
-    resumed = Training(trial, **({"seed": whole.options["seed"] + 1} if "seed" in whole.options else {}))
+    seed = trial.constructor.passed.get("seed")
+    resumed = Training(trial, **({} if seed is None else {"seed": seed + 1}))
+    for p, saved in zip(resumed.params, whole.params, strict=True):
+        p.data.copy_(saved)
     with calling_kernel(trial):
         file = io.BytesIO()
-        torch.save([whole.optimizer.state_dict(), whole.scheduler.state_dict()], file)
+        torch.save(whole.optimizer.state_dict(), file)
         file.seek(0)
-        optimizer_state, scheduler_state = torch.load(file, weights_only=True)
-        resumed.optimizer.load_state_dict(optimizer_state)
-        resumed.scheduler.load_state_dict(scheduler_state)
+        resumed.optimizer.load_state_dict(torch.load(file, weights_only=True))
     for t in range(_BEFORE, _BEFORE + _AFTER):
         for i, pair in enumerate(zip(whole.step(t).updates, resumed.step(t).updates, strict=True)):
             if not same_bits(*pair):

@@ -1,0 +1,238 @@
+"""Everything that an op's inputs may be. Its suites and `kerntwin search` all draw their cases from this."""
+
+import ast
+import dataclasses
+import functools
+import itertools
+import random
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+
+from ..errors import BadInput, nearest
+from .case import Case, Choice, Inputs
+from .draw import Draw
+
+DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
+Dimensions = Mapping[str, Sequence[Any]]
+_QUICK_SIZES = 3  # The quick suite takes only the first few values of each size.
+
+
+def edges(largest: int) -> tuple[int, ...]:
+    """1, and each side of every power of two up to `largest`."""
+    return tuple(sorted({max(1, 2**i + step) for i in range(largest.bit_length()) for step in (-1, 0, 1)}))
+
+
+def as_text(value: Any) -> str:
+    """As in a case's name."""
+    if isinstance(value, tuple):
+        return "/".join(map(as_text, value))
+    if isinstance(value, torch.dtype):
+        return next((name for name, dtype in DTYPES.items() if dtype is value), str(value).removeprefix("torch."))
+    return str(value).lower() if isinstance(value, bool | None) else str(value)
+
+
+def _literal(text: str) -> Any:
+    parts = text.strip("()[] ").replace(",", "/").split("/")
+    values = tuple(ast.literal_eval(part.strip().capitalize()) for part in parts)
+    return values if len(values) > 1 else values[0]
+
+
+def _is_like(value: Any, known: Any) -> bool:
+    if isinstance(known, tuple):
+        return isinstance(value, tuple) and len(value) == len(known)
+    return type(value) is type(known) or (type(value), type(known)) == (int, float)
+
+
+@dataclass(frozen=True)
+class Space:
+    """Each dimension has a name and a list of values, of which the first is the usual one.
+
+    A **choice** is one value of each, and a dtype. `draw(Draw, **choice)` returns the kernel's arguments by name.
+    """
+
+    draw: Callable[..., Inputs]
+    sizes: Dimensions = field(default_factory=dict)  # A search also draws any integer between the least and the most.
+    options: Dimensions = field(default_factory=dict)  # The quick suite has every pair of their values.
+    regimes: Dimensions = field(default_factory=dict)  # kinds of value in the tensors, which a kernel cannot refuse
+    dtypes: Sequence[torch.dtype] = tuple(DTYPES.values())
+    allows: Callable[[Choice], bool] = lambda choice: True  # whether these values can occur together
+    fields: Callable[[Choice], Mapping[str, Any]] = lambda choice: {}  # more fields of the choice's Case
+    pins: Mapping[str, Any] = field(default_factory=dict)  # what `--where` has set
+
+    def __post_init__(self) -> None:
+        names = [*self.sizes, *self.options, *self.regimes, "dtype"]
+        for name, values in self.dimensions.items():
+            if names.count(name) > 1:
+                raise ValueError(f"space: expected one dimension named {name!r}, got two")
+            if isinstance(values, str) or not isinstance(values, Sequence) or not values:
+                raise ValueError(f"space: expected a list of values for {name}, got {values!r}")
+            if name in self.sizes and not all(type(n) is int and n >= 0 for n in values):
+                raise ValueError(f"space: expected whole numbers for the size {name}, got {values!r}")
+            if wrong := [text for text in map(as_text, values) if {",", "="} & set(text)]:
+                raise ValueError(f"space: a value of {name} must fit into a case's name, and {wrong[0]!r} does not")
+
+    @functools.cached_property
+    def dimensions(self) -> Dimensions:
+        every = {**self.sizes, **self.options, **self.regimes, "dtype": self.dtypes}
+        return every | {name: (value,) for name, value in self.pins.items()}
+
+    @property
+    def usual(self) -> Choice:
+        return {name: values[0] for name, values in self.dimensions.items()}
+
+    def unusual(self, choice: Choice) -> Choice:
+        return {name: choice[name] for name, usual in self.usual.items() if choice[name] != usual}
+
+    # Choices as text
+
+    def value(self, name: str, text: Any) -> Any:
+        """A dimension's value from its text. A size or a numeric option may also be one that is not listed."""
+        listed = {**self.sizes, **self.options, **self.regimes, "dtype": (*self.dtypes, *DTYPES.values())}
+        if name not in listed:
+            hint = f"Did you mean {guess}?" if (guess := nearest(name, listed)) else f"It has {', '.join(listed)}."
+            raise BadInput(f"the op's cases have no dimension {name!r}. {hint}")
+        text = as_text(text)
+        for known in listed[name]:
+            if text.lower() in (as_text(known).lower(), str(known).removeprefix("torch.").lower()):
+                return known
+        try:
+            value = _literal(text)
+            if name not in self.regimes and any(_is_like(value, known) for known in listed[name]):
+                if name not in self.sizes or value >= min(1, *listed[name]):
+                    return float(value) if type(value) is int and int not in map(type, listed[name]) else value
+        except (ValueError, SyntaxError):
+            pass
+        examples = ", ".join(dict.fromkeys(map(as_text, listed[name])))
+        raise BadInput(f"{name}: expected a value such as {examples}, got {text!r}")
+
+    def pinned(self, pins: Mapping[str, Any]) -> "Space":
+        space = dataclasses.replace(self, pins={**self.pins, **{n: self.value(n, x) for n, x in pins.items()}})
+        if space.completed({}) is None:
+            raise BadInput(f"the op has no case with {', '.join(f'{n}={as_text(x)}' for n, x in pins.items())}")
+        return space
+
+    def named(self, name: str) -> Case | None:
+        """The case that has this name, whether or not a suite has it."""
+        start, _, dtype = name.rpartition("-")
+        pairs = [pair.partition("=")[::2] for pair in start.split(",") if start != "usual"]
+        try:
+            choice = self.usual | {key: self.value(key, text) for key, text in [*pairs, ("dtype", dtype)]}
+        except BadInput:
+            return None
+        return case if self.allows(choice) and (case := self.case(choice)).name == name else None
+
+    def case(self, choice: Choice, quick: bool = False) -> Case:
+        values = {name: x for name, x in choice.items() if name != "dtype"}
+        name = ",".join(f"{key}={as_text(x)}" for key, x in self.unusual(choice).items() if key != "dtype")
+
+        def draw(draw: Draw) -> Inputs:
+            return self.draw(draw, **values)
+
+        own: dict[str, Any] = {"quick": quick, "choice": choice, **({"checks": ()} if name else {})}
+        return Case(
+            f"{name or 'usual'}-{as_text(choice['dtype'])}", draw, choice["dtype"], **own | {**self.fields(choice)}
+        )
+
+    # Making choices
+
+    def around(self, start: Choice, names: Iterable[str], most: int) -> Iterator[Choice]:
+        """`start`, and then with other values in one of the named dimensions, in two, and so on."""
+        others = {name: [x for x in self.dimensions[name] if x != start[name]] for name in names}
+        for count in range(most + 1):
+            for changed in itertools.combinations(others, count):
+                for values in itertools.product(*(others[name] for name in changed)):
+                    yield start | dict(zip(changed, values, strict=True))
+
+    def completed(self, part: Choice, start: Choice | None = None) -> Choice | None:
+        """The allowed choice that has these values, and is otherwise nearest to `start` or to the usual one."""
+        free = [name for name in self.dimensions if name not in part]
+        return next(filter(self.allows, self.around((start or self.usual) | part, free, 2)), None)
+
+    def _singles(self, names: Iterable[str]) -> list[Choice]:
+        found = (self.completed({name: x}) for name in names for x in self.dimensions[name])
+        return [choice for choice in found if choice]
+
+    def _pairs(self, names: Sequence[str], done: Sequence[Choice]) -> list[Choice]:
+        """A few choices that, with those done, have every allowed pair of values of the named dimensions."""
+
+        def pairs_in(choice: Choice) -> set[tuple[Any, ...]]:
+            return set(itertools.combinations(((name, choice[name]) for name in names), 2))
+
+        values = [[(name, x) for x in self.dimensions[name]] for name in names]
+        wanted = [pair for a, b in itertools.combinations(values, 2) for pair in itertools.product(a, b)]
+        left, found = set(wanted).difference(*map(pairs_in, done)), []
+        for pair in wanted:
+            if pair in left and (choice := self.completed(dict(pair))):
+                for name in 2 * [name for name in names if name not in dict(pair)]:
+                    gains = {x: sum((a, b) in left or (b, a) in left for a in [(name, x)] for b in choice.items())
+                             for x in self.dimensions[name] if self.allows(choice | {name: x})}  # fmt: skip
+                    choice[name] = max(gains, key=gains.__getitem__)
+                left -= pairs_in(choice)
+                found.append(choice)
+        return found
+
+    def _sized(self, choices: Iterable[Choice], first: int | None) -> list[Choice]:
+        """Each with other sizes. Different options are compiled anew in any case."""
+        sized = []
+        for i, choice in enumerate(choices):
+            for j, name in enumerate(self.sizes):
+                values = self.dimensions[name][:first]
+                if self.allows(other := choice | {name: values[(i + 1 + j * (1 + i // len(values))) % len(values)]}):
+                    choice = other
+            sized.append(choice)
+        return sized
+
+    def cases(self) -> list[Case]:
+        """Quick: every pair of options, and each regime. Full: each option alone, each size, and each with each dtype.
+
+        Regimes keep the usual sizes and options, so that they share one compiled reference and kernel.
+        """
+        options, regimes = list(self.options), list(self.regimes)
+        quick = self._singles(["dtype"])[:2] + self._singles(regimes)
+        quick += self._sized(
+            self._pairs(options, quick) if len(options) > 1 else self._singles(options)[1:], _QUICK_SIZES
+        )
+        full = self._singles(["dtype", *options * (not self.sizes)])
+        full += self._pairs([*regimes, "dtype"], quick + full)
+        full += self._sized(self._pairs([*options, "dtype"], quick + full), None)
+        for name in self.sizes:
+            for n in self.dimensions[name]:
+                if all(x[name] != n for x in quick + full):
+                    unseen = {
+                        key: x
+                        for key in self.sizes
+                        for x in self.dimensions[key]
+                        if all(y[key] != x for y in quick + full)
+                    }
+                    dtype = {"dtype": self.dimensions["dtype"][len(full) % len(self.dimensions["dtype"])]}
+                    full += filter(None, [self.completed(unseen | dtype | {name: n}) or self.completed({name: n})])
+        cases = [*(self.case(choice, quick=True) for choice in quick), *map(self.case, full)]
+        return list({case.name: next(x for x in cases if x.name == case.name) for case in cases}.values())
+
+    def drawn(self, generator: random.Random) -> Choice:
+        """Any allowed choice. Half of its sizes are listed ones, and the others lie at an edge or anywhere."""
+
+        def pick(name: str, values: Sequence[Any]) -> Any:
+            if name in self.regimes and generator.random() < 0.3:
+                return values[0]
+            if name not in self.sizes or generator.random() < 0.5:
+                return generator.choice(values)
+            least, most = min(values), max(values)
+            near = [n for n in edges(most) if least <= n <= most] or values
+            return generator.choice(near) if generator.random() < 0.5 else generator.randint(least, most)
+
+        tries = ({name: pick(name, values) for name, values in self.dimensions.items()} for _ in range(10_000))
+        return next(filter(self.allows, tries), self.completed({}) or self.usual)
+
+    def simpler(self, choice: Choice) -> Iterator[Choice]:
+        """Choices that differ from this one by a usual value or a smaller size, the boldest first."""
+        plain = {name: self.usual[name] for name in self.unusual(choice) if name not in self.sizes}
+        changes = [plain] * (len(plain) > 1) + [{name: x} for name, x in plain.items()]
+        for name in self.sizes:
+            n, least = choice[name], min(self.dimensions[name])
+            smaller = {least, n // 2, n - 1, *(x for x in edges(n) if x > 4 and (x - 1).bit_count() == 1)}
+            changes += [{name: x} for x in sorted(smaller) if least <= x < n]
+        return filter(self.allows, (choice | change for change in changes))

@@ -1,0 +1,108 @@
+"""`adamw`, `lion`, `muon` and `adafactor`."""
+
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import torch
+
+from jax_ref.optimizers import adafactor, adamw, lion, muon
+
+from ...op.courses import optimizer_op
+from . import plain
+
+_DECAYS = {
+    "coupled": "its weight decay is coupled: it is added to the gradient",
+    "unscaled": "its weight decay is not multiplied by lr",
+    "after": "it decays the parameter after the update, not before",
+}
+
+
+def _variants(reference: Callable[..., Any], own: dict[str, str]) -> dict[str, Callable[..., Any]]:
+    named = {what: partial(reference, variant=variant) for variant, what in own.items()}
+    return named | {what: partial(reference, decay=decay) for decay, what in _DECAYS.items()}
+
+
+ADAMW = optimizer_op(
+    "adamw",
+    torch.optim.AdamW,
+    adamw,
+    summary="AdamW(params, lr, betas, eps, weight_decay, amsgrad, maximize), as torch's",
+    vary={"betas": [(0.5, 0.7)], "eps": [0.1], "weight_decay": [0.5, 0.0]},
+    variants=_variants(
+        adamw,
+        {
+            "eps inside": "it has epsilon inside the root",
+            "eps before": "it adds epsilon before the bias correction, as TensorFlow does",
+            "uncorrected": "it has no bias correction",
+            "mu uncorrected": "it has no bias correction of the first moment",
+            "nu uncorrected": "it has no bias correction of the second moment",
+            "late": "its bias correction counts one step too many",
+            "maximum after": "its amsgrad takes the maximum after the bias correction, as optax does",
+        },
+    ),
+    plain=plain.AdamW,
+)
+LION = optimizer_op(
+    "lion",
+    plain.EagerLion,
+    lion,
+    summary="Lion(params, lr, betas, weight_decay)",
+    vary={"betas": [(0.5, 0.7)], "weight_decay": [0.5]},
+    variants=_variants(
+        lion,
+        {
+            "swapped": "its two betas are swapped",
+            "momentum first": "it updates the momentum before it takes the sign",
+            "first beta": "it uses the first beta for the momentum too",
+        },
+    ),
+    plain=plain.Lion,
+)
+MUON = optimizer_op(
+    "muon",
+    torch.optim.Muon,
+    muon,
+    summary="Muon(params, lr, weight_decay, momentum, nesterov, ns_coefficients, eps, ns_steps, adjust_lr_fn), as torch's",
+    vary={
+        "weight_decay": [2.0],
+        "momentum": [0.5],
+        "ns_coefficients": [(2.0, -1.5, 0.5)],
+        "eps": [300.0],
+        "ns_steps": [2],
+        "adjust_lr_fn": ["match_rms_adamw"],
+    },
+    variants=_variants(
+        muon,
+        {
+            "unadjusted": "it does not adjust lr to the matrix's shape",
+            "transposed": "it adjusts lr by the transposed shape",
+            "adjusted decay": "its weight decay uses the adjusted lr",
+        },
+    ),
+    forms={
+        "the momentum is a sum": partial(muon, summed=True),
+        "eps is added to the norm": partial(muon, eps_added=True),
+        "the momentum is a sum, and eps is added to the norm": partial(muon, summed=True, eps_added=True),
+    },
+    matmul_dtype=torch.bfloat16,
+    matrices_only=True,
+    plain=plain.Muon,
+)
+ADAFACTOR = optimizer_op(
+    "adafactor",
+    torch.optim.Adafactor,
+    adafactor,
+    summary="Adafactor(params, lr, beta2_decay, eps, d, weight_decay, maximize), as torch's",
+    vary={"beta2_decay": [-0.3], "eps": [(0.3, 0.2)], "d": [1.3], "weight_decay": [0.5]},
+    variants=_variants(
+        adafactor,
+        {
+            "unclipped": "it does not clip the update",
+            "absolute": "it does not scale the update by the parameter's RMS",
+            "uncapped": "it does not cap lr at 1 / sqrt(t)",
+        },
+    ),
+    forms={"the factors are sums, not means": partial(adafactor, summed=True)},
+    plain=plain.Adafactor,
+)
