@@ -1,12 +1,13 @@
 """The gate as two functions, for a test or a notebook. The kernel runs in the caller's process."""
 
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any
 
 from .harness.device import choose_device, require_backends
 from .harness.machine import describe_machine
 from .op import Op
+from .op.space import as_text as value_as_text
 from .ops.selection import find_kernel, find_op, select
 from .report.terminal import as_text
 from .result import Report, held_to_own_backward
@@ -22,6 +23,7 @@ def verify(
     seed: int = 0,
     strict: bool = False,
     forward_only: bool = False,
+    where: Mapping[str, Any] | None = None,
 ) -> Report:
     """Check `kernel`, or else the op's own. `op` is an `Op`, or a name that `kerntwin run` takes.
 
@@ -29,15 +31,17 @@ def verify(
     """
     start, device = time.monotonic(), choose_device(device)
     from .budget.reference import forget_references
-    from .checks.runner import exam_for, examine  # This imports triton, which must wait until the device is chosen.
+    from .checks.runner import judge_case  # This imports triton, which must wait until the device is chosen.
 
     require_backends(device)
     forget_references()
     op = find_op(op) if isinstance(op, str) else op
     op = op if kernel is None else op.with_kernel(find_kernel(kernel))
+    op = op.where(where or {})
     op = op.forward_only() if forward_only else op
-    rows = [row for _, case in select([op], suite, pattern) for row in examine(exam_for(op, case, device, seed))]
+    rows = [row for _, case in select([op], suite, pattern) for row in judge_case(op, case, device, seed)]
     run = {"suite": suite, "seed": seed, "pattern": pattern, "strict": strict, "forward_only": forward_only}
+    run |= {"where": {name: value_as_text(x) for name, x in where.items()}} if where else {}
     return Report([op.name], held_to_own_backward(rows), run | describe_machine(device), time.monotonic() - start)
 
 

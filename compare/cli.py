@@ -125,6 +125,16 @@ def _pairs(ctx: click.Context, param: click.Parameter, texts: tuple[str, ...]) -
     return {name: value for name, _, value in (text.partition("=") for text in texts)}
 
 
+_where = click.option(
+    "--where",
+    multiple=True,
+    callback=_pairs,
+    metavar="NAME=VALUE",
+    help="Pin a size, the dtype or an option of the generated cases.",
+)
+_forward_only = click.option("--forward-only", is_flag=True, help="The kernel has no backward: ask for no gradient.")
+
+
 @main.command("list")
 @click.argument("ops", nargs=-1, metavar="[OP]...")
 def list_ops(ops: tuple[str, ...]) -> None:
@@ -153,7 +163,8 @@ def list_ops(ops: tuple[str, ...]) -> None:
 @click.option("--op", metavar="MODULE:NAME", help="The op of the dumps that are named, if it is your own.")
 @click.option("--shard", callback=_shard, metavar="I/N", help="Run part I of N. `kerntwin merge` joins the JSON files.")
 @_strict
-@click.option("--forward-only", is_flag=True, help="The kernel has no backward: ask for no gradient.")
+@_forward_only
+@_where
 @click.option("--sanitize", is_flag=True, help="Run each small case again under compute-sanitizer.")
 @_jobs
 @_timeout

@@ -32,8 +32,8 @@ def _seed(drawn: Drawn) -> int:
     return zlib.crc32(f"{drawn.seed} {drawn.case.name}".encode())
 
 
-def noise_for(drawn: Drawn, count: int) -> list[Noise]:
-    return noise_draws(_seed(drawn), count, drawn.case.dtype, drawn.case.tf32)
+def noise_for(drawn: Drawn, count: int, dtype: torch.dtype | None = None) -> list[Noise]:
+    return noise_draws(_seed(drawn), count, dtype or drawn.case.dtype, drawn.case.tf32)
 
 
 def tiling_for(drawn: Drawn, name: str, shape: Sequence[int], pooled: bool = False) -> Tiling:

@@ -1,5 +1,6 @@
 """Running the checks on one case, in this process."""
 
+import dataclasses
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -9,8 +10,11 @@ from ..errors import BadInput, CannotJudge
 from ..harness.device import is_usable, require_dtype
 from ..harness.failure import KernelFailure
 from ..op import Case, Op
+from ..op.case import Choice
+from ..op.space import as_text
 from ..row import Kind, Row, trouble_row
 from .function.exam import FunctionExam
+from .narrowing import Narrowing
 from .optimizer.exam import OptimizerExam
 from .trial import Exam, Trial
 
@@ -49,3 +53,40 @@ def examine(exam: Exam) -> Iterator[Row]:
         raise
     except Exception as error:
         yield trouble_row(trial.op.name, trial.case.name, name, error)
+
+
+_narrowings: dict[tuple[int, str], tuple[Op, Narrowing]] = {}  # of the last op that refused a case
+
+
+def _narrowing(op: Op, device: str) -> Narrowing:
+    assert op.space is not None
+    if (key := (id(op), device)) not in _narrowings:
+        _narrowings.clear()
+        _narrowings[key] = op, Narrowing(op.space, lambda case: exam_for(op, case, device, 0).probe())
+    return _narrowings[key][1]
+
+
+def _as_texts(choice: Choice) -> dict[str, str] | None:
+    return {name: as_text(x) for name, x in choice.items()} or None
+
+
+def judge_case(op: Op, case: Case, device: str, seed: int, explains: bool = True) -> Iterator[Row]:
+    """As `examine`. A generated case also says what it covered, and if refused, is tried within what is accepted."""
+    exam, decided, refused = exam_for(op, case, device, seed), False, False
+    exam.trial.explains = explains
+    for row in examine(exam):
+        decided, refused = decided or row.decides, refused or (row.kind, row.status) == (Kind.REFUSED, "unsupported")
+        yield row
+    if not (op.space and case.choice):
+        return
+    moved: Choice = {}
+    if refused and not decided and (nearest := _narrowing(op, device).nearest(case.choice)):
+        moved = {name: x for name, x in case.choice.items() if x != nearest[name]}
+        other = dataclasses.replace(op.space.case(nearest), name=case.name, checks=case.checks)
+        exam = exam_for(op, other, device, seed)
+        instead = "with " + ", ".join(f"{name}={as_text(nearest[name])}" for name in moved)
+        for row in examine(exam) if moved else ():
+            decided |= row.decides
+            yield dataclasses.replace(row, reason=f"{instead}: {row.reason}") if row.status == "fail" else row
+    if decided:
+        yield exam.trial.row("choice", "", "info", choice=_as_texts(exam.trial.choice), refused=_as_texts(moved))

@@ -1,6 +1,7 @@
 """One `kerntwin run`: select the cases, run them in workers, and gather the report."""
 
-from collections.abc import Iterator, Sequence
+import functools
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
 from ..errors import BadInput
@@ -8,24 +9,41 @@ from ..files import is_dump, split_dump
 from ..harness.device import choose_device
 from ..harness.machine import describe_machine, source_digest
 from ..op import Op
-from ..ops.selection import find_ops, select
+from ..ops.selection import find_op, find_ops, select
 from ..result import Report, held_to_own_backward
 from ..row import Row
 from ..workers.gather import gather
 from .tasks import CaseTask
+
+Pins = tuple[tuple[str, str], ...]
+
+
+@functools.lru_cache(1)
+def as_asked(spec: str, kernel: str | None, where: Pins, forward_only: bool) -> Op:
+    """A worker keeps the op from case to case, and with it what it has learnt of the kernel's refusals."""
+    op = find_op(spec, kernel).where(dict(where))
+    return op.forward_only() if forward_only else op
+
+
+def run_command(device: str, where: Pins, **flags: bool) -> tuple[str, ...]:
+    given = (f"--{flag.replace('_', '-')}" for flag, is_set in flags.items() if is_set)
+    return ("--device", device, *given, *(word for pin in where for word in ("--where", "=".join(pin))))
 
 
 @dataclass(frozen=True)
 class RunTask(CaseTask):
     forward_only: bool
     sanitize: bool
+    where: Pins
+
+    def load(self) -> Op:
+        return as_asked(self.spec, self.kernel, self.where, self.forward_only)
 
     def rows(self, op: Op) -> Iterator[Row]:
-        from ..checks.runner import exam_for, examine  # These import triton, which must wait for the device.
+        from ..checks.runner import judge_case  # These import triton, which must wait for the device.
         from .sanitize import sanitize
 
-        op = op.forward_only() if self.forward_only else op
-        yield from examine(exam_for(op, self.case_of(op), self.device, self.seed))
+        yield from judge_case(op, self.case_of(op), self.device, self.seed)
         if self.sanitize and not self.gpu_gib:  # It slows a kernel down too much for real sizes.
             yield sanitize(self, self.forward_only)
 
@@ -44,25 +62,27 @@ def run_suite(
     sanitize: bool,
     strict: bool,
     forward_only: bool,
+    where: Mapping[str, str],
 ) -> Report:
     device = choose_device(device)
-    ops = find_ops(specs, kernel)
-    spec_of = {(op.name, case.name): spec for spec, op in ops.items() for case in op.cases}
-    if len(spec_of) < sum(len(op.cases) for op in ops.values()):
+    ops, pins = {spec: op.where(where) for spec, op in find_ops(specs, kernel).items()}, tuple(where.items())
+    if len({(op.name, case.name) for op in ops.values() for case in op.cases}) < sum(
+        len(x.cases) for x in ops.values()
+    ):
         raise BadInput(f"two of {', '.join(ops)} have the same op name and case name")
-    flags = {"--sanitize": sanitize, "--strict": strict, "--forward-only": forward_only}
-    command = ("run", "--suite", suite, "--device", device, *(flag for flag, given in flags.items() if given))
+    spec_of = {id(op): spec for spec, op in ops.items()}
+    options = run_command(device, pins, sanitize=sanitize, strict=strict, forward_only=forward_only)
+    common = (device, seed, ("run", "--suite", suite, *options), forward_only, sanitize, pins)
     tasks = [
-        RunTask(
-            spec_of[op.name, c.name], kernel, op.name, c.name, c.gpu_gib, device, seed, command, forward_only, sanitize
-        )
-        for op, c in select(list(ops.values()), suite, pattern)
+        RunTask(spec_of[id(op)], kernel, op.name, case.name, case.gpu_gib, *common)
+        for op, case in select(list(ops.values()), suite, pattern)
     ]
     # A pattern may leave an op out. One that was named, and has no case to run, was not judged.
     asked = list(dict.fromkeys(op.name for op in ops.values()))
     names = expected = asked if specs else list(dict.fromkeys(task.op for task in tasks))
     run = {"suite": suite, "seed": seed, "pattern": pattern, "kernel": kernel, "asked": asked, "shard": None}
     run |= {"strict": strict, "forward_only": forward_only, **describe_machine(device)}
+    run |= {"where": dict(where)} if where else {}
     if shard:  # `merge` needs to know what the whole run covers, and of which code.
         modules = {spec.partition(":")[0].partition(".")[0] for spec in (*specs, kernel or "") if ":" in spec}
         dumps = [split_dump(spec)[1] for spec in specs if is_dump(spec)]

@@ -24,7 +24,9 @@ class CaseTask:
         return find_op(self.spec, self.kernel)
 
     def case_of(self, op: Op) -> Case:
-        return next(case for case in op.cases if case.name == self.case)
+        case = op.case(self.case)
+        assert case is not None
+        return case
 
     def finish(self, rows: list[Row]) -> list[Row]:
         kernel = ["--kernel", self.kernel] if self.kernel else []

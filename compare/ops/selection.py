@@ -78,10 +78,12 @@ def find_ops(specs: Sequence[str], kernel: str | None) -> dict[str, Op]:
 
 
 def select(ops: Sequence[Op], suite: str, pattern: str | None) -> list[tuple[Op, Case]]:
-    """The suite's cases that the pattern picks."""
+    """The suite's cases that the pattern picks. The name of a generated case picks it, even if no suite has it."""
     if suite not in ("quick", "full"):
         raise BadInput(f"suite: expected quick or full, got {suite!r}")
-    return matching([(op, case) for op in ops for case in op.cases if case.quick or suite == "full"], pattern)
+    named = [(op, case) for op in ops if pattern and op.space and (case := op.space.named(pattern))]
+    listed = [(op, case) for op in ops for case in op.cases if case.quick or suite == "full"]
+    return [(op, op.case(case.name) or case) for op, case in named] or matching(listed, pattern)
 
 
 def matching(cases: list[tuple[Op, Case]], pattern: str | None) -> list[tuple[Op, Case]]:

@@ -5,6 +5,7 @@ from typing import NamedTuple
 
 from ..result import Coverage, Report, by_case, fold
 from ..row import Kind, Row
+from .coverage import coverage_lines
 
 INTERPRETER_LIMITS = (
     "No GPU was used. The interpreter checks the kernels' logic and rounding. It cannot show races, compiler faults, "
@@ -136,7 +137,7 @@ def notes(report: Report) -> list[str]:
     if shards := sum(row.check == "shards" and row.status == "pass" for row in report.rows):
         lines.append(f"partition check: {shards} shards are bit-equal to their slices")
     lines += ["No gradient was judged, since the run was forward only."] * bool(report.run.get("forward_only"))
-    lines += report.run.get("notes", [])
+    lines += [*coverage_lines(report), *report.run.get("notes", [])]
     return [plain(line) for line in lines] + [INTERPRETER_LIMITS] * (
         report.run.get("device") == "cpu" and bool(report.rows)
     )

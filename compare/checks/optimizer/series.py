@@ -1,16 +1,14 @@
 """The verdict on one tensor over all the steps of a training."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from ...budget.tiles import Tiling
-from ...budget.verdict import Budget, Verdict
+from ...budget.verdict import TILE_LIMIT, WHOLE_LIMIT, Budget, Verdict
 from ...result import finite
-
-_BLOCK = 16  # After the first so many steps, the worst of each so many stands for them all.
 
 
 class Outcome(NamedTuple):
@@ -32,8 +30,11 @@ class Series(NamedTuple):
         """The same spread, about other values."""
         return Series(truth, self.noisy + (truth - self.truth)[:, None], self.dtype)
 
+    def _tiling(self, got: Tensor) -> Tiling:
+        return Tiling(got.shape[1:], None, {}, pooled=True)
+
     def at(self, t: int, got: Tensor) -> Outcome:
-        budget = Budget(self.truth[t], Tiling(got.shape[1:], None, {}, pooled=True), rounded=True)
+        budget = Budget(self.truth[t], self._tiling(got), rounded=True)
         budget.add(self.noisy[t])
         verdict = budget.judge(got[t], dtype=self.dtype)
         if verdict.status == "fail" and (slack := self.slack(t)) is not None:
@@ -43,21 +44,29 @@ class Series(NamedTuple):
     def _variance(self) -> Tensor:
         return (self.noisy - self.truth[:, None]).square().mean(1).reshape(len(self.truth), -1)
 
-    def _outcomes(self, got: Tensor) -> Iterator[Outcome]:
-        yield from (self.at(t, got) for t in range(min(_BLOCK, len(got))))
-        variance, squared = self._variance(), (got - self.truth).square().reshape(len(got), -1)
-        ratios = (squared / (variance + variance.mean(1, keepdim=True))).where(squared != 0, 0).mean(1)
-        for start in range(_BLOCK, len(got), _BLOCK):
-            worst = self.at(start + int(ratios[start : start + _BLOCK].argmax()), got)
-            yield from (self.at(t, got) for t in range(start, worst.step) if worst.failed)
-            yield worst
+    def _shares(self, got: Tensor) -> tuple[Tensor, Tensor]:
+        """For all steps at once: at least the share of its budget that each uses, and whether zeros would fail."""
+        sums, error = self._tiling(got).sums, got - self.truth
+        variance = (self.noisy - self.truth[:, None]).square().mean(1)
+        energy, spread, signal, along = (
+            sums(x).reshape(len(got), -1) for x in (error.square(), variance, self.truth.square(), error * self.truth)
+        )
+        tiles = (energy / spread).where(energy != 0, 0).amax(1).sqrt() / TILE_LIMIT
+        energy, spread, signal, along = (x.sum(1) for x in (energy, spread, signal, along))
+        whole, bias = (
+            (energy / spread).sqrt() / WHOLE_LIMIT,
+            (along.abs() / (spread * signal).sqrt()).where(along != 0, 0),
+        )
+        return torch.stack([tiles, whole, bias]).amax(0).where(energy != 0, 0), signal > (2 * WHOLE_LIMIT) ** 2 * spread
 
     def judge(self, got: Tensor) -> Outcome:
+        """A verdict is dear, so only the steps that may fail get one, and the worst of those that can tell."""
+        shares, telling = self._shares(got)
         outcomes = []
-        for outcome in self._outcomes(got):
-            if outcome.failed:
-                return outcome
-            outcomes.append(outcome)
+        for t in sorted({*(~(shares <= 1)).nonzero()[:, 0].tolist(), int((shares + telling).argmax())}):
+            outcomes.append(self.at(t, got))
+            if outcomes[-1].failed:
+                return outcomes[-1]
         return max(outcomes, key=lambda x: (x.verdict.status == "pass", x.verdict.severity))
 
     def curves(self, got: Tensor) -> dict[str, list[float | None]]:

@@ -46,9 +46,12 @@ class Step(NamedTuple):
 
 
 class Training:
-    def __init__(self, trial: OptimizerTrial, **changed_options: Any) -> None:
+    def __init__(self, trial: OptimizerTrial, redrawn: bool | None = None, **changed_options: Any) -> None:
         self._trial, course = trial, trial.course
-        self.params = [torch.nn.Parameter(p.clone()) for p in course.params]
+        self._redrawn = course.redrawn if redrawn is None else redrawn
+        # A course that is meant to be redrawn gives only shapes, and values that are far too large.
+        scale = trial.options["lr"] * course.param_scale if course.redrawn and not self._redrawn else 1
+        self.params = [torch.nn.Parameter(p * scale) for p in course.params]
         self._groups = [group._replace(options=trial.by_group(group.options)) for group in course.groups]
         first = [self._as_dict(group) for group in self._groups if not group.joins_at]
         passed = trial.constructor.passed | changed_options
@@ -84,8 +87,12 @@ class Training:
         waiting = [i for group in self._groups if group.joins_at > t for i in group.members]
         grads = [None if i in waiting else x for i, x in enumerate(trial.course.gradients(draw, t))]
         for p, grad, own in zip(self.params, grads, options, strict=True):
-            if trial.course.redrawn:
-                p.data.copy_(draw.normal(*p.shape, std=(own["lr"] or trial.options["lr"]) * trial.course.param_scale))
+            if self._redrawn:
+                p.data.copy_(
+                    draw.normal(
+                        *p.shape, std=(own["lr"] or trial.options["lr"]) * trial.course.param_scale, dtype=p.dtype
+                    )
+                )
             # Its memory is used again, as after zero_grad(set_to_none=False): a state that aliases it then goes wrong.
             p.grad = None if grad is None else (torch.empty_like(p) if p.grad is None else p.grad).copy_(grad)
         before, recorder = [p.detach().clone() for p in self.params], Recorder(rare=t == 2)

@@ -10,6 +10,7 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import torch
 from torch import Tensor
 
 from ...budget.bridge import to_jax, to_torch
@@ -65,9 +66,9 @@ class _Ledger:
 
     def __init__(self, trial: OptimizerTrial, check: str) -> None:
         self._trial, self._check = trial, check
-        self._verdicts: dict[str, list[Verdict]] = {}
+        self._verdicts: dict[str, dict[int, Verdict]] = {}
 
-    def add(self, index: int, name: str, got: Tensor, truth: State, noisy: State) -> None:
+    def add(self, t: int, index: int, name: str, got: Tensor, truth: State, noisy: State) -> None:
         got = got.cpu() if got.numel() <= _SMALL else got
         exact = to_torch(truth[name], got.device)
         budget = Budget(exact, tiling_for(self._trial, name, exact.shape))
@@ -76,23 +77,45 @@ class _Ledger:
             reason = f"expected shape {list(exact.shape)}, got {list(got.shape)}"
             verdict = Verdict("fail", {"kind": Kind.MALFORMED, "reason": reason})
         else:
-            verdict = budget.judge(got, dtype=self._trial.case.dtype if name == "update" else None)
-        self._verdicts.setdefault(f"p{index}.{name}", []).append(Verdict(verdict.status, verdict.figures))
+            verdict = budget.judge(got, dtype=self._trial.course.params[index].dtype if name == "update" else None)
+        self._verdicts.setdefault(f"p{index}.{name}", {})[t] = Verdict(verdict.status, verdict.figures)
 
     def rows(self, note: str) -> Iterator[Row]:
         for tensor, verdicts in self._verdicts.items():
-            failed = [t for t, verdict in enumerate(verdicts) if verdict.status == "fail"]
-            passed = [t for t, verdict in enumerate(verdicts) if verdict.status == "pass"]
-            t = failed[0] if failed else max(passed, key=lambda t: verdicts[t].severity, default=0)
+            failed = [t for t, verdict in verdicts.items() if verdict.status == "fail"]
+            passed = [t for t, verdict in verdicts.items() if verdict.status == "pass"]
+            t = failed[0] if failed else max(passed, key=lambda t: verdicts[t].severity, default=min(verdicts))
             first = f"first bad step {t}" if failed else ""
             reason = "; ".join(filter(None, (first, verdicts[t].figures["reason"], note)))
-            curves = {key: [v.figures.get(key) for v in verdicts] for key in ("relative_error", "relative_spread")}
+            curves = {
+                key: [v.figures.get(key) for v in verdicts.values()] for key in ("relative_error", "relative_spread")
+            }
             fields = verdicts[t].figures | {"reason": reason, "curves": curves if tensor.endswith("update") else None}
             yield self._trial.row(self._check, tensor, verdicts[t].status, step=t, **fields)
 
 
+def _keeps_a_master_copy(trial: OptimizerTrial) -> bool:
+    """Whether its second step goes on from its first, whatever the parameters have been set to in between."""
+    ends = []
+    for shift in (0, 1):
+        training = Training(trial, redrawn=False)
+        training.step(0)
+        for p in training.params:
+            p.data += shift
+        training.step(1)
+        ends.append(training.params)
+    return any(map(torch.equal, *ends))
+
+
 def trajectory(trial: OptimizerTrial) -> Iterator[Row]:
-    stepper, training = trial.stepper, Training(trial)
+    rows = list(_rows(trial, trial.course.redrawn))
+    if any(row.status == "fail" for row in rows) and trial.course.redrawn and not trial.op.strict:
+        rows = list(_rows(trial, redrawn=False)) if _keeps_a_master_copy(trial) else rows
+    yield from rows
+
+
+def _rows(trial: OptimizerTrial, redrawn: bool) -> Iterator[Row]:
+    stepper, training = trial.stepper, Training(trial, redrawn)
     exact, noisy = _compiled(trial.op.reference)
     gate, free = _Ledger(trial, "trajectory"), _Ledger(trial, "drift")
     violations: dict[int, tuple[int, str]] = {}
@@ -104,7 +127,7 @@ def trajectory(trial: OptimizerTrial) -> Iterator[Row]:
     def draws_of(step: Step, t: int) -> tuple[list[Any], list[Any]]:
         """The draws for the exact run and for the noisy ones, by parameter."""
         nonlocal note
-        known = stepper.draws(training.optimizer, t, step.recorded, starts, training.options)
+        known = stepper.draws(training.optimizer, t, step.recorded, starts, trial.options)
         if known is not None:
             # The reference takes these as they come, so it would not notice that they repeat.
             for i in _repeating(known, drawn) if trial.op.strict else ():
@@ -113,28 +136,39 @@ def trajectory(trial: OptimizerTrial) -> Iterator[Row]:
             return known, _repeated(known)
         note = "its random draws could not be matched, so the budget includes the reference's spread over draws"
         draw = trial.draw(f"unmatched {t}")
-        own, *others = (_as_jax(stepper.random_draws(draw, starts, training.options)) for _ in range(_DRAWS + 1))
+        own, *others = (_as_jax(stepper.random_draws(draw, starts, trial.options)) for _ in range(_DRAWS + 1))
         return own, _stacked(others)
 
+    idle: list[list[tuple[int, Tensor]]] = [[] for _ in training.params]
     for t in range(trial.course.steps):
         step = training.step(t)
         with jax.enable_x64(True), current(trial.op.reference):
             if t == 0:
-                starts = stepper.start(_as_jax(step.before), _as_jax(step.grads), training.options)
-                runs, noise = [(state, _repeated(state)) for state in starts], _stacked(noise_for(trial, _DRAWS))
-            settings = stepper.settings(training.options, step.lr, trial.case.dtype)
+                grads = [torch.zeros_like(p) if x is None else x for p, x in zip(step.before, step.grads, strict=True)]
+                starts = stepper.start(_as_jax(step.before), _as_jax(grads), trial.options)
+                runs = [(state, _repeated(state)) for state in starts]
+                noises = {p.dtype: _stacked(noise_for(trial, _DRAWS, p.dtype)) for p in step.before}
             for i, (p, one, many) in enumerate(zip(training.params, *draws_of(step, t), strict=True)):
-                common = (to_jax(step.before[i]), to_jax(step.grads[i]), step.lr, settings)
+                if (grad := step.grads[i]) is None:
+                    idle[i].append((t, step.changes[i]))
+                    continue
+                lr, noise = step.options[i]["lr"], noises[p.dtype]
+                common = (
+                    to_jax(step.before[i]),
+                    to_jax(grad),
+                    lr or 1.0,
+                    stepper.settings(step.options[i], lr, p.dtype),
+                )
                 truth, spread = exact(*common, runs[i][0], one), noisy(*common, runs[i][1], many, noise)
                 state = stepper.read(training.optimizer, p)
                 readable = state is not None
-                (free if readable else gate).add(i, "update", step.updates[i], truth, spread)
+                (free if readable else gate).add(t, i, "update", step.updates[i], truth, spread)
                 del truth["update"], spread["update"]
                 runs[i] = truth, spread
                 if state is not None:
                     truth, spread = exact(*common, starts[i], one), noisy(*common, _repeated(starts[i]), many, noise)
                     for name, got in {"update": step.updates[i], **state}.items():
-                        gate.add(i, name, got, truth, spread)
+                        gate.add(t, i, name, got, truth, spread)
                     if broken := stepper.violations(state):
                         violations.setdefault(i, (t, "; ".join(broken)))
                     del truth["update"]
@@ -142,6 +176,8 @@ def trajectory(trial: OptimizerTrial) -> Iterator[Row]:
 
     yield from gate.rows(note)
     yield from free.rows(note)
+    for i, changes in enumerate(idle):
+        yield from trial.idle_row(i, changes)
     for i, (t, what) in violations.items():
         yield trial.row(
             "properties", f"p{i}", "fail", kind=Kind.BROKEN_PROPERTY, reason=f"first bad step {t}; {what}", step=t

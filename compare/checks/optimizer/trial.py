@@ -78,6 +78,8 @@ class OptimizerTrial(Trial):
 
     @property
     def choice(self) -> Choice:
+        if not self.was_built:
+            return self.case.choice
         return {name: self.options.get(name, x) if name in self.defaults else x for name, x in self.case.choice.items()}
 
     def lacking(self) -> Iterator[Row]:

@@ -1,88 +1,20 @@
 """`psgd_quad`."""
 
-import itertools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import Any
 
 import torch
-from torch import Tensor
 
 from torch_impl import PSGDQuad
-from torch_impl.psgd_quad.draws import balance_coin, update_coin
 
 from ...op import Benchmark, Case, Draw, Inputs, Op
 from ..naming import BF16, FP32, named
 from .bench import peers, work
+from .inputs import Shapes, psgd_inputs, whitening
 from .plain import EagerPSGD
 from .replay import REPLAY
+from .space import SPACE
 from .twin import STEPPER, reference
-
-Shapes = Sequence[tuple[int, ...]]
-
-
-def _eventful_seed(start: int, steps: int, probability: float) -> int:
-    """A seed whose early steps balance the first parameter's factors and, if updates can be skipped, skip one."""
-
-    def eventful(seed: int) -> bool:
-        updates = [update_coin(seed, t, probability) for t in range(min(steps, 6))]
-        balances = any(updates[t] and balance_coin(seed, t, 0) for t in range(1, len(updates)))
-        return steps < 2 or probability == 0 or (balances and (probability == 1 or not all(updates)))
-
-    return next(filter(eventful, itertools.count(start)))
-
-
-def psgd_inputs(
-    shapes: Shapes, steps: int, size: Callable[[int], float] = lambda t: 1.0, last: float = 1.0, **options: Any
-) -> Callable[[Draw], Inputs]:
-    """Gradients have a scale of their own along each axis, times `size(step)`, so that there is something to whiten.
-
-    The last parameter's are `last` times as large.
-    """
-
-    def draw_inputs(draw: Draw) -> Inputs:
-        scales = []
-        for shape in shapes:
-            scale = torch.ones((), device=draw.device)
-            for n in shape:
-                scale = scale[..., None] * draw.uniform(n, low=0.4, high=1.6, dtype=FP32)
-            scales.append(scale)
-        scales[-1] = scales[-1] * last
-
-        def gradients(draw: Draw, t: int) -> list[Tensor]:
-            return [(draw.normal(*x.shape, dtype=FP32) * x * size(t)).to(draw.dtype) for x in scales]
-
-        seed = _eventful_seed(
-            int(draw.integers(high=2**40)), steps, options.get("preconditioner_update_probability", 1)
-        )
-        params = [draw.normal(*shape) for shape in shapes]
-        return {
-            "params": params,
-            "gradients": gradients,
-            "steps": steps,
-            "param_scale": min(1.0, size(steps)) / 4,
-            "options": {"lr": 0.01, "seed": seed} | options,
-        }
-
-    return draw_inputs
-
-
-def _whitening(draw: Draw) -> Inputs:
-    """G = A Z B for white Z and symmetric A and B, so the whitened gradient is Z = A^-1 G B^-1."""
-    roots = []
-    for n in (12, 12):
-        rotation = torch.linalg.qr(draw.normal(n, n, dtype=torch.float64).cpu()).Q
-        roots.append((rotation * torch.logspace(-0.7, 0, n, dtype=torch.float64) @ rotation.T).to(draw.device))
-    A, B = roots
-    seed = int(draw.integers(high=2**40))
-    return {
-        "params": [draw.normal(12, 12)],
-        "gradients": lambda draw, t: [(A @ draw.normal(12, 12, dtype=torch.float64) @ B).to(draw.dtype)],
-        "target": lambda grads: [A.inverse() @ grads[0].double() @ B.inverse()],
-        "steps": 200,
-        # One 12 x 12 sample a step leaves about 0.16, from a start near 0.8.
-        "within": 0.3,
-        "options": {"lr": 0.01, "momentum": 0.0, "update_preconditioner_first": False, "seed": seed},
-    }
 
 
 def _case(
@@ -150,8 +82,9 @@ PSGD_QUAD = Op(
         _case("huge-gradients", FP32, psgd_inputs([(66, 70)] * 2, 2, lambda t: 1e12), quick=True),
         _case("one-huge-in-a-batch", FP32, psgd_inputs(_SMALL[2:], 2, last=1e12), quick=True),
         *(_case("drift-200-steps", dtype, psgd_inputs([(40, 5)], 200, **_SKIPPING)) for dtype in (FP32, BF16)),
-        *(_case("whitening", dtype, _whitening) for dtype in (FP32, BF16)),
+        *(_case("whitening", dtype, whitening) for dtype in (FP32, BF16)),
         *(_case("gpt2-block", dtype, psgd_inputs(_GPT2_BLOCK, 4), "determinism", gpu_gib=12) for dtype in (FP32, BF16)),
         _case("gpt2-block", FP32, psgd_inputs(_GPT2_BLOCK, 4), tf32=True, gpu_gib=12),
+        SPACE,
     ),
 )

@@ -1,6 +1,7 @@
 """PSGD-QUAD in plain torch, one parameter at a time: the benchmark's baseline. It never waits for the GPU."""
 
 import math
+from collections import Counter
 from collections.abc import Sequence
 from typing import Any
 
@@ -49,13 +50,13 @@ def _bound(A: Tensor, probes: int) -> Tensor:
 
 
 class EagerPSGD(torch.optim.Optimizer):
-    """It takes `PSGDQuad`'s options for one group, draws from the global generator, and cannot be saved."""
+    """It takes `PSGDQuad`'s options, draws from the global generator, and cannot be saved."""
 
     def __init__(
         self, params: Sequence[Tensor], lr: float = 1e-3, momentum: float = 0.95, *, probes: int = 32, **options: Any
     ) -> None:
+        self.probes, self.t, self._idle = probes, 0, Counter[Tensor]()  # the steps that each parameter has missed
         super().__init__(params, _DEFAULTS | options | {"lr": lr, "momentum": momentum})
-        self.probes, self.t = probes, 0
         self._hidden: dict[Tensor, tuple[Tensor, list[Tensor], list[Tensor]]] = {}
 
     def _fit(self, X: Tensor, Qs: list[Tensor], Ls: list[Tensor], o: Options) -> None:
@@ -78,10 +79,10 @@ class EagerPSGD(torch.optim.Optimizer):
 
     @torch.no_grad()
     def step(self, closure: Any = None) -> Any:
-        (o,) = self.param_groups
-        update, first = bool(torch.rand([]) < o["preconditioner_update_probability"]), o["update_preconditioner_first"]
-        b, (max_rms, max_abs) = min(self.t / (self.t + 1), o["momentum"]), o["grad_clip_max_amps"]
-        for p in o["params"]:
+        update = bool(torch.rand([]) < self.param_groups[0]["preconditioner_update_probability"])
+        for p, o in ((p, o) for o in self.param_groups for p in o["params"] if p.grad is not None):
+            t, first = self.t - self._idle[p], o["update_preconditioner_first"]
+            b, (max_rms, max_abs) = min(t / (t + 1), o["momentum"]), o["grad_clip_max_amps"]
             if p not in self._hidden:
                 self._hidden[p] = _start(p, o)
             m, Qs, Ls = self._hidden[p]
@@ -97,3 +98,8 @@ class EagerPSGD(torch.optim.Optimizer):
                 p.mul_(1 - o["lr"] * o["weight_decay"])
             p.add_(U.clamp(-max_abs, max_abs).reshape(p.shape), alpha=-o["lr"])
         self.t += 1
+        self._idle.update(p for o in self.param_groups for p in o["params"] if p.grad is None)
+
+    def add_param_group(self, param_group: Options) -> None:
+        super().add_param_group(param_group)
+        self._idle.update(dict.fromkeys(param_group["params"], self.t))

@@ -1,6 +1,7 @@
 """How the trajectory check pairs a PSGD-QUAD optimizer with the reference: their states, and their random draws."""
 
 import dataclasses
+import inspect
 from collections.abc import Sequence
 from typing import Any
 
@@ -101,12 +102,12 @@ def _matched_draws(
     coins = [float(x) for kind, x in recorded if kind == "uniform" and x.numel() == 1]
     normals = [x.to(device) for kind, x in recorded if kind == "normal"]
     if not normals:
-        if not coins or coins[0] < _probability(options):
+        if (coins[0] if coins else 0.0) < _probability(options):
             return None
         unused = _random_draws(Draw(0, "unused", FP32, str(device)), states, options)
         return [draws._replace(update=False) for draws in unused]  # type: ignore[arg-type]
     # An update that its coin forbade is a fault to be caught, not a draw to be followed.
-    update = len(coins) in (0, len(states)) or coins[0] < _probability(options)
+    update = (0.0 if len(coins) in (0, len(states)) else coins[0]) < _probability(options)
     balance = coins[-len(states) :] if len(coins) >= len(states) else [1.0] * len(states)
     queue, draws = iter(normals), []
     for state, coin in zip(states, balance, strict=True):
@@ -127,7 +128,10 @@ def _draws(
 ) -> list[Any] | None:
     if isinstance(optimizer, PSGDQuad):
         return _shipped_draws(optimizer, step, states, options)
-    return _matched_draws(recorded, states, options, optimizer.param_groups[0]["params"][0].device)
+    params = [p for group in optimizer.param_groups for p in group["params"]]
+    active = [i for i, p in enumerate(params) if p.grad is not None]
+    matched = _matched_draws(recorded, [states[i] for i in active], options, params[0].device)
+    return matched and [matched[active.index(i)] if i in active else None for i in range(len(states))]
 
 
 def _violations(state: dict[str, Tensor]) -> list[str]:
@@ -140,4 +144,9 @@ def _violations(state: dict[str, Tensor]) -> list[str]:
     return found
 
 
-STEPPER = Stepper(_start, _settings, _read, _draws, _random_draws, _violations)
+_DEFAULTS = {
+    name: argument.default
+    for name, argument in inspect.signature(PSGDQuad).parameters.items()
+    if name not in ("params", "seed", "maximize")
+}
+STEPPER = Stepper(_start, _settings, _read, _draws, _random_draws, _violations, _DEFAULTS)

@@ -1,0 +1,72 @@
+"""A kernel that refuses a generated case still meets that case's regime, at the nearest choice that it accepts."""
+
+import itertools
+from collections.abc import Callable, Iterator
+
+from ..harness.failure import KernelFailure
+from ..op import Case, Space
+from ..op.case import Choice
+from ..row import Kind
+
+_FAVOURITES = (128, 64, 256, 32, 16)  # the sizes that a narrow kernel is most likely written for
+_MOST_CHANGED_OPTIONS, _MOST_PROBES = 4, 6000
+
+
+class Narrowing:
+    def __init__(self, space: Space, probe: Callable[[Case], None]) -> None:
+        """`probe` calls the kernel on a case."""
+        self._space, self._probe = space, probe
+        self._answers: dict[str, bool] = {}
+        self._refusable = [*space.sizes, *space.options, "dtype"]
+        self._anchor = next(filter(self._accepts, itertools.islice(self._guesses(), _MOST_PROBES)), None)
+        for name in space.sizes if self._anchor else ():  # Each later probe then costs less.
+            if self._anchor and self._accepts(smaller := self._anchor | {name: space.usual[name]}):
+                self._anchor = smaller
+
+    def _guesses(self) -> Iterator[Choice]:
+        """One choice that it accepts is found by trial, from the most usual on."""
+        space, sizes = self._space, {name: self._space.dimensions[name] for name in self._space.sizes}
+        shapes: list[Choice] = [{}]
+        for n in _FAVOURITES:
+            favourite = {name: n for name, values in sizes.items() if n in values}
+            shapes += [favourite, {name: 1 for name, values in sizes.items() if 1 in values} | favourite][
+                : 1 + (n > 32)
+            ]
+        for options in space.around(space.usual, space.options, _MOST_CHANGED_OPTIONS):
+            for shape, dtype in itertools.product(shapes, space.dimensions["dtype"]):
+                if space.allows(choice := options | shape | {"dtype": dtype}):
+                    yield choice
+
+    def _accepts(self, choice: Choice) -> bool:
+        """Anything but a refusal counts, since the checks will find what else is wrong."""
+        if not self._space.allows(choice):
+            return False
+        if (case := self._space.case(choice)).name not in self._answers:
+            try:
+                self._probe(case)
+                self._answers[case.name] = True
+            except KernelFailure as failure:
+                self._answers[case.name] = failure.kind is not Kind.REFUSED and not (
+                    case.optional and failure.kind is Kind.RAISED
+                )
+        return self._answers[case.name]
+
+    def nearest(self, wanted: Choice) -> Choice | None:
+        """With the wanted regimes, and each other wanted value that it accepts beside those before it."""
+        if self._anchor is None:
+            return None
+        choice = self._space.completed({name: wanted[name] for name in self._space.regimes}, self._anchor)
+        if choice is None or not self._accepts(choice):
+            return None
+        for name in (name for name in self._refusable if wanted[name] != choice[name]):
+            alone = self._anchor | {name: wanted[name]}  # Other cases have asked this too.
+            if (not self._space.allows(alone) or self._accepts(alone)) and self._space.allows(
+                choice | {name: wanted[name]}
+            ):
+                choice = choice | {name: wanted[name]}
+        if self._accepts(choice):
+            return choice
+        choice = self._space.completed({name: wanted[name] for name in self._space.regimes}, self._anchor) or choice
+        for name in self._refusable:  # It refuses some of these values only when they come together.
+            choice = other if self._accepts(other := choice | {name: wanted[name]}) else choice
+        return choice
