@@ -51,7 +51,10 @@ def test_a_missing_repeated_foreign_or_cut_shard_is_an_error(shards, tmp_path):
         assert (result.exit_code, message in result.output) == (2, True), result.output
 
 
-@pytest.mark.parametrize("edited", ["rmsnorm.py", "helper.py", "tracked.cu", "untracked.cu"])
+@pytest.mark.parametrize(
+    "edited",
+    ["helper.py", "untracked.cu", *(pytest.param(x, marks=pytest.mark.slow) for x in ("rmsnorm.py", "tracked.cu"))],
+)
 def test_shards_of_different_uncommitted_source_do_not_merge(edited, tmp_path):
     (tmp_path / "rmsnorm.py").write_text("import helper\n" + (EXAMPLES / "rmsnorm.py").read_text())
     for name in ("helper.py", "tracked.cu", "untracked.cu"):
@@ -67,7 +70,7 @@ def test_shards_of_different_uncommitted_source_do_not_merge(edited, tmp_path):
     assert (result.exit_code, "its source" in result.output) == (2, True), result.output
 
 
-@pytest.mark.parametrize("pattern", ["nothing", "repeated-C16"])
+@pytest.mark.parametrize("pattern", ["nothing", pytest.param("repeated-C16", marks=pytest.mark.slow)])
 def test_an_op_that_no_shard_judged_is_not_dropped(pattern, tmp_path):
     paths = [tmp_path / f"{i}.json" for i in (1, 2)]
     for i, path in enumerate(paths, 1):

@@ -17,7 +17,10 @@ OP = Op("theirs", lambda x: 2 * x, lambda x: 2 * x, CASES, plain=sometimes_wrong
 """
 
 
-@pytest.mark.parametrize("name", ["kda_recurrent", "kda_chunk", "solve_tril", "moe_lora"])
+@pytest.mark.parametrize(
+    "name",
+    ["kda_recurrent", "solve_tril", *(pytest.param(x, marks=pytest.mark.slow) for x in ("kda_chunk", "moe_lora"))],
+)
 def test_plain_torch_raises_no_false_alarm(name):
     op = dataclasses.replace(OPS[name], cases=[dataclasses.replace(case, checks=()) for case in OPS[name].cases])
     assert set(compare.assert_matches(op, op.plain).counts()) <= {"pass", "info"}

@@ -113,6 +113,7 @@ def test_a_nan_gradient_is_captured_with_its_cotangent_and_replayed(draw, tmp_pa
     with pytest.warns(UserWarning, match="A gradient is not finite"):
         compare.capture(layer, path := tmp_path / "dump.pt")(**x).backward(x["input_data"])
     ours, theirs = replay_dump(path), replay_dump(path, kernel=wrong)
-    assert ours.run["diagnosis"] == "ok" and sum(row.check == "gradients" for row in ours.rows) == 9
+    assert ours.run["diagnosis"] == "recorded_output_wrong"
+    assert [row.status for row in ours.rows if row.check == "gradients"] == ["pass"] * 9
     assert theirs.run["diagnosis"] == "kernel_fault"
     assert "expert 4; ddown_lora_a is worst" in theirs.run["sentence"]

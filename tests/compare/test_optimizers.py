@@ -78,6 +78,7 @@ def test_a_state_that_is_cast_on_load_fails_the_resume():
     assert {row.check: row.status for row in compare.verify(op, Casting).rows}["resume"] == "unsupported"
 
 
+@pytest.mark.slow
 def test_whitening_converges_and_diagonal_factors_do_not():
     options = {"suite": "full", "pattern": "whitening-fp32"}
     assert compare.verify("psgd_quad", **options).ok

@@ -20,7 +20,7 @@ def test_the_widest_tiles_fit_the_smallest_cards():
     assert max(k["shared"] for k in compiled(86, "widest")) <= SHARED_BYTES[86] == SHARED_BYTES[89]
 
 
-@pytest.mark.parametrize("capability", [89, 90, *(pytest.param(n, marks=pytest.mark.slow) for n in (80, 100))])
+@pytest.mark.parametrize("capability", [90, *(pytest.param(n, marks=pytest.mark.slow) for n in (80, 89, 100))])
 def test_every_kernel_compiles_within_the_cards_shared_memory(capability):
     """MoE-LoRA's forward is among them. test_moe_compiles.py has all of its kernels."""
     kernels = compiled(capability, "model")

@@ -44,6 +44,7 @@ def equal(a, b):
     return all(torch.equal(x, y) for x, y in zip(a, b, strict=True))
 
 
+@pytest.mark.slow
 @settings(max_examples=3, deadline=None, derandomize=True)
 @given(
     regime=st.sampled_from(["model", "bounded", "repeated", "unnormed"]),

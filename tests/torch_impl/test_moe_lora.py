@@ -17,6 +17,7 @@ from torch_impl.moe_lora import route
 SMALL = MoeInputs(T=9, E=3, H=24, I=40, k=2, r=3, routing="hostile")
 
 
+@pytest.mark.slow
 @settings(max_examples=2, deadline=None, derandomize=True)
 @given(
     sizes=st.builds(

@@ -72,6 +72,7 @@ def test_a_bf16_base_keeps_its_fp32_adapters_with_checkpointing(device, calls):
 
 
 # Each takes half a minute in the interpreter.
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "kind", ["qwen3_moe", *(pytest.param(x, marks=pytest.mark.gpu) for x in ("mixtral", "deepseek_v2"))]
 )
