@@ -19,6 +19,7 @@ SHARED = [
     "safetensors==0.8.0",
     "jinja2==3.1.6",
     "psutil==7.2.2",
+    "optax==0.2.9",
 ]
 GPU_PYTHON, GPU_DRIVER = "3.12", 580
 GPU = ["torch==2.11.0", "triton==3.6.0", "jax[cuda13]==0.11.2", *SHARED]

@@ -8,6 +8,7 @@ from typing import Any
 
 _HOMES = {
     "Benchmark": "op",
+    "Carry": "op",
     "Case": "op",
     "Draw": "op",
     "Groups": "op",

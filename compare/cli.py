@@ -59,7 +59,10 @@ def main() -> None:
 
 def _files_read(options: dict[str, Any]) -> list[Path]:
     """The files that a command's own arguments name."""
-    named = [*(options.get(name) for name in ("dump", "file", "shrink", "equivalent")), *options.get("files", ())]
+    named = [
+        *(options.get(name) for name in ("dump", "file", "shrink", "save", "equivalent")),
+        *options.get("files", ()),
+    ]
     dumps = [split_dump(spec)[1] for spec in options.get("ops", ()) if is_dump(spec)]
     return [Path(name) for name in (*named, *dumps) if name]
 
@@ -180,6 +183,25 @@ def run(ops: tuple[str, ...], op: str | None, **options: Any) -> Report:
     if op and not any(map(is_dump, ops)):
         raise BadInput(f"--op names the op of a dump, and no dump is named. To run that op's cases: kerntwin run {op}")
     return run_suite([f"{op}@{spec}" if op and is_dump(spec) else spec for spec in ops], **options)
+
+
+@main.command()
+@click.argument("op")
+@_kernel
+@_device
+@click.option("--cases", type=click.IntRange(1, 100_000), default=100, help="How many to draw.")
+@_seed
+@_where
+@_forward_only
+@click.option("--save", type=Path, metavar="FILE", help="Save the smallest failing case as a dump.")
+@_jobs
+@_timeout
+@_outputs
+def search(op: str, **options: Any) -> Report:
+    """Judge fresh cases from an op's space, and shrink the first failure to the smallest case that still fails."""
+    from .commands.search import search
+
+    return search(op, **options)
 
 
 @main.command()

@@ -6,7 +6,7 @@ The arguments after `*` are no options. They select the variants that a report c
 from typing import Any
 
 import jax.numpy as jnp
-from jax import Array
+from jax import Array, lax
 
 Rule = tuple[Any, Any]  # as in an optax GradientTransformation
 State = dict[str, Array]
@@ -79,7 +79,10 @@ def muon(
 
     torch's class keeps the momentum as a running mean, where its documentation has a sum: see `summed`.
     """
-    a, b, c = ns_coefficients
+
+    def newton_schulz(i: int, X: Array) -> Array:
+        (a, b, c), A = (jnp.asarray(x).astype(X.dtype) for x in ns_coefficients), X @ X.T
+        return a * X + (b * A + c * (A @ A)) @ X
 
     def update(g: Array, state: State, p: Array) -> tuple[Array, State]:
         g = g if summed else (1 - momentum) * g
@@ -88,9 +91,7 @@ def muon(
         X = (X.T if rows > columns else X).astype(jnp.bfloat16)  # The truth ignores this cast. The noise follows it.
         norm = jnp.sqrt(jnp.sum(X * X))
         X = X / (norm + eps if eps_added else jnp.maximum(norm, eps)).astype(X.dtype)
-        for _ in range(ns_steps):
-            A = X @ X.T
-            X = a * X + (b * A + c * (A @ A)) @ X
+        X = lax.fori_loop(0, ns_steps, newton_schulz, X)
         gain = max(1, columns / rows if variant == "transposed" else rows / columns) ** 0.5
         gain = 0.2 * max(rows, columns) ** 0.5 if adjust_lr_fn == "match_rms_adamw" else gain
         u = (X.T if rows > columns else X).astype(jnp.float64) * (1 if variant == "unadjusted" else gain)

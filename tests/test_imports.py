@@ -29,7 +29,7 @@ def imports(package):
 
 @pytest.mark.parametrize(("package", "needed"), [("torch_impl", {"torch", "triton"}), ("jax_ref", {"jax"})])
 def test_each_side_needs_only_its_own_framework(package, needed):
-    when_used = {"cuda", "peft", "transformers"} if package == "torch_impl" else set()
+    when_used = {"cuda", "peft", "transformers"} if package == "torch_impl" else {"optax"}
     found = {target[0] for _, target in imports(package)} - sys.stdlib_module_names - when_used
     assert found == needed | {package, "numpy"}
 

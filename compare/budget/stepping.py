@@ -174,7 +174,7 @@ class Stepping:
                 leaves, tree = jax.tree.flatten(floats)
                 floats = jax.tree.unflatten(tree, [x * errors[i % len(errors)] for i, x in enumerate(leaves)])
                 runs = found[-1] | _repeated(arrays)
-                # The parameter is rounded once more than the jaxpr shows: by its decay, at random, or from a master copy.
+                # The parameter may be rounded once more: by its decay, at random, or from a master copy.
                 bound = half_ulp * np.exp2(np.frexp(arrays["param"])[1] - 1) * (arrays["param"] != 0)
                 runs["param"] = runs["param"] + bound * generator.uniform(-1, 1, runs["param"].shape)
                 leads = _repeated(states[t] | arrays)

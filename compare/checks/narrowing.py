@@ -29,9 +29,8 @@ class Narrowing:
         shapes: list[Choice] = [{}]
         for n in _FAVOURITES:
             favourite = {name: n for name, values in sizes.items() if n in values}
-            shapes += [favourite, {name: 1 for name, values in sizes.items() if 1 in values} | favourite][
-                : 1 + (n > 32)
-            ]
+            shapes += [favourite, {name: 1 for name, values in sizes.items() if 1 in values} | favourite]
+        shapes = [shape for i, shape in enumerate(shapes) if shape not in shapes[:i]]
         for options in space.around(space.usual, space.options, _MOST_CHANGED_OPTIONS):
             for shape, dtype in itertools.product(shapes, space.dimensions["dtype"]):
                 if space.allows(choice := options | shape | {"dtype": dtype}):
@@ -46,27 +45,24 @@ class Narrowing:
                 self._probe(case)
                 self._answers[case.name] = True
             except KernelFailure as failure:
-                self._answers[case.name] = failure.kind is not Kind.REFUSED and not (
-                    case.optional and failure.kind is Kind.RAISED
-                )
+                refusals = (Kind.REFUSED, Kind.RAISED) if case.optional else (Kind.REFUSED,)
+                self._answers[case.name] = failure.kind not in refusals
         return self._answers[case.name]
 
     def nearest(self, wanted: Choice) -> Choice | None:
         """With the wanted regimes, and each other wanted value that it accepts beside those before it."""
-        if self._anchor is None:
+        kept = {name: x for name, x in wanted.items() if name not in self._refusable}
+        start = self._anchor and self._space.completed(kept, self._anchor)
+        if not (self._anchor and start and self._accepts(start)):
             return None
-        choice = self._space.completed({name: wanted[name] for name in self._space.regimes}, self._anchor)
-        if choice is None or not self._accepts(choice):
-            return None
+        choice = start
         for name in (name for name in self._refusable if wanted[name] != choice[name]):
-            alone = self._anchor | {name: wanted[name]}  # Other cases have asked this too.
-            if (not self._space.allows(alone) or self._accepts(alone)) and self._space.allows(
-                choice | {name: wanted[name]}
-            ):
-                choice = choice | {name: wanted[name]}
+            alone, other = self._anchor | {name: wanted[name]}, choice | {name: wanted[name]}
+            refused = self._space.allows(alone) and not self._accepts(alone)  # Other cases have asked this too.
+            choice = other if self._space.allows(other) and not refused else choice
         if self._accepts(choice):
             return choice
-        choice = self._space.completed({name: wanted[name] for name in self._space.regimes}, self._anchor) or choice
+        choice = start
         for name in self._refusable:  # It refuses some of these values only when they come together.
             choice = other if self._accepts(other := choice | {name: wanted[name]}) else choice
         return choice

@@ -45,7 +45,7 @@ class RunTask(CaseTask):
 
         yield from judge_case(op, self.case_of(op), self.device, self.seed)
         if self.sanitize and not self.gpu_gib:  # It slows a kernel down too much for real sizes.
-            yield sanitize(self, self.forward_only)
+            yield sanitize(self, self.forward_only, dict(self.where))
 
 
 def run_suite(

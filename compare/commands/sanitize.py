@@ -17,7 +17,7 @@ from ..workers.pool import path_to_this_package
 from .tasks import CaseTask
 
 
-def sanitize(task: CaseTask, forward_only: bool) -> Row:
+def sanitize(task: CaseTask, forward_only: bool, where: dict[str, str]) -> Row:
     def row(status: Status, kind: Kind | None, reason: str) -> Row:
         return Row(task.op, task.case, "sanitizer", "", status, reason, kind=kind)
 
@@ -30,7 +30,7 @@ def sanitize(task: CaseTask, forward_only: bool) -> Row:
         "-P",
         "-m",
         __name__,
-        json.dumps([task.spec, task.kernel, task.case, task.seed, forward_only]),
+        json.dumps([task.spec, task.kernel, task.case, task.seed, forward_only, where]),
     ]
     # With torch's cache, a stray access would land in the same large block and look legal.
     environment = os.environ | {
@@ -50,12 +50,14 @@ def sanitize(task: CaseTask, forward_only: bool) -> Row:
     return row("fail", Kind.BAD_MEMORY, "; ".join(found))
 
 
-def _run_kernel(spec: str, kernel: str | None, name: str, seed: int, forward_only: bool) -> None:
-    op = find_op(spec, kernel)
+def _run_kernel(spec: str, kernel: str | None, name: str, seed: int, forward_only: bool, where: dict[str, str]) -> None:
+    op = find_op(spec, kernel).where(where)
     op = op.forward_only() if forward_only else op
+    case = op.case(name)
+    assert case is not None
     require_backends("cuda")
     with contextlib.suppress(KernelFailure):  # The case's own rows tell of that.
-        exam_for(op, next(case for case in op.cases if case.name == name), "cuda", seed).exercise()
+        exam_for(op, case, "cuda", seed).exercise()
 
 
 if __name__ == "__main__":

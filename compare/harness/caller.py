@@ -1,6 +1,6 @@
 """Calling a function's kernel, forward and backward."""
 
-from collections.abc import Collection, Mapping
+from collections.abc import Callable, Collection, Mapping
 from typing import Any, NamedTuple, Protocol
 
 import torch
@@ -30,10 +30,13 @@ class Caller(Protocol):
         *,
         poison: bool = False,
         backward: bool = True,
+        backwards: int = 1,
+        meanwhile: Callable[[], None] | None = None,
     ) -> Run:
         """Call the kernel on these tensors as they are, or else on guarded copies of the case's own.
 
         With `poison`, whatever it allocates starts as NaN. A forward that gives no usable result raises KernelFailure.
+        Of several `backwards` through one graph, the last counts. `meanwhile` runs after the forward, and after them.
         """
 
 
@@ -70,6 +73,8 @@ class TorchCaller:
         *,
         poison: bool = False,
         backward: bool = True,
+        backwards: int = 1,
+        meanwhile: Callable[[], None] | None = None,
     ) -> Run:
         drawn, op = self._drawn, self._drawn.op
         guard_all = inputs is None and not drawn.case.window  # A windowed case is too large to copy.
@@ -95,15 +100,21 @@ class TorchCaller:
         with calling_kernel(drawn, list(guarded.values()), poison):
             result = call(op.kernel, op.reference, arguments)
         outputs, failure = self._checked(result), None
+        if meanwhile:
+            meanwhile()
         # An output may be an overwritten input, which the backward is then free to overwrite again.
         results = {name: x.detach().clone() if op.mutates else x.detach() for name, x in outputs.items()}
         try:
             with calling_kernel(drawn, list(guarded.values()), poison):
+                for _ in range(backwards - 1):
+                    _gradients(outputs, leaves, {name: x.clone() for name, x in cotangents.items()}, retain=True)
                 results |= _gradients(outputs, leaves, cotangents)
         except KernelFailure as error:
             failure = error
             if not is_usable(drawn.device):  # The results cannot be read any more.
                 raise
+        if meanwhile and leaves and not failure:
+            meanwhile()
         # Copies, since a kernel may hand out a buffer that its next call writes again.
         results = {n: drawn.windowed(n, x) if drawn.case.window else x.clone() for n, x in results.items()}
         damage = {label: found for label, x in guarded.items() if (found := x.damage(label in may_change))}
@@ -131,7 +142,7 @@ class TorchCaller:
 
 
 def _gradients(
-    outputs: Mapping[str, Tensor], leaves: Mapping[str, Tensor], cotangents: Mapping[str, Tensor]
+    outputs: Mapping[str, Tensor], leaves: Mapping[str, Tensor], cotangents: Mapping[str, Tensor], retain: bool = False
 ) -> dict[str, Tensor]:
     if not leaves:
         return {}
@@ -142,6 +153,7 @@ def _gradients(
         [outputs[name] for name in live],
         list(leaves.values()),
         [cotangents[name] for name in live],
+        retain_graph=retain,
         materialize_grads=True,
     )
     return {f"d{name}": x for name, x in zip(leaves, found, strict=True)}

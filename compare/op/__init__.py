@@ -3,13 +3,14 @@
 from .case import EXTRA_CHECKS, Case, Inputs
 from .declaration import Op
 from .draw import Draw
-from .hooks import Benchmark, Findings, Groups, Peer, Replay, Stages
+from .hooks import Benchmark, Carry, Findings, Groups, Peer, Replay, Stages
 from .optimizer import Course, Stepper
 from .space import Space, edges
 
 __all__ = [
     "EXTRA_CHECKS",
     "Benchmark",
+    "Carry",
     "Case",
     "Course",
     "Draw",

@@ -12,7 +12,8 @@ from .draw import Draw
 Inputs = dict[str, Any]
 Choice = dict[str, Any]  # a value for each dimension of a Space, and its "dtype"
 EXTRA_CHECKS = ("stages", "determinism", "layout", "stale", "configs")
-OPT_IN_CHECKS = ("tangent",)  # A case has these only if it names them.
+# A case has these if it names them. "stale" includes the next three, and "determinism" the last.
+OPT_IN_CHECKS = ("tangent", "edited", "held", "continued", "twice")
 
 
 def as_names(names: Any) -> Any:

@@ -161,6 +161,7 @@ def optimizer_op(
         dtypes=(torch.float32, torch.bfloat16),
         allows=functools.partial(_allows, "lr" in defaults, matrices_only),
         fields=case_fields,
+        calls=(),
     )
     rule = UpdateRule(defaults, variants or {}, forms or {}, matmul_dtype)
     return Op(name, kernel, factory, [space], outputs=("update",), stepper=rule, **fields)  # type: ignore[list-item]

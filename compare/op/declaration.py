@@ -11,7 +11,7 @@ from torch import Tensor
 
 from ..errors import BadInput
 from .case import EXTRA_CHECKS, OPT_IN_CHECKS, Case, Inputs, as_names
-from .hooks import Benchmark, Groups, Replay, Stages
+from .hooks import Benchmark, Carry, Groups, Replay, Stages
 from .optimizer import Stepper, UpdateRule
 from .space import Space
 
@@ -51,6 +51,7 @@ class Op:
     backward_optional: bool = False  # A kernel with no backward at all gets a partial pass, not a failure.
     fully_marked: bool = False  # The marks are all the rounding there is, so the trace adds none to the backward.
     adapt: Callable[[Any], Callable[..., Any]] | None = None  # from what --kernel names to what is called
+    carry: Carry | None = None
     space: Space | None = None  # the one that `cases` had
 
     def __post_init__(self) -> None:

@@ -32,6 +32,15 @@ class Groups:
 
 
 @dataclass(frozen=True)
+class Carry:
+    """A state from which a second call can continue along an axis. The gate then also splits a case in two."""
+
+    axis: str
+    starts_from: str  # the input's name
+    leaves: str  # the output's
+
+
+@dataclass(frozen=True)
 class Findings:
     """What an op's own analysis of a dump shows."""
 

@@ -73,6 +73,10 @@ def check_names(drawn: Drawn) -> None:
     named_axes = {axis for each in declared for names in each.values() for axis in names}
     _expect(drawn, "`tile`", [axis for axis in op.tile if not axis[4:].isdigit()], named_axes, "in `axes`")
     _expect(drawn, "`window`", case.window, named_axes, "in `axes`")
+    if op.carry:
+        _expect(drawn, "`carry`", [op.carry.axis], named_axes, "in `axes`")
+        _expect(drawn, "`carry`", [op.carry.starts_from], inputs, "an input")
+        _expect(drawn, "`carry`", [op.carry.leaves], op.outputs, "an output")
     if op.groups:
         _expect(drawn, "`groups`", [op.groups.labels], inputs, "an input")
         _expect(drawn, "`groups`", [op.groups.axis], named_axes, "in `axes`")

@@ -61,7 +61,7 @@ class Course:
     # If set, no reference takes part: the updates must approach `target(gradients)` to a relative distance of `within`.
     target: Callable[[Any], list[Tensor]] | None = None
     within: float = 0.0
-    # Before each step, the parameters get new values of `param_scale`. Larger ones would hide an update in their rounding.
+    # Before each step the parameters get new values, since large ones would hide an update in their rounding.
     redrawn: bool = True
     groups: Sequence[Group] = ()  # by default, one
     schedule: Callable[[int], float] = uneven

@@ -17,6 +17,16 @@ from .draw import Draw
 
 DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
 Dimensions = Mapping[str, Sequence[Any]]
+# The dimension "calls": how the kernel is called beyond once, and the check that does so
+CALLS = {
+    "once": (),
+    "edited": "edited",
+    "held": "held",
+    "twice": "determinism",
+    "strided": "layout",
+    "configs": "configs",
+}
+CALLS |= {"continued": "continued"}
 _QUICK_SIZES = 3  # The quick suite takes only the first few values of each size.
 
 
@@ -60,10 +70,12 @@ class Space:
     dtypes: Sequence[torch.dtype] = tuple(DTYPES.values())
     allows: Callable[[Choice], bool] = lambda choice: True  # whether these values can occur together
     fields: Callable[[Choice], Mapping[str, Any]] = lambda choice: {}  # more fields of the choice's Case
+    calls: Sequence[str] = tuple(CALLS)[:-1]  # With `Op.carry`, add "continued".
+    every_size: bool = True  # whether the full suite has each listed size, at the price of compiling for it
     pins: Mapping[str, Any] = field(default_factory=dict)  # what `--where` has set
 
     def __post_init__(self) -> None:
-        names = [*self.sizes, *self.options, *self.regimes, "dtype"]
+        names = [*self.sizes, *self.options, *self.regimes, "calls", "dtype"]
         for name, values in self.dimensions.items():
             if names.count(name) > 1:
                 raise ValueError(f"space: expected one dimension named {name!r}, got two")
@@ -74,12 +86,16 @@ class Space:
             if wrong := [text for text in map(as_text, values) if {",", "="} & set(text)]:
                 raise ValueError(f"space: a value of {name} must fit into a case's name, and {wrong[0]!r} does not")
 
+    @property
+    def _listed(self) -> dict[str, Sequence[Any]]:
+        calls = {"calls": self.calls} if self.calls else {}
+        return {**self.sizes, **self.options, **self.regimes, **calls, "dtype": self.dtypes}
+
     @functools.cached_property
     def dimensions(self) -> Dimensions:
-        every = {**self.sizes, **self.options, **self.regimes, "dtype": self.dtypes}
-        return every | {name: (value,) for name, value in self.pins.items()}
+        return self._listed | {name: (value,) for name, value in self.pins.items()}
 
-    @property
+    @functools.cached_property
     def usual(self) -> Choice:
         return {name: values[0] for name, values in self.dimensions.items()}
 
@@ -90,7 +106,7 @@ class Space:
 
     def value(self, name: str, text: Any) -> Any:
         """A dimension's value from its text. A size or a numeric option may also be one that is not listed."""
-        listed = {**self.sizes, **self.options, **self.regimes, "dtype": (*self.dtypes, *DTYPES.values())}
+        listed = self._listed | {"dtype": (*self.dtypes, *DTYPES.values())}
         if name not in listed:
             hint = f"Did you mean {guess}?" if (guess := nearest(name, listed)) else f"It has {', '.join(listed)}."
             raise BadInput(f"the op's cases have no dimension {name!r}. {hint}")
@@ -100,7 +116,7 @@ class Space:
                 return known
         try:
             value = _literal(text)
-            if name not in self.regimes and any(_is_like(value, known) for known in listed[name]):
+            if name in {**self.sizes, **self.options} and any(_is_like(value, known) for known in listed[name]):
                 if name not in self.sizes or value >= min(1, *listed[name]):
                     return float(value) if type(value) is int and int not in map(type, listed[name]) else value
         except (ValueError, SyntaxError):
@@ -125,13 +141,13 @@ class Space:
         return case if self.allows(choice) and (case := self.case(choice)).name == name else None
 
     def case(self, choice: Choice, quick: bool = False) -> Case:
-        values = {name: x for name, x in choice.items() if name != "dtype"}
+        values = {name: x for name, x in choice.items() if name not in ("calls", "dtype")}
         name = ",".join(f"{key}={as_text(x)}" for key, x in self.unusual(choice).items() if key != "dtype")
 
         def draw(draw: Draw) -> Inputs:
             return self.draw(draw, **values)
 
-        own: dict[str, Any] = {"quick": quick, "choice": choice, **({"checks": ()} if name else {})}
+        own: dict[str, Any] = {"quick": quick, "choice": choice, "checks": CALLS[choice.get("calls", "once")]}
         return Case(
             f"{name or 'usual'}-{as_text(choice['dtype'])}", draw, choice["dtype"], **own | {**self.fields(choice)}
         )
@@ -148,8 +164,12 @@ class Space:
 
     def completed(self, part: Choice, start: Choice | None = None) -> Choice | None:
         """The allowed choice that has these values, and is otherwise nearest to `start` or to the usual one."""
-        free = [name for name in self.dimensions if name not in part]
-        return next(filter(self.allows, self.around((start or self.usual) | part, free, 2)), None)
+        sizes = [name for name in self.sizes if name not in part]
+        others = [name for name in (*self.options, *self.regimes, "dtype") if name not in part]
+        first = (start or self.usual) | part
+        return next(
+            filter(self.allows, itertools.chain(self.around(first, others, 2), self.around(first, sizes, 1))), None
+        )
 
     def _singles(self, names: Iterable[str]) -> list[Choice]:
         found = (self.completed({name: x}) for name in names for x in self.dimensions[name])
@@ -167,50 +187,62 @@ class Space:
         for pair in wanted:
             if pair in left and (choice := self.completed(dict(pair))):
                 for name in 2 * [name for name in names if name not in dict(pair)]:
-                    gains = {x: sum((a, b) in left or (b, a) in left for a in [(name, x)] for b in choice.items())
-                             for x in self.dimensions[name] if self.allows(choice | {name: x})}  # fmt: skip
+                    gains = {
+                        x: sum(((name, x), b) in left or (b, (name, x)) in left for b in choice.items())
+                        for x in self.dimensions[name]
+                        if self.allows(choice | {name: x})
+                    }
                     choice[name] = max(gains, key=gains.__getitem__)
                 left -= pairs_in(choice)
                 found.append(choice)
         return found
 
-    def _sized(self, choices: Iterable[Choice], first: int | None) -> list[Choice]:
+    def _sized(self, choices: Iterable[Choice], quick: bool) -> list[Choice]:
         """Each with other sizes. Different options are compiled anew in any case."""
         sized = []
         for i, choice in enumerate(choices):
             for j, name in enumerate(self.sizes):
-                values = self.dimensions[name][:first]
+                values = self.dimensions[name]
+                values = values[: min(_QUICK_SIZES, 1 + len(values) // 2)] if quick else values
                 if self.allows(other := choice | {name: values[(i + 1 + j * (1 + i // len(values))) % len(values)]}):
                     choice = other
             sized.append(choice)
         return sized
 
-    def cases(self) -> list[Case]:
-        """Quick: every pair of options, and each regime. Full: each option alone, each size, and each with each dtype.
+    def _left_out_sizes(self, done: list[Choice]) -> list[Choice]:
+        """Choices that have each listed size which those done lack, as many at once as the space allows."""
+        found: list[Choice] = []
+        dtypes = itertools.cycle(self.dimensions["dtype"])
 
-        Regimes keep the usual sizes and options, so that they share one compiled reference and kernel.
+        def unseen(name: str) -> list[int]:
+            return [n for n in self.dimensions[name] if all(x[name] != n for x in done + found)]
+
+        for name in self.sizes:
+            for n in unseen(name):
+                if choice := self.completed({name: n, "dtype": next(dtypes)}):
+                    for other in (other for other in self.sizes if other != name):
+                        choice = next(filter(self.allows, (choice | {other: m} for m in unseen(other))), choice)
+                    found.append(choice)
+        return found
+
+    def cases(self) -> list[Case]:
+        """Quick: each regime, each way of calling, and every pair of options. Full: also in each dtype and size.
+
+        Regimes keep the usual sizes and options, so that they share one compiled reference and one compiled kernel.
         """
-        options, regimes = list(self.options), list(self.regimes)
-        quick = self._singles(["dtype"])[:2] + self._singles(regimes)
-        quick += self._sized(
-            self._pairs(options, quick) if len(options) > 1 else self._singles(options)[1:], _QUICK_SIZES
-        )
+        options, regimes, calls = list(self.options), list(self.regimes), self.dimensions.get("calls", ())
+        quick = self._singles(["dtype"])[:2] + self._singles([*regimes, *["calls"] * bool(calls)])
+        paired = self._pairs(options, quick) if len(options) > 1 else self._singles(options)[1:]
+        edited = {"calls": "edited"} if "edited" in calls else {}  # An option may bring a tensor that can go stale.
+        quick += [choice | edited for choice in self._sized(paired, quick=True)]
         full = self._singles(["dtype", *options * (not self.sizes)])
         full += self._pairs([*regimes, "dtype"], quick + full)
-        full += self._sized(self._pairs([*options, "dtype"], quick + full), None)
-        for name in self.sizes:
-            for n in self.dimensions[name]:
-                if all(x[name] != n for x in quick + full):
-                    unseen = {
-                        key: x
-                        for key in self.sizes
-                        for x in self.dimensions[key]
-                        if all(y[key] != x for y in quick + full)
-                    }
-                    dtype = {"dtype": self.dimensions["dtype"][len(full) % len(self.dimensions["dtype"])]}
-                    full += filter(None, [self.completed(unseen | dtype | {name: n}) or self.completed({name: n})])
-        cases = [*(self.case(choice, quick=True) for choice in quick), *map(self.case, full)]
-        return list({case.name: next(x for x in cases if x.name == case.name) for case in cases}.values())
+        full += self._sized(self._pairs([*options, "dtype"], quick + full), quick=False)
+        full += self._left_out_sizes(quick + full) if self.every_size else []
+        cases: dict[str, Case] = {}
+        for case in (*(self.case(choice, quick=True) for choice in quick), *map(self.case, full)):
+            cases.setdefault(case.name, case)
+        return list(cases.values())
 
     def drawn(self, generator: random.Random) -> Choice:
         """Any allowed choice. Half of its sizes are listed ones, and the others lie at an edge or anywhere."""
@@ -224,8 +256,16 @@ class Space:
             near = [n for n in edges(most) if least <= n <= most] or values
             return generator.choice(near) if generator.random() < 0.5 else generator.randint(least, most)
 
-        tries = ({name: pick(name, values) for name, values in self.dimensions.items()} for _ in range(10_000))
-        return next(filter(self.allows, tries), self.completed({}) or self.usual)
+        choice = self.completed({}) or self.usual
+        for name in 2 * generator.sample(list(self.dimensions), len(self.dimensions)):  # One value may free another.
+            other = choice | {name: pick(name, self.dimensions[name])}
+            choice = other if self.allows(other) else self._freed(other, name) or choice
+        return choice
+
+    def _freed(self, choice: Choice, kept: str) -> Choice | None:
+        """An option may need another dimension to be as usual, as a pack needs a batch of one."""
+        usual = (choice | {name: x} for name, x in self.usual.items() if name != kept and kept not in self.sizes)
+        return next(filter(self.allows, usual), None)
 
     def simpler(self, choice: Choice) -> Iterator[Choice]:
         """Choices that differ from this one by a usual value or a smaller size, the boldest first."""

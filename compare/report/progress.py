@@ -48,6 +48,10 @@ class Progress:
         if self._console.is_terminal or time.monotonic() - self._last_said > _QUIET_SECONDS:
             self.say(what)
 
+    def expect(self, more: int) -> None:
+        self._total = self._done + more
+        self._bar.update(self._task, total=self._total)
+
     def advance(self, what: str) -> None:
         self._done += 1
         self.say(what)

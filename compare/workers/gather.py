@@ -1,6 +1,6 @@
 """The one loop that runs a command's tasks, shows their progress, and stops on an interrupt."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 from ..report.progress import Progress
 from ..result import Report
@@ -10,9 +10,14 @@ from .pool import Pool, default_jobs
 from .task import Task
 
 Phase = tuple[Sequence[Task], int | None]  # tasks, and how many workers they get; None leaves that to the machine
+Steer = Callable[
+    [Task, list[Row]], Sequence[Task] | None
+]  # from a task that has ended, to others in place of those waiting
 
 
-def gather(report: Report, phases: Sequence[Phase], timeout: float) -> dict[Task, list[Row]]:
+def gather(
+    report: Report, phases: Sequence[Phase], timeout: float, steer: Steer | None = None
+) -> dict[Task, list[Row]]:
     """Run one phase after the other on the report's device. Returns the rows of the tasks that ended, in their order.
 
     The report gets those rows, the time that each case took, and whether the run was interrupted.
@@ -20,6 +25,7 @@ def gather(report: Report, phases: Sequence[Phase], timeout: float) -> dict[Task
     device, tasks = report.run["device"], [task for phase, _ in phases for task in phase]
     done: dict[Task, list[Row]] = {}
     durations: dict[str, dict[str, float]] = report.run.setdefault("durations", {})
+    left = len(tasks)
     INTERRUPTS.defer()
     with Progress(len(tasks)) as progress:
         for phase, jobs in phases:
@@ -27,11 +33,14 @@ def gather(report: Report, phases: Sequence[Phase], timeout: float) -> dict[Task
                 progress.say(f"starting {pool.jobs} worker(s) on {report.run['device_name']}")
                 while pool.pending and not INTERRUPTS.received:
                     for task, rows, seconds in pool.step():
-                        done[task] = rows = task.finish(rows)
+                        done[task], left = (rows := task.finish(rows)), left - 1
+                        if steer and (instead := steer(task, rows)) is not None:
+                            left = pool.replace(instead)
+                            progress.expect(left + 1)
                         of_op = durations.setdefault(task.op, {})
                         of_op[task.case] = round(of_op.get(task.case, 0) + seconds, 2)
                         progress.advance(task.label() + ": FAIL" * any(row.status == "fail" for row in rows))
                     progress.waiting_for([task.label() for task in pool.running])
-    ordered = {task: done[task] for task in tasks if task in done}
-    report.rows, report.interrupted = [row for rows in ordered.values() for row in rows], len(done) < len(tasks)
+    ordered = {task: done[task] for task in (*tasks, *done) if task in done}
+    report.rows, report.interrupted = [row for rows in ordered.values() for row in rows], left > 0
     return ordered

@@ -160,6 +160,11 @@ class Pool:
     def pending(self) -> bool:
         return bool(self._waiting or self.running)
 
+    def replace(self, tasks: Sequence[Task]) -> int:
+        """Run these in place of those that are waiting. Returns how many are now waiting or running."""
+        self._waiting = [task for task in tasks if task not in self.running]
+        return len(self._waiting) + len(self.running)
+
     def step(self) -> Iterator[Finished]:
         """Start what fits, wait a moment, and yield what has ended."""
         while self._waiting and (task := self._waiting[0]).gpu_gib > self._room:

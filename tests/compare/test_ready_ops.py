@@ -20,12 +20,12 @@ from compare.ops.ready import READY
 
 def test_they_are_listed_but_not_in_the_default_run():
     listed = {line.split()[0] for line in CliRunner().invoke(main, ["list"]).output.splitlines()}
-    assert (len(READY), listed - set(OPS)) == (8, set(READY))
+    assert (len(READY), listed - set(OPS)) == (8, {*READY, "adamw", "lion", "muon", "adafactor"})
 
 
 @pytest.mark.parametrize("op", READY.values(), ids=READY)
 def test_each_reference_agrees_with_torch_on_every_small_case(op):
-    for case in (case for case in op.cases if case.dtype is torch.float32 and not case.gpu_gib):
+    for case in (case for case in op.cases if case.dtype is torch.float32 and not (case.gpu_gib or case.choice)):
         inputs = Drawn(op, case, "cpu", 0).inputs
         arrays = to_numpy(inputs) | {name: tuple(inputs[name].tolist()) for name in op.static if name in inputs}
         with jax.enable_x64(True):

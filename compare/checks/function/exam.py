@@ -11,17 +11,21 @@ from ...op.calling import by_name, call
 from ...op.names import check_names
 from ...row import Row
 from ..trial import Pass
-from . import accuracy, configs, determinism, layout, memory, stages, tangent
+from . import accuracy, configs, determinism, layout, memory, sequences, stages, tangent
 from .trial import FunctionTrial
 
 Check = Callable[[FunctionTrial], Iterator[Row]]
 _EXTRA: dict[str, Check] = {
     "determinism": determinism.determinism,
-    "stale": memory.stale,
+    "twice": sequences.twice,
+    "stale": sequences.stale,
+    "held": sequences.held,
+    "continued": sequences.continued,
     "layout": layout.layout,
     "configs": configs.configs,
     "tangent": tangent.tangent,
 }
+_INCLUDES = {"stale": ("held", "continued"), "determinism": ("twice",)}
 
 
 class FunctionExam:
@@ -29,7 +33,10 @@ class FunctionExam:
         self.trial = FunctionTrial(op, case, device, seed)
 
     def checks(self) -> Iterator[tuple[str, Check]]:
-        trial, asked = self.trial, self.trial.case.checks
+        trial, named = self.trial, self.trial.case.checks
+        asked = {*named, *["stale"] * ("edited" in named)}
+        if not trial.case.gpu_gib:  # These hold two calls' memory at once.
+            asked.update(*(_INCLUDES.get(name, ()) for name in named))
         check_names(trial)
         yield "accuracy", accuracy.outputs
         if not trial.has_result:

@@ -4,7 +4,6 @@ from collections.abc import Iterator
 
 from torch import Tensor
 
-from ...harness.poison import Guarded, overwrite
 from ...row import Kind, Row
 from .trial import FunctionTrial
 
@@ -29,19 +28,3 @@ def memory(trial: FunctionTrial) -> Iterator[Row]:
         ):
             reason = "it holds poison: the kernel leaves it unwritten, or reads unwritten memory or outside an input"
             yield trial.row("memory", name, "fail", kind=Kind.BAD_MEMORY, reason=reason)
-
-
-def stale(trial: FunctionTrial) -> Iterator[Row]:
-    """Call on other values, change every float input in place, and call again."""
-    other = trial.case.draw(trial.draw("other inputs"))
-    inputs = {name: Guarded(x).tensor if isinstance(x, Tensor) else x for name, x in trial.inputs.items()}
-    floats = [name for name, x in inputs.items() if isinstance(x, Tensor) and x.is_floating_point()]
-    for name in floats:
-        alike = isinstance(other.get(name), Tensor) and other[name].shape == inputs[name].shape
-        x = other[name] if alike else inputs[name]
-        overwrite(inputs[name], (x if x.element_size() > 1 else x.float()) / 2)  # torch cannot divide fp8.
-    trial.run(inputs, backward=False)
-    for name, x in trial.tensors.items():  # all of them, since the kernel may have overwritten some
-        overwrite(inputs[name], x)
-    failed = "after the inputs changed in place, the kernel used a stale copy"
-    yield trial.worst_row("stale", trial.run(inputs, backward=False), "a change in place is seen", failed)

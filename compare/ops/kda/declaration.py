@@ -10,12 +10,13 @@ import torch_impl
 from torch_impl.kda.tilings import TUNED
 from torch_impl.launch import forcing
 
-from ...op import EXTRA_CHECKS, Case, Op, Stages
+from ...op import EXTRA_CHECKS, Carry, Case, Op, Stages
 from ..naming import BF16, DTYPES, FP16, FP32, named
 from . import bench, plain
 from .inputs import KdaInputs as X
 from .inputs import LargeState
 from .replay import STATES, V_FIRST, replay
+from .space import space
 
 _KEYS, _VALUES = ("batch", "token", "head", "key"), ("batch", "token", "head", "value")
 AXES = {
@@ -88,6 +89,7 @@ _COMMON: dict[str, Any] = {
     "static": ("cu_seqlens",),
     "tile": {"key": 128, "value": 128},
     "strict": True,
+    "carry": Carry("token", "initial_state", "final_state"),
 }
 
 KDA_CHUNK = Op(
@@ -142,6 +144,7 @@ KDA_CHUNK = Op(
             "tuned-past-2-GiB", BF16, X("plain", 128, 32, 128, 128, B=2049, state=False), gpu_gib=44, window=_FAR_END
         ),
         _case("kimi-linear-T32768", BF16, X("model", 32768, 32, 128, 128), gpu_gib=54),
+        space((70, 17, 1, 2, 15, 16, 33, 63, 64, 65, 127, 128, 129, 200), 2**22),
     ),
     **_COMMON,
 )
@@ -159,6 +162,7 @@ KDA_RECURRENT = Op(
         _quick("steep-T9", FP16, X("steep", 9, 2, 16, 16)),
         *(case for case in _BOTH if case.name != "steep-T75-fp16"),
         _case("decode-B256", BF16, X("model", 1, 32, 128, 128, B=256), "determinism", gpu_gib=20),
+        space((9, 1, 3, 2, 16, 17, 33), 2**20),
     ),
     **_COMMON,
 )

@@ -12,6 +12,7 @@ from . import plain
 from .cases import BENCHMARKS, CASES
 from .replay import REPLAY
 from .shards import WEIGHTS
+from .space import SPACE
 
 
 def _gradients(*projections: str) -> tuple[str, ...]:
@@ -52,5 +53,5 @@ MOE_LORA = Op(
     strict=True,
     plain=plain.moe_lora,
     benchmarks=BENCHMARKS,
-    cases=CASES,
+    cases=(*CASES, SPACE),
 )

@@ -63,7 +63,7 @@ MUON = optimizer_op(
     "muon",
     torch.optim.Muon,
     muon,
-    summary="Muon(params, lr, weight_decay, momentum, nesterov, ns_coefficients, eps, ns_steps, adjust_lr_fn), as torch's",
+    summary="Muon(params, lr, weight_decay, momentum, nesterov, ns_steps, adjust_lr_fn, ...), as torch's",
     vary={
         "weight_decay": [2.0],
         "momentum": [0.5],

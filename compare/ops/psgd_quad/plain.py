@@ -80,7 +80,7 @@ class EagerPSGD(torch.optim.Optimizer):
     @torch.no_grad()
     def step(self, closure: Any = None) -> Any:
         update = bool(torch.rand([]) < self.param_groups[0]["preconditioner_update_probability"])
-        for p, o in ((p, o) for o in self.param_groups for p in o["params"] if p.grad is not None):
+        for p, o in ((p, each) for each in self.param_groups for p in each["params"] if p.grad is not None):
             t, first = self.t - self._idle[p], o["update_preconditioner_first"]
             b, (max_rms, max_abs) = min(t / (t + 1), o["momentum"]), o["grad_clip_max_amps"]
             if p not in self._hidden:

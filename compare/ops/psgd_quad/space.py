@@ -61,10 +61,12 @@ def _fields(choice: Choice) -> dict[str, Any]:
 
 
 def _allows(choice: Choice) -> bool:
-    """The reference starts all of its states at once, and with the automatic scale they would depend on who is there."""
+    """The reference starts all its states at once, which the automatic scale would show."""
     return choice["preconditioner_init_scale"] is not None or (
         choice["missing"] == "never" and choice["groups"] == "one"
     )
 
 
-SPACE = Space(_course, options=_OPTIONS, regimes=_REGIMES, dtypes=(FP32, BF16), allows=_allows, fields=_fields)
+SPACE = Space(
+    _course, options=_OPTIONS, regimes=_REGIMES, dtypes=(FP32, BF16), allows=_allows, fields=_fields, calls=()
+)

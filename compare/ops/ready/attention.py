@@ -11,6 +11,7 @@ from jax_ref import ready as reference
 
 from ...op import Case, Draw, Inputs
 from ..naming import BF16, FP16, FP32, named
+from . import spaces
 from .declaring import Kernel, in_each_dtype, in_fp32, parameters, ready
 
 
@@ -98,5 +99,6 @@ ATTENTION = ready(
         *in_each_dtype("long", _inputs(T=2048, D=128, is_causal=True), gpu_gib=3),
         *in_each_dtype("long-offset-keys", _inputs(T=2048, D=128, means=(3, 0), is_causal=True), gpu_gib=3),
         *in_each_dtype("long-offset-values", _inputs(T=2048, D=128, means=(0, 3), is_causal=True), gpu_gib=3),
+        spaces.ATTENTION,
     ),
 )

@@ -10,6 +10,7 @@ from jax_ref import ready as reference
 
 from ...op import Draw, Inputs
 from ..naming import BF16, FP16, FP32
+from . import spaces
 from .declaring import Kernel, in_each_dtype, in_fp32, ready
 
 
@@ -53,5 +54,6 @@ CROSS_ENTROPY = ready(
         *in_each_dtype("far-below-zero", _inputs(13, 1003, mean=-100), BF16),  # and here it underflows
         *in_each_dtype("vocabulary", _inputs(5, 50257, std=3, reduction="sum", label_smoothing=0.05), FP32),
         *in_each_dtype("many-tokens", _inputs(4096, 1003, std=3), gpu_gib=2),
+        spaces.CROSS_ENTROPY,
     ),
 )

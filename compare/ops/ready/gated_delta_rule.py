@@ -10,9 +10,10 @@ from torch import Tensor
 
 from jax_ref import ready as reference
 
-from ...op import Case, Draw, Inputs
+from ...op import Carry, Case, Draw, Inputs
 from ..kda import plain
 from ..naming import BF16, FP16, FP32, named
+from . import spaces
 from .declaring import Kernel, in_each_dtype, ready
 
 
@@ -53,6 +54,7 @@ GATED_DELTA_RULE = ready(
         **dict.fromkeys(("initial_state", "final_state"), ("sequence", "head", "key", "value")),
     },
     static=("cu_seqlens",),
+    carry=Carry("token", "initial_state", "final_state"),
     differentiable=("q", "k", "v", "g", "beta", "initial_state"),
     cases=(
         *in_each_dtype("model", _inputs(140, 64, **_AS_IN_A_MODEL), BF16, FP32, every_check=True),
@@ -63,5 +65,6 @@ GATED_DELTA_RULE = ready(
         Case(named("heads-of-128", BF16), _inputs(1024, 128, **_AS_IN_A_MODEL), BF16, False, (), gpu_gib=4),
         *in_each_dtype("packed", _inputs(140, 64, bounds=(0, 65, 66, 140), **_AS_IN_A_MODEL)),
         Case(named("model", FP32, tf32=True), _inputs(140, 64, **_AS_IN_A_MODEL), FP32, False, (), tf32=True),
+        spaces.GATED_DELTA_RULE,
     ),
 )

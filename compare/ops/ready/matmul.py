@@ -8,6 +8,7 @@ from jax_ref import ready as reference
 
 from ...op import Case, Draw, Inputs
 from ..naming import BF16, FP16, FP32, named
+from . import spaces
 from .declaring import in_each_dtype, in_fp32, ready
 
 
@@ -35,5 +36,6 @@ MATMUL = ready(
         *in_each_dtype("one-row", _inputs(1, 1000, 300)),
         *in_each_dtype("square-2048", _inputs(2048, 2048, 2048), gpu_gib=2),
         Case(named("odd-sizes", FP32, tf32=True), _inputs(131, 77, 259), FP32, quick=False, checks=(), tf32=True),
+        spaces.MATMUL,
     ),
 )

@@ -10,6 +10,7 @@ from jax_ref import ready as reference
 
 from ...op import Case, Draw, Inputs
 from ..naming import BF16, FP16, FP32
+from . import spaces
 from .declaring import Kernel, in_each_dtype, in_fp32, parameters, ready
 
 
@@ -60,7 +61,7 @@ RMS_NORM = ready(
     reference=reference.rms_norm,
     plain=in_fp32(_rms_norm),
     differentiable=("x", "weight"),
-    cases=tuple(_cases(bias=False)),
+    cases=(*_cases(bias=False), spaces.RMS_NORM),
     **_COMMON,
 )
 LAYER_NORM = ready(
@@ -70,6 +71,6 @@ LAYER_NORM = ready(
     reference=reference.layer_norm,
     plain=in_fp32(_layer_norm),
     differentiable=("x", "weight", "bias"),
-    cases=tuple(_cases(bias=True)),
+    cases=(*_cases(bias=True), spaces.LAYER_NORM),
     **_COMMON,
 )

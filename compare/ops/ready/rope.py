@@ -9,6 +9,7 @@ from jax_ref import ready as reference
 
 from ...op import Draw, Inputs
 from ..naming import BF16, FP16, FP32
+from . import spaces
 from .declaring import in_each_dtype, in_fp32, ready
 
 
@@ -45,5 +46,6 @@ ROPE = ready(
         *in_each_dtype("own-positions", _inputs(3, 7, (4, 4), 64, own_positions=True), FP16),
         *in_each_dtype("one-token", _inputs(3, 1, (8, 1), 128, own_positions=True)),
         *in_each_dtype("long", _inputs(1, 4096, (8, 2), 128), gpu_gib=2),
+        spaces.ROPE,
     ),
 )

@@ -8,6 +8,7 @@ from jax_ref import ready as reference
 
 from ...op import Draw, Inputs
 from ..naming import BF16, FP16, FP32
+from . import spaces
 from .declaring import in_each_dtype, in_fp32, ready
 
 
@@ -29,5 +30,6 @@ SWIGLU = ready(
         *in_each_dtype("saturated", _inputs(21, 300, std=60), FP16),  # exp overflows on either side
         *in_each_dtype("negative", _inputs(21, 300, mean=-6), FP32),
         *in_each_dtype("wide", _inputs(5, 28672)),
+        spaces.SWIGLU,
     ),
 )

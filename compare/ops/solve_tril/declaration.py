@@ -1,5 +1,6 @@
 """`solve_tril`."""
 
+import functools
 import itertools
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -13,8 +14,9 @@ from torch_impl.kda.sequences import check_bounds
 from torch_impl.kda.solve import validate
 
 from ...dumps.entries import Entries
-from ...op import EXTRA_CHECKS, Case, Draw, Inputs, Op, Replay
+from ...op import EXTRA_CHECKS, Case, Draw, Inputs, Op, Replay, Space
 from ..naming import BF16, FP16, FP32, named
+from ..regimes import bounds, with_special_rows
 from . import plain
 
 
@@ -57,31 +59,57 @@ def _reads(inputs: Inputs) -> dict[str, Tensor]:
     return {"A": read}
 
 
+def _inputs(
+    draw: Draw,
+    keys: str,
+    shape: tuple[int, int, int, int],
+    lengths: Sequence[int] | None,
+    output_dtype: torch.dtype | None,
+) -> Inputs:
+    """A is beta_i k_i . k_j for unit keys that are independent, or nearly identical with beta near 1."""
+    B, T, H, _ = shape
+    k = draw.normal(B, T, H, 16, dtype=FP32)
+    if keys == "repeated":
+        k = draw.normal(B, 1, H, 16, dtype=FP32) + 0.02 * k
+    k /= k.norm(dim=-1, keepdim=True)
+    beta = draw.uniform(B, T, H, 1, low=0.95 if keys == "repeated" else 0, dtype=FP32)
+    inputs: Inputs = {"A": k.new_zeros(shape, dtype=draw.dtype)}
+    if lengths:
+        inputs["cu_seqlens"] = torch.tensor([0, *itertools.accumulate(lengths)])
+    for tokens, n in _blocks(inputs["A"], inputs.get("cu_seqlens")):
+        rows, columns = (x[:, tokens].unflatten(1, (-1, n)).transpose(2, 3) for x in (beta * k, k))
+        _square(inputs["A"], tokens, n).copy_((rows @ columns.mT).tril_(-1))
+    return inputs | ({"output_dtype": output_dtype} if output_dtype else {})
+
+
 def _case(
     keys: str, dtype: torch.dtype, shape: tuple[int, int, int, int], lengths: Sequence[int] | None = None,
     *, output_dtype: torch.dtype | None = None, **options: Any,
 ) -> Case:  # fmt: skip
-    """A is beta_i k_i . k_j for unit keys that are independent, or nearly identical with beta near 1."""
-
-    def draw_inputs(draw: Draw) -> Inputs:
-        B, T, H, _ = shape
-        k = draw.normal(B, T, H, 16, dtype=FP32)
-        if keys == "repeated":
-            k = draw.normal(B, 1, H, 16, dtype=FP32) + 0.02 * k
-        k /= k.norm(dim=-1, keepdim=True)
-        beta = draw.uniform(B, T, H, 1, low=0.95 if keys == "repeated" else 0, dtype=FP32)
-        inputs: Inputs = {"A": k.new_zeros(shape, dtype=dtype)}
-        if lengths:
-            inputs["cu_seqlens"] = torch.tensor([0, *itertools.accumulate(lengths)])
-        for tokens, n in _blocks(inputs["A"], inputs.get("cu_seqlens")):
-            rows, columns = (x[:, tokens].unflatten(1, (-1, n)).transpose(2, 3) for x in (beta * k, k))
-            _square(inputs["A"], tokens, n).copy_((rows @ columns.mT).tril_(-1))
-        return inputs | ({"output_dtype": output_dtype} if output_dtype else {})
-
     name = f"{keys}-C{shape[3]}-{'packed' if lengths else f'B{shape[0]}-T{shape[1]}'}"
     options = {"checks": (), "output_dtypes": {"inverse": output_dtype or FP32}} | options
-    return Case(named(name, dtype, options.get("tf32", False)), draw_inputs, dtype, **options)
+    draw = functools.partial(_inputs, keys=keys, shape=shape, lengths=lengths, output_dtype=output_dtype)
+    return Case(named(name, dtype, options.get("tf32", False)), draw, dtype, **options)
 
+
+def _generated(
+    draw: Draw, B: int, T: int, H: int, C: int, cu_seqlens: bool, narrow_output: bool, regime: str
+) -> Inputs:
+    lengths = bounds(T, 3).diff().tolist() if cu_seqlens else None
+    keys = "repeated" if regime == "repeated-keys" else "independent"
+    inputs = _inputs(draw, keys, (B, T, H, C), lengths, draw.dtype if narrow_output else None)
+    with_special_rows(inputs["A"], regime, 1)
+    return inputs
+
+
+_SPACE = Space(
+    _generated,
+    sizes={"T": (75, 1, 17, 2, 15, 16, 31, 32, 33, 63, 64, 65, 128, 129, 200), "B": (1, 2, 3), "H": (2, 1, 3)},
+    options={"C": (64, 16, 32), "cu_seqlens": (False, True), "narrow_output": (False, True)},
+    regimes={"regime": ("usual", "repeated-keys", "zero-rows", "tiny-rows")},
+    allows=lambda c: c["C"] in (16, 32, 64) and (c["B"] == 1 or not c["cu_seqlens"]),
+    fields=lambda c: {"output_dtypes": {"inverse": c["dtype"] if c["narrow_output"] else FP32}},
+)
 
 SOLVE_TRIL = Op(
     name="solve_tril",
@@ -115,5 +143,6 @@ SOLVE_TRIL = Op(
             gpu_gib=24,
             window={"batch": slice(-1, None)},
         ),
+        _SPACE,
     ),
 )

@@ -1,0 +1,165 @@
+"""The generated cases of the ready ops. An option that has its usual value is not passed."""
+
+import functools
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+
+from ...op import Draw, Inputs, Space
+from ...op.case import Choice
+from ...op.space import CALLS
+from ..naming import FP32
+from ..regimes import bounds, extreme, with_special_rows
+
+_OFF = (False, True)
+_ROWS = (21, 1, 33, 2, 15, 16, 17, 63, 64, 65, 127, 128, 129, 257)
+_WIDTHS = (96, 300, 129, 2, 31, 32, 33, 64, 127, 128, 1023, 1024, 1025, 4097, 8200)
+_HEADS = (64, 40, 32, 8, 16, 80, 96, 128, 256)
+_VALUES = ("usual", "zero-rows", "tiny-rows", "outliers", "huge", "small")
+
+
+def _values(draw: Draw, regime: str, *shape: int, axis: int = 0) -> torch.Tensor:
+    x = draw.normal(*shape, mean=8.0 * (regime == "offset"))
+    return with_special_rows(x, regime, axis) * extreme(regime, draw.dtype)
+
+
+def _given(c: Choice, **usual: Any) -> Inputs:
+    return {name: c[name] for name, x in usual.items() if c[name] != x}
+
+
+def _attention(draw: Draw, regime: str, **c: Any) -> Inputs:
+    keys, sharp = (c["B"], c["H"], c["T"] + c["more_keys"], c["D"]), 6.0 if regime == "sharp" else 1.0
+    query, key = draw.normal(c["B"], c["H"] * c["group"], c["T"], c["D"], std=sharp), draw.normal(*keys, std=sharp)
+    if regime == "repeated-keys":
+        key = key[:, :, :1] + 0.02 * key
+    elif regime == "all-scores-low":  # A running maximum that starts at 0 underflows.
+        query, key = query / 4 + 4, key / 4 - 4
+    elif regime == "zero-rows":
+        query, key = (with_special_rows(x, regime, 2) for x in (query, key))
+    inputs: Inputs = {"query": query, "key": key, "value": _values(draw, regime, *keys, axis=2)}
+    if c["window"]:
+        inputs["window_size"] = (c["T"] // 3, 0 if c["is_causal"] else 2)
+    return inputs | _given(c, is_causal=False, scale=None) | ({"enable_gqa": True} if c["group"] > 1 else {})
+
+
+ATTENTION = Space(
+    _attention,
+    sizes={"T": (70, *_ROWS[1:]), "D": _HEADS, "B": (1, 2, 3), "H": (2, 1, 3)},
+    options={"is_causal": _OFF, "scale": (None, 0.3), "window": _OFF, "group": (1, 3), "more_keys": (0, 59)},
+    regimes={"regime": (*_VALUES, "sharp", "offset", "repeated-keys", "all-scores-low")},
+    # Libraries differ on where a mask lies when there are more keys than queries.
+    allows=lambda c: not (c["more_keys"] and (c["window"] or c["is_causal"])),
+)
+
+
+def _norm(bias: bool, draw: Draw, rows: int, width: int, eps: float, regime: str) -> Inputs:
+    x, weight = _values(draw, regime, rows, width), draw.normal(width, mean=1)
+    if regime == "zero-weights":
+        weight[::2] = 0
+    return {"x": x, "weight": weight} | ({"bias": draw.normal(width)} if bias else {}) | {"eps": eps}
+
+
+RMS_NORM, LAYER_NORM = (
+    Space(
+        functools.partial(_norm, bias),
+        sizes={"rows": _ROWS, "width": tuple(n for n in _WIDTHS if n > 2)},
+        options={"eps": (1e-6, 0.1)},
+        regimes={"regime": (*_VALUES, "offset", "zero-weights")},
+    )
+    for bias in _OFF
+)
+
+
+def _swiglu(draw: Draw, rows: int, width: int, regime: str) -> Inputs:
+    return {"gate": _values(draw, regime, rows, width), "up": draw.normal(rows, width)}
+
+
+SWIGLU = Space(_swiglu, sizes={"rows": _ROWS, "width": (*_WIDTHS, 1)}, regimes={"regime": _VALUES})
+
+
+def _cross_entropy(draw: Draw, rows: int, classes: int, regime: str, **c: Any) -> Inputs:
+    logits, target = _values(draw, regime, rows, classes) * 3, draw.integers(rows, high=classes)
+    target[0] = classes - 1
+    if regime == "confident":
+        logits[torch.arange(rows), target] += 12
+    elif regime == "masked-classes":
+        logits[:, : classes // 2], target = -torch.inf, target.clamp(min=classes // 2)
+    if regime != "none-ignored":
+        target[1 :: 1 if regime == "one-counts" else 4] = c["ignore_index"]
+    return {"input": logits, "target": target} | _given(c, ignore_index=-100, reduction="mean", label_smoothing=0.0)
+
+
+CROSS_ENTROPY = Space(
+    _cross_entropy,
+    sizes={"rows": _ROWS, "classes": (*_WIDTHS, 33000)},
+    options={"ignore_index": (-100, 0), "reduction": ("mean", "sum", "none"), "label_smoothing": (0.0, 0.1)},
+    regimes={"regime": ("usual", "zero-rows", "outliers", "confident", "masked-classes", "none-ignored", "one-counts")},
+    allows=lambda c: (
+        c["rows"] * c["classes"] < 2**20 and not (c["regime"] == "masked-classes" and c["label_smoothing"])
+    ),
+)
+
+
+def _rope(
+    draw: Draw, B: int, T: int, H: int, D: int, group: int, own_positions: bool, dense: bool, regime: str
+) -> Inputs:
+    q, k = (_values(draw, regime, B, T, heads, D, axis=1).transpose(1, 2) for heads in (H * group, H))
+    positions = draw.integers(B if own_positions else 1, T, 1, high=100_000)
+    angles = (positions * 1e4 ** (-torch.arange(0, D, 2, device=draw.device).double() / D)).repeat(1, 1, 2)
+    q, k = (x.contiguous() if dense else x for x in (q, k))
+    return {"q": q, "k": k, "cos": angles.cos().to(draw.dtype), "sin": angles.sin().to(draw.dtype)}
+
+
+ROPE = Space(
+    _rope,
+    sizes={"T": (9, *_ROWS[1:10]), "D": _HEADS, "B": (2, 1, 3), "H": (2, 1, 3, 5)},
+    options={"group": (1, 3), "own_positions": _OFF, "dense": _OFF},
+    regimes={"regime": _VALUES},
+    allows=lambda c: c["D"] % 2 == 0,
+)
+
+
+def _matmul(draw: Draw, M: int, K: int, N: int, a_transposed: bool, b_transposed: bool, regime: str) -> Inputs:
+    a, b = _values(draw, regime, M, K), draw.normal(K, N, mean=2.0 * (regime == "offset"), std=0.25)
+    return {"a": a.T.contiguous().T if a_transposed else a, "b": b.T.contiguous().T if b_transposed else b}
+
+
+MATMUL = Space(
+    _matmul,
+    sizes={"M": (70, *_ROWS[1:]), "K": (*_WIDTHS[:-2], 1), "N": (45, *_ROWS[:0:-1])},
+    options={"a_transposed": _OFF, "b_transposed": _OFF},
+    regimes={"regime": (*_VALUES, "offset")},
+)
+
+_DECAYS = {"repeated-keys": 0.02, "no-decay": 0.0, "fast-decay": 3.0, "saturated-decay": 100.0}
+
+
+def _gated_delta_rule(draw: Draw, B: int, T: int, H: int, K: int, V: int, regime: str, **c: Any) -> Inputs:
+    q, k, repeated = draw.normal(B, T, H, K), draw.normal(B, T, H, K), regime == "repeated-keys"
+    k = draw.normal(B, 1, H, K) + 0.02 * k if repeated else k
+    if not c["use_qk_l2norm_in_kernel"]:
+        q, k = (F.normalize(x.float(), dim=-1).to(x.dtype) for x in (q, k))
+    q, k = (with_special_rows(x, regime, 1) if regime != "outliers" else x for x in (q, k))
+    g = -_DECAYS.get(regime, 0.1) * F.softplus(draw.normal(B, T, H, dtype=FP32))
+    inputs = {"q": q, "k": k, "v": _values(draw, regime, B, T, H, V, axis=1), "g": g}
+    inputs |= {"beta": draw.uniform(B, T, H, low=0.9 * repeated)} | (
+        {"cu_seqlens": bounds(T, 3)} if c["cu_seqlens"] else {}
+    )
+    if c["initial_state"]:
+        size = 0.5 * extreme(regime, draw.dtype)
+        inputs["initial_state"] = draw.normal(3 if c["cu_seqlens"] else B, H, K, V, std=size, dtype=FP32)
+    return inputs | _given(c, scale=None, output_final_state=False, use_qk_l2norm_in_kernel=False)
+
+
+GATED_DELTA_RULE = Space(
+    _gated_delta_rule,
+    sizes={"T": (75, *_ROWS[1:]), "K": (32, 16, 40, 64, 128), "V": (32, 64, 24, 16, 128), "B": (1, 2), "H": (2, 1, 3)},
+    options={
+        **dict.fromkeys(("initial_state", "output_final_state", "use_qk_l2norm_in_kernel"), (True, False)),
+        **{"cu_seqlens": _OFF, "scale": (None, 0.5)},
+    },
+    regimes={"regime": (*_VALUES, *_DECAYS)},
+    calls=tuple(CALLS),
+    allows=lambda c: c["B"] == 1 or not c["cu_seqlens"],
+)
