@@ -48,6 +48,8 @@ def with_events(course: Inputs, values: Dimensions, missing: str, groups: str, s
 
     own = [{name: others[name] for name in list(others)[start::2]} for start in (0, 1)]
     changes: Inputs = {"gradients": gradients, "schedule": lambda t: 1.0}
+    if missing == "always" and not options.get("weight_decay") and "weight_decay" in others:
+        changes["options"] = options | {"weight_decay": others["weight_decay"]}  # Nothing else would move it.
     if groups != "one":
         changes["groups"] = [Group([0]), Group([1], own[1]), Group([2], own[0], joins_at=3 * (groups == "late"))]
     if schedule != "none":  # It warms up from 0.

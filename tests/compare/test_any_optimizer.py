@@ -104,7 +104,7 @@ class Faulty(plain.AdamW):
         ("coupled", "weight_decay=0.5", "weight decay is coupled"),
         ("uncorrected", "usual", "no bias correction"),
         ("late drift", "usual", "first bad step 4, in p0.v"),
-        ("bf16 state", "usual", "were rounded to bf16"),
+        ("bf16 state", "usual", "is rounded to bf16"),
         ("ignores schedulers", "schedule=lr", "it ignores the lr that its group or a scheduler sets"),
         ("one decay for all", "groups=three", "it ignores the weight_decay"),
         ("steps without a gradient", "missing=always", "it moved although its grad is None"),

@@ -60,16 +60,16 @@ class OptimizerTrial(Trial):
     @property
     def constructor(self) -> Constructor:
         if self._constructor is None:
-            course = self.course
+            params, options = list(self.course.params), self.course.options | self._pins
             with calling_kernel(self):
-                self._constructor = fitted(self.op.kernel, list(course.params), course.options, self.defaults)
+                self._constructor = fitted(self.op.kernel, params, options, self.defaults)
         return self._constructor
 
     @property
     def options(self) -> Options:
         """Those of the reference. One that the constructor lacks has its default, unless it is pinned."""
         given, passed = self.course.options, self.constructor.passed
-        return given | self.defaults | self._pins | {name: x for name, x in given.items() if name in passed}
+        return given | self.defaults | {name: x for name, x in given.items() if name in passed} | self._pins
 
     def by_group(self, options: Options) -> Options:
         """Those among them that a group or a scheduler can set in this optimizer."""

@@ -16,6 +16,8 @@ from .states import matches, snapshot
 from .training import Training
 from .trial import OptimizerTrial
 
+_MOST_STEPS_EXPLAINED = 50  # A known variant shows in the short cases too.
+
 
 class _Parameter:
     """One parameter, over the steps in which it had a gradient."""
@@ -26,9 +28,9 @@ class _Parameter:
         working = trial.rule.matmul_dtype or self._dtype
         self._level = Level(working, trial.case.tf32, trial.on_tensor_cores, eager=True)
 
-    def _run(self, factory: Factory, given: Sequence[Given] = (), level: Level | None = None) -> Stepping:
+    def _run(self, factory: Factory, given: Sequence[Given] = ()) -> Stepping:
         seed = zlib.crc32(f"{self._trial.seed} {self._trial.case.name} {self._name}".encode())
-        return Stepping(factory, given or self._given, level or self._level, seed)
+        return Stepping(factory, given or self._given, self._level, seed)
 
     def _updates(self, run: Stepping) -> Series:
         return Series(run.truths[UPDATE], run.noisy[UPDATE], self._dtype, run.slack)
@@ -51,7 +53,7 @@ class _Parameter:
         more: dict[str, object] = {"curves": self._updates(run).curves(self._got)}
         if outcome.failed and trial.explains and not trial.failed:
             try:
-                more["explanation"] = self._cause(self._updates(run), outcome.step)
+                more["explanation"] = self._cause(self._updates(run), outcome.step, snapshots[outcome.step])
             except Exception as error:  # The verdict stands all the same.
                 more["explanation"] = f"its cause could not be sought: {describe(error).splitlines()[0]}"
         yield from self._state_rows(run, snapshots, outcome)
@@ -88,20 +90,18 @@ class _Parameter:
                     yield f"it acts as if {name} were {as_text(value)}", reference, held({name: value})
         yield from ((what, variant, given) for what, variant in trial.rule.variants.items())
 
-    def _cause(self, series: Series, t: int) -> str:
-        for what, factory, given in self._other_maths():
+    def _cause(self, series: Series, t: int, state: dict[str, Tensor]) -> str:
+        for what, factory, given in self._other_maths() if len(self._got) <= _MOST_STEPS_EXPLAINED else ():
             if not series.around(self._run(factory, given).truths[UPDATE]).judge(self._got).failed:
                 return f"the maths differs: {what}"
         factor = float((self._got[t] * series.truth[t]).sum() / series.truth[t].square().sum())
         if abs(factor) > 0.01 and not series.judge(self._got / factor).failed:
             return f"the maths differs: the update is about {factor:.3g} times the truth"
-        if self._dtype is torch.float32:
-            coarse = self._run(
-                self._trial.op.reference, (), self._level._replace(working=torch.bfloat16, everything=True)
-            )
-            outcome = self._updates(coarse).judge(self._got)
-            if not outcome.failed and (outcome.verdict.figures.get("budget_used") or 0) >= 0.05:
-                return "it is as large as if the state, or the steps, were rounded to bf16"
+        narrow = [
+            name for name, x in state.items() if x.numel() > 8 and x.any() and torch.equal(x, x.bfloat16().double())
+        ]
+        if narrow and self._dtype is torch.float32:
+            return f"its {narrow[0]} is rounded to bf16, although the parameter is in fp32"
         return "no rounding or known variant explains it"
 
 

@@ -144,7 +144,7 @@ KDA_CHUNK = Op(
             "tuned-past-2-GiB", BF16, X("plain", 128, 32, 128, 128, B=2049, state=False), gpu_gib=44, window=_FAR_END
         ),
         _case("kimi-linear-T32768", BF16, X("model", 32768, 32, 128, 128), gpu_gib=54),
-        space((70, 17, 1, 2, 15, 16, 33, 63, 64, 65, 127, 128, 129, 200), 2**22),
+        space((40, 1, 17, 2, 15, 16, 33, 63, 64, 65, 127, 128, 129, 200), 2**22),
     ),
     **_COMMON,
 )

@@ -116,7 +116,7 @@ def space(lengths: tuple[int, ...], most_work: int) -> Space:
         sizes=sizes | {"sequences": (3, 2, 9, 1, 70, 1100)},
         options=_FLAGS | _TENSORS,
         regimes={"regime": _REGIMES},
-        calls=tuple(CALLS),
+        calls=[name for name in CALLS if name != "configs"],  # Listed cases have that, at the sizes that matter.
         every_size=False,
         allows=functools.partial(_allows, most_work),
         fields=lambda c: {"axes": V_FIRST if c["state_v_first"] else {}},

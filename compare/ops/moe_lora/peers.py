@@ -37,7 +37,6 @@ def _scattermoe(inputs: Inputs) -> Settings:
     return {"": functools.partial(kernel, fused=False), "fused dX": functools.partial(kernel, fused=True)}
 
 
-@torch.compile(dynamic=True)
 def _swiglu(both: Tensor) -> Tensor:
     gate, up = both.chunk(2, -1)
     return torch.nn.functional.silu(gate) * up
@@ -53,6 +52,7 @@ def _vllm(inputs: Inputs) -> Settings:
     first, second = torch.cat([inputs["gate_proj"], inputs["up_proj"]], 1), inputs["down_proj"]
     A = [inputs[f"{name}_lora_a"][None] for name in ("gate", "up", "down")]
     B = [inputs[f"{name}_lora_b"][None] * (inputs["lora_alpha"] / r) for name in ("gate", "up", "down")]
+    swiglu = torch.compile(_swiglu, dynamic=True)
     config = moe.try_get_optimal_moe_config(first.shape, second.shape, k, None, T)
     rows, columns, depth, group = (
         config[key] for key in ("BLOCK_SIZE_M", "BLOCK_SIZE_N", "BLOCK_SIZE_K", "GROUP_SIZE_M")
@@ -82,7 +82,7 @@ def _vllm(inputs: Inputs) -> Settings:
             )  # fmt: skip
             return out
 
-        hidden = _swiglu(project(x, first, slice(2), False)).view(T * k, I)
+        hidden = swiglu(project(x, first, slice(2), False)).view(T * k, I)
         moe.ops.moe_sum(project(hidden, second, slice(2, 3), True), y := x.new_empty((T, H)))
         return y
 

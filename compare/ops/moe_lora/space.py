@@ -59,19 +59,28 @@ def _inputs(draw: Draw, regime: str, adapters: str, **c: Any) -> Inputs:
 
 
 def _allows(c: Choice) -> bool:
-    blocks = min(c["E"], c["T"] * c["k"]) + c["T"] * c["k"] // 16
-    return (
-        c["k"] <= c["E"] and blocks * max(64, c["H"]) * max(64, c["I"]) <= 2**19 and c["E"] * c["H"] * c["I"] <= 2**21
-    )
+    """The limits keep a case within a few seconds, in the interpreter and in the reference."""
+    blocks, H, I = min(c["E"], c["T"] * c["k"]) + c["T"] * c["k"] // 16, c["H"], c["I"]
+    weights = c["E"] * (H * I + c["r"] * (H + I))
+    return c["k"] <= c["E"] and blocks * max(64, H) * max(64, I) <= 2**19 and weights <= 700_000
+
+
+def _fields(c: Choice) -> dict[str, Any]:
+    """The backward is most of the time that it takes to compile the reference, and an edit shows in the forward."""
+    return {
+        "frozen": BASE,
+        "gradients": c["calls"] != "edited",
+        "optional": c["adapters"] != "alike" or c["fp32_adapters"],
+    }
 
 
 SPACE = Space(
     _inputs,
     sizes={
         "T": (19, 1, 33, 2, 15, 16, 17, 63, 64, 65, 129, 257),
-        "E": (3, 1100, 8, 1, 64, 127, 128, 129, 257, 4100),
-        "H": (40, 16, 65, 1, 32, 64, 127, 128, 129, 256),
-        "I": (24, 16, 33, 1, 32, 64, 65, 128, 129, 256),
+        "E": (3, 1100, 8, 1, 64, 127, 128, 129, 257, 2100),
+        "H": (24, 16, 65, 1, 32, 64, 127, 128, 129, 256),
+        "I": (18, 16, 33, 1, 32, 64, 65, 128, 129, 256),
         "k": (2, 1, 3, 8, 9),
         "r": (4, 1, 17, 8, 16, 32, 33, 60),
     },
@@ -79,5 +88,6 @@ SPACE = Space(
     regimes={"regime": ("usual", *_ROUTINGS, *_VALUES)},
     every_size=False,
     allows=_allows,
-    fields=lambda c: {"frozen": BASE, "optional": c["adapters"] != "alike" or c["fp32_adapters"]},
+    fields=_fields,
+    calls=("once", "edited", "held", "twice", "strided"),
 )

@@ -39,7 +39,7 @@ _REGIMES = {
 
 def _course(draw: Draw, **choice: Any) -> Inputs:
     kind, eventful = choice["parameters"], any(choice[name] != values[0] for name, values in EVENTS.items())
-    shapes = [(6, 4, 2, 2) if kind == "channels_last" else _SHAPE] * (3 if eventful else 1 + (kind == "mixed"))
+    shapes = [(1, *_SHAPE, 1) if kind == "channels_last" else _SHAPE] * (3 if eventful else 1 + (kind == "mixed"))
     steps = max(choice["steps"], 4 * eventful)
     course = psgd_inputs(shapes, steps, _SIZES[choice["gradients"]], **{name: choice[name] for name in _OPTIONS})(draw)
     params = course["params"]
