@@ -54,6 +54,13 @@ def activate(
     return Tokens(q * (K**-0.5 if scale is None else scale), k, v, g, beta if beta.ndim == 4 else beta[..., None])
 
 
+def in_sequences(tokens: Sequence[Array], cu_seqlens: Sequence[int] | None) -> list[Array]:
+    """With zeros after the last sequence. A NaN there would otherwise reach the gradients through the activations."""
+    if cu_seqlens is None or cu_seqlens[-1] >= tokens[0].shape[1]:
+        return list(tokens)
+    return [jnp.asarray(x).at[:, cu_seqlens[-1] :].set(0) for x in tokens]
+
+
 def sigmoid(x: Array) -> Array:
     # The usual derivative s (1 - s) cancels, even in fp64, once x is past 30.
     return jnp.exp(-jax.nn.softplus(-x))
@@ -104,6 +111,7 @@ def kda_recurrent(
     **options: Any,
 ) -> tuple[Array, Array | None]:
     """o [B, T, HV, V] and the final state [N, HV, K, V] or None. `options` are the keywords of `activate`."""
+    q, k, v, g, beta = in_sequences((q, k, v, g, beta), cu_seqlens)
     x = activate(q, k, v, g, beta, marks, **options)
     packing = Packing(q.shape[0], q.shape[1], None, cu_seqlens)
     S = first_state(x, packing.sequences, initial_state, state_v_first)

@@ -8,7 +8,7 @@ import jax.numpy as jnp
 from jax import Array
 
 from .fp64 import jit64, wide
-from .kda import Tokens, activate, first_state
+from .kda import Tokens, activate, first_state, in_sequences
 from .marks import EXACT, Marks
 from .packing import Packing
 from .solve import inverse_of_identity_plus
@@ -62,7 +62,7 @@ def _run(
     marks: Marks = EXACT,
     **options: Any,
 ) -> Stages:
-    q, k, v, g, beta = tensors
+    q, k, v, g, beta = in_sequences(tensors, cu_seqlens)
     x = activate(q, k, v, g, beta, marks, **options)
     longest = q.shape[1] if cu_seqlens is None else max(map(int.__sub__, cu_seqlens[1:], cu_seqlens))
     C = chunk_size if wanted is None else max(1, min(chunk_size, longest))
