@@ -11,7 +11,10 @@ JOBS = dict(re.findall(r"^## (.+)\n((?:(?!## ).*\n)*)", (ROOT / "docs/walkthroug
 @pytest.mark.parametrize(
     ("job", "shown"),
     [
-        ("Check a kernel before a merge", ["1 unsupported", "Less accurate than the baseline: 0 of"]),
+        (
+            "Check a kernel before a merge",
+            ["the kernel refuses cu_seqlens true", "Less accurate than the baseline: 0 of"],
+        ),
         (
             "Explain a NaN",
             [

@@ -94,7 +94,7 @@ def test_mine():
 def test_kernel(kerntwin_case):
     kerntwin_case.check()
 """)
-    result = python("-m", "pytest", *plugin("kerntwin_pytest"), "-n", 1, cwd=tmp_path)
+    result = python("-m", "pytest", *plugin("kerntwin_pytest"), "-n", 1, "-k", "mine or -C", cwd=tmp_path)
     assert (result.returncode, "3 passed, 1 skipped" in result.stdout) == (0, True), result.stdout
     assert "test_theirs.py::test_kernel is partial: 2 of 3 cases were judged" in result.stdout
     strict = python("-m", "pytest", *plugin("kerntwin_pytest"), "--kerntwin-strict", "-k", "packed", cwd=tmp_path)

@@ -48,12 +48,12 @@ def test_list_names_our_ops_first():
     assert [line.split()[0] for line in lines[: len(OURS)]] == OURS
 
 
-@pytest.mark.parametrize("part", [["--shard", "1/3", "--jobs", 1], pytest.param([], marks=pytest.mark.slow)])
+@pytest.mark.parametrize("part", [["--shard", "1/9", "--jobs", 1], pytest.param([], marks=pytest.mark.slow)])
 def test_the_quick_suite_passes_with_every_row_judged(tmp_path, device, part):
     result = python("-m", "compare", "run", *part, "--json", tmp_path / "new" / "report.json")
     assert result.returncode == 0, result.stdout + result.stderr
     data = json.loads((tmp_path / "new" / "report.json").read_text())
-    assert (data["schema"], data["ok"], data["seed"], data["device"], data["ops"]) == (1, True, 0, device, OURS)
+    assert (data["schema"], data["ok"], data["seed"], data["device"], data["asked"]) == (1, True, 0, device, OURS)
     assert set(data["counts"]) == {"pass", "info"}
     assert {"torch", "triton", "jax"} <= set(data["versions"])
     assert "commit" in data

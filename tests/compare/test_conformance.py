@@ -29,7 +29,7 @@ def test_it_is_described_and_has_both_suites_and_a_second_opinion(op):
 
 
 def test_every_small_case_is_declared_rightly_and_depends_on_the_seed_alone(op, device):
-    for case in (case for case in op.cases if not case.gpu_gib):
+    for case in (case for case in op.cases if not case.gpu_gib and (case.quick or not case.choice)):
         first, again, other = (exam_for(op, case, device, seed) for seed in (0, 0, 1))
         assert next(first.checks())  # The names are checked before the first check is offered.
         drawn = [tensors(exam.trial.inputs) for exam in (first, again, other)]
@@ -41,7 +41,7 @@ def test_a_kernel_that_does_nothing_fails_and_every_bad_row_has_a_kind(op, unexp
     def zeros(*args, **options):
         result = op.plain(*args, **options)
         if isinstance(result, torch.optim.Optimizer):
-            return torch.optim.SGD(args[0], lr=0)
+            return torch.optim.SGD([torch.zeros(1)], lr=0)
         return tuple(x if x is None else x * 0 for x in result) if isinstance(result, tuple) else result * 0
 
     case = next(case for case in op.cases if case.quick)

@@ -19,7 +19,7 @@ OP = Op("theirs", lambda x: 2 * x, lambda x: 2 * x, CASES, plain=sometimes_wrong
 
 @pytest.mark.parametrize(
     "name",
-    ["kda_recurrent", "solve_tril", *(pytest.param(x, marks=pytest.mark.slow) for x in ("kda_chunk", "moe_lora"))],
+    ["solve_tril", *(pytest.param(x, marks=pytest.mark.slow) for x in ("kda_recurrent", "kda_chunk", "moe_lora"))],
 )
 def test_plain_torch_raises_no_false_alarm(name):
     op = dataclasses.replace(OPS[name], cases=[dataclasses.replace(case, checks=()) for case in OPS[name].cases])

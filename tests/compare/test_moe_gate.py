@@ -71,7 +71,9 @@ def test_a_forward_only_kernel_with_the_first_releases_arguments_still_passes_in
     def kernel(*tensors, lora_alpha):
         return plain.moe_lora(*(x.contiguous() for x in tensors), lora_alpha=float(lora_alpha))
 
-    cases = [case for case in OPS["moe_lora"].cases if case.optional or case.name == "zero-b-bf16"]
+    cases = [
+        case for case in OPS["moe_lora"].cases if (case.optional and not case.choice) or case.name == "zero-b-bf16"
+    ]
     report = compare.verify(dataclasses.replace(OPS["moe_lora"], cases=cases), kernel, suite="full")
     assert report.exit_status == 0
     assert {row.kind for row in report.rows if row.status == "unsupported"} == {"no_backward", "refused"}

@@ -22,7 +22,7 @@ SHORT = one_case("psgd_quad", psgd_inputs([(8, 8)], 4))
 
 
 def test_a_strangers_optimizer_passes_on_its_own_draws_and_its_resume_has_a_row():
-    report = compare.assert_matches("psgd_quad", EagerPSGD)
+    report = compare.assert_matches("psgd_quad", EagerPSGD, pattern="*-*-*")
     assert "could not be matched" not in as_text(report)
     (row,) = [row for row in report.rows if row.check == "resume"]
     assert row.status == "unsupported"

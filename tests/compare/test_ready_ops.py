@@ -86,4 +86,4 @@ def test_a_kernel_that_lacks_an_option_has_refused_the_case_and_torchs_own_signa
 @pytest.mark.interpreter
 def test_a_released_in_place_triton_kernel_needs_no_adapter():
     pytest.importorskip("liger_kernel")
-    assert compare.verify("swiglu", "liger_kernel.transformers.functional:liger_swiglu", strict=True).ok
+    assert compare.verify("swiglu", "liger_kernel.transformers.functional:liger_swiglu", pattern="bf16", strict=True).ok

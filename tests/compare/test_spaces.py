@@ -187,7 +187,7 @@ def test_a_search_passes_a_right_kernel_and_shrinks_a_crash(tmp_path):
     assert (crashed.returncode, "shrunk to usual-fp32" in crashed.stdout) == (1, True), crashed.stdout
 
 
-@pytest.mark.parametrize("name", ["kda_recurrent", "solve_tril", "swiglu"])
+@pytest.mark.parametrize("name", ["solve_tril", "swiglu", pytest.param("kda_recurrent", marks=pytest.mark.slow)])
 def test_a_few_drawn_cases_pass(name):
     op, generator = NAMED[name], random.Random(1)
     cases = [op.space.case(op.space.drawn(generator) | {"calls": "once"}, quick=True) for _ in range(2)]
