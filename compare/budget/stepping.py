@@ -124,7 +124,7 @@ def couples_parameters(factory: Factory, options: Options) -> bool:
             return updates[0]
 
         try:
-            return not np.array_equal(*map(jax.jit(first), (1.0, 1e6)), equal_nan=True)
+            return not np.array_equal(jax.jit(first)(1.0), jax.jit(first)(1e6), equal_nan=True)
         except (TypeError, AttributeError):  # It takes one array only, and so can couple none.
             return False
 

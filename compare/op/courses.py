@@ -36,11 +36,11 @@ _REGIMES: Dimensions = {
 def with_events(course: Inputs, values: Dimensions, missing: str, groups: str, schedule: str) -> Inputs:
     """A course of three parameters with one of each kind of `EVENTS`. Groups and schedulers take the other `values`."""
     options, whole = course["options"], course["gradients"]
-    others = {name: next((x for x in values[name] if x != options.get(name, values[name][0])), None) for name in values}
+    others: Options = {name: next((x for x in values[name] if x != options.get(name, values[name][0])), None) for name in values}
     others = {name: x for name, x in others.items() if x is not None}
 
     def gradients(draw: Draw, t: int) -> list[Tensor | None]:
-        absent = {"never": (), "always": (0,), "sometimes": ((0,), (0, 2), (), (1,), (2,))[t % 5]}[missing]
+        absent = {"never": [], "always": [0], "sometimes": [[0], [0, 2], [], [1], [2]][t % 5]}[missing]
         return [None if i in absent else x for i, x in enumerate(whole(draw, t))]
 
     def retuned(t: int) -> Options:
@@ -166,4 +166,4 @@ def optimizer_op(
         calls=(),
     )
     rule = UpdateRule(defaults, variants or {}, forms or {}, matmul_dtype)
-    return Op(name, kernel, factory, [space], outputs=("update",), stepper=rule, **fields)  # type: ignore[list-item]
+    return Op(name, kernel, factory, space.cases(), outputs=("update",), stepper=rule, space=space, **fields)

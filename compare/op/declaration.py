@@ -52,7 +52,7 @@ class Op:
     fully_marked: bool = False  # The marks are all the rounding there is, so the trace adds none to the backward.
     adapt: Callable[[Any], Callable[..., Any]] | None = None  # from what --kernel names to what is called
     carry: Carry | None = None
-    space: Space | None = None  # the one that `cases` had
+    space: Space | None = None  # for `--where` and for a search. A Space in `cases` is put here.
 
     def __post_init__(self) -> None:
         given: list[Any] = [self.cases] if isinstance(self.cases, Space) else list(self.cases)

@@ -15,8 +15,8 @@ def bounds(tokens: int, sequences: int) -> Tensor:
 
 
 def extreme(regime: str, dtype: torch.dtype) -> float:
-    """A factor that takes values near an end of the dtype's range, and leaves room for their squares and sums."""
-    exponent = 7 if dtype is torch.float16 else 48
+    """A factor that takes values near an end of the dtype's range, and leaves room for their cubes."""
+    exponent = 7 if dtype is torch.float16 else 36
     return {"huge": 2.0**exponent, "small": 2.0**-exponent}.get(regime, 1.0)
 
 

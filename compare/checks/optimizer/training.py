@@ -56,7 +56,7 @@ class Training:
         first = [self._as_dict(group) for group in self._groups if not group.joins_at]
         passed = trial.constructor.passed | changed_options
         with calling_kernel(trial):
-            self.optimizer = trial.op.kernel(first or list(self.params), **passed)
+            self.optimizer = trial.op.kernel(first if first else [*self.params], **passed)
             self._rates = [group.get("lr") for group in self.optimizer.param_groups]
         self._groups = self._groups or [Group(range(len(self.params)))]
 

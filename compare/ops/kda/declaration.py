@@ -81,6 +81,9 @@ _BOTH = (
     _case("values-past-2^31", BF16, X("plain", 256, 32, 16, 128, B=2049, state=False), gpu_gib=46, window=_FAR_END),
 )
 
+_CHUNK = space((40, 1, 17, 2, 15, 16, 33, 63, 64, 65, 127, 128, 129, 200), 2**22)
+_RECURRENT = space((9, 1, 3, 2, 16, 17, 33), 2**20)
+
 _COMMON: dict[str, Any] = {
     "reference": jax_ref.kda_recurrent,
     "axes": AXES,
@@ -144,8 +147,9 @@ KDA_CHUNK = Op(
             "tuned-past-2-GiB", BF16, X("plain", 128, 32, 128, 128, B=2049, state=False), gpu_gib=44, window=_FAR_END
         ),
         _case("kimi-linear-T32768", BF16, X("model", 32768, 32, 128, 128), gpu_gib=54),
-        space((40, 1, 17, 2, 15, 16, 33, 63, 64, 65, 127, 128, 129, 200), 2**22),
+        *_CHUNK.cases(),
     ),
+    space=_CHUNK,
     **_COMMON,
 )
 
@@ -162,7 +166,8 @@ KDA_RECURRENT = Op(
         _quick("steep-T9", FP16, X("steep", 9, 2, 16, 16)),
         *(case for case in _BOTH if case.name != "steep-T75-fp16"),
         _case("decode-B256", BF16, X("model", 1, 32, 128, 128, B=256), "determinism", gpu_gib=20),
-        space((9, 1, 3, 2, 16, 17, 33), 2**20),
+        *_RECURRENT.cases(),
     ),
+    space=_RECURRENT,
     **_COMMON,
 )

@@ -53,5 +53,6 @@ MOE_LORA = Op(
     strict=True,
     plain=plain.moe_lora,
     benchmarks=BENCHMARKS,
-    cases=(*CASES, SPACE),
+    cases=(*CASES, *SPACE.cases()),
+    space=SPACE,
 )

@@ -37,9 +37,8 @@ def _routed(draw: Draw, ids: torch.Tensor, E: int, regime: str) -> torch.Tensor:
 
 def _inputs(draw: Draw, regime: str, adapters: str, **c: Any) -> Inputs:
     r = c["r"]
-    sizes = MoeInputs(
-        *(c[name] for name in "TEHIk"), {"own-ranks": (r, r + 3, 2 * r), "down-only": (0, 0, r)}.get(adapters, r)
-    )
+    ranks: Any = {"own-ranks": (r, r + 3, 2 * r), "down-only": (0, 0, r)}.get(adapters, r)
+    sizes = MoeInputs(c["T"], c["E"], c["H"], c["I"], c["k"], ranks)
     x = dataclasses.replace(sizes, zero_b=regime == "zero-b", fp32_adapters=c["fp32_adapters"])(draw)
     ids = _routed(draw, x["expert_ids"], c["E"], regime)
     weights = x["weights"].to(FP32 if c["fp32_weights"] else draw.dtype)

@@ -85,6 +85,7 @@ PSGD_QUAD = Op(
         *(_case("whitening", dtype, whitening) for dtype in (FP32, BF16)),
         *(_case("gpt2-block", dtype, psgd_inputs(_GPT2_BLOCK, 4), "determinism", gpu_gib=12) for dtype in (FP32, BF16)),
         _case("gpt2-block", FP32, psgd_inputs(_GPT2_BLOCK, 4), tf32=True, gpu_gib=12),
-        SPACE,
+        *SPACE.cases(),
     ),
+    space=SPACE,
 )

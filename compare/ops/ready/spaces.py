@@ -72,7 +72,8 @@ RMS_NORM, LAYER_NORM = (
 
 
 def _swiglu(draw: Draw, rows: int, width: int, regime: str) -> Inputs:
-    return {"gate": _values(draw, regime, rows, width), "up": draw.normal(rows, width)}
+    of_gate, of_up = ("usual", regime) if regime == "huge" else (regime, "usual")
+    return {"gate": _values(draw, of_gate, rows, width), "up": _values(draw, of_up, rows, width)}
 
 
 SWIGLU = Space(_swiglu, sizes={"rows": _ROWS, "width": (*_WIDTHS, 1)}, regimes={"regime": _VALUES})

@@ -143,6 +143,7 @@ SOLVE_TRIL = Op(
             gpu_gib=24,
             window={"batch": slice(-1, None)},
         ),
-        _SPACE,
+        *_SPACE.cases(),
     ),
+    space=_SPACE,
 )
