@@ -15,8 +15,13 @@ from .draw import Draw
 from .optimizer import Group, Options, UpdateRule, uneven
 from .space import Dimensions, Space
 
-_USUAL = [(24, 40), (45,), (24, 40)]
-_SHAPES = {"channels_last": [(6, 5, 3, 2)], "odd": [(), (1, 7), (3, 1, 11)], "large": [(70, 130), (2, 4099)]}
+Shapes = list[tuple[int, ...]]
+_USUAL: Shapes = [(24, 40), (45,), (24, 40)]
+_SHAPES: dict[str, Shapes] = {
+    "channels_last": [(6, 5, 3, 2)],
+    "odd": [(), (1, 7), (3, 1, 11)],
+    "large": [(70, 130), (2, 4099)],
+}
 _SIZES = {"usual": 1.0, "zero": 1.0, "tiny": 1e-8, "huge": 1e8}
 _SWINGS = (1.0, 0.3, 3.0, 0.1, 1.0, 0.03, 2.0)  # so that running maxima and clipping come into play
 _LRS = (0.05, 0.5)  # Far above the defaults, at which weight decay would hide in a parameter's rounding.
@@ -36,7 +41,9 @@ _REGIMES: Dimensions = {
 def with_events(course: Inputs, values: Dimensions, missing: str, groups: str, schedule: str) -> Inputs:
     """A course of three parameters with one of each kind of `EVENTS`. Groups and schedulers take the other `values`."""
     options, whole = course["options"], course["gradients"]
-    others: Options = {name: next((x for x in values[name] if x != options.get(name, values[name][0])), None) for name in values}
+    others: Options = {
+        name: next((x for x in values[name] if x != options.get(name, values[name][0])), None) for name in values
+    }
     others = {name: x for name, x in others.items() if x is not None}
 
     def gradients(draw: Draw, t: int) -> list[Tensor | None]:
@@ -53,9 +60,9 @@ def with_events(course: Inputs, values: Dimensions, missing: str, groups: str, s
     if groups != "one":
         changes["groups"] = [Group([0]), Group([1], own[1]), Group([2], own[0], joins_at=3 * (groups == "late"))]
     if schedule != "none":  # It warms up from 0.
-        changes |= {"schedule": lambda t: uneven(t) * bool(t)} | (
-            {"retuned": retuned} if schedule == "momentum" else {}
-        )
+        changes["schedule"] = lambda t: uneven(t) * bool(t)
+    if schedule == "momentum":
+        changes["retuned"] = retuned
     return course | changes
 
 
