@@ -26,10 +26,9 @@ def fitted(kernel: Callable[..., Any], like: list[torch.Tensor], options: Option
             group = kernel([torch.nn.Parameter(p.clone()) for p in like], **passed).param_groups[0]
             break
         except TypeError as error:  # A wrapper may hand its **options on to something that takes fewer.
-            unexpected = re.search(r"(?:unexpected|multiple values for) keyword argument '(\w+)'", str(error))
-            if not unexpected or unexpected[1] not in passed.keys() - named:
+            if not (unknown := set(re.findall(r"\w+", str(error))) & (passed.keys() - named)):
                 raise
-            del passed[unexpected[1]]
+            passed = {name: x for name, x in passed.items() if name not in unknown}
     # Many constructors swallow unknown keywords. A feature that is off by default, and leaves no trace, is not there.
     absent = [name for name in passed if name not in {*named, *group} and defaults.get(name) is False]
     return Constructor({name: x for name, x in passed.items() if name not in absent}, frozenset(group))
