@@ -137,7 +137,7 @@ def latest(session: nox.Session) -> None:
 @nox.session
 def lint(session: nox.Session) -> None:
     """ruff on all Python, clang-format on all C++, and mypy on the source."""
-    python = _python(session, *CPU, *LINT)
+    python = _python(session, "--no-compile", *CPU, *LINT)
     session.run(python, "-m", "ruff", "check", ".", external=True)
     session.run(python, "-m", "ruff", "format", "--check", ".", external=True)
     cpp = [str(x) for folder in ("torch_impl", "tests") for x in Path(folder).rglob("*") if x.suffix in CPP]
@@ -150,7 +150,7 @@ def package(session: nox.Session) -> None:
     """Build the wheel, install it, and check one op outside the checkout. Extra arguments name other ops."""
     if session.venv_backend == "none":
         session.error("This session installs the wheel, so it needs an environment of its own: leave out --no-venv.")
-    session.install(*CPU, *BUILD)
+    session.install("--no-compile", *CPU, *BUILD)
     with tempfile.TemporaryDirectory() as folder:
         source = shutil.copytree(
             ".", Path(folder, "source"), ignore=shutil.ignore_patterns(".*", "build", "*.egg-info")
