@@ -23,6 +23,7 @@ from .traced.rounding import TIE_GAIN, Level
 DRAWS = 16
 UPDATE = "update"  # the parameter's change; every other result is a tensor of the state
 _TIE_ROOM = 2
+_COMPILED_KEPT = 64
 Factory = Callable[..., Any]  # from the options to (init, update)
 
 
@@ -103,6 +104,8 @@ def _step_for(factory: Factory, options: Options, like: Tensor) -> _Step:
     for key, fixed in zip(keys, choices, strict=True) if not any(key in _steps for key in keys) else ():
         with contextlib.suppress(*[jax.errors.JAXTypeError] * (fixed != everything)):
             _steps[key] = _Step(factory, options, like, fixed)
+            if len(_steps) > _COMPILED_KEPT:
+                del _steps[next(iter(_steps))]
             break
     return next(_steps[key] for key in keys if key in _steps)
 

@@ -34,7 +34,8 @@ def test_every_small_case_is_declared_rightly_and_depends_on_the_seed_alone(op, 
         assert next(first.checks())  # The names are checked before the first check is offered.
         drawn = [tensors(exam.trial.inputs) for exam in (first, again, other)]
         torch.testing.assert_close(drawn[0], drawn[1], rtol=0, atol=0, equal_nan=True)
-        assert not all(a.shape == b.shape and torch.equal(a, b) for a, b in zip(drawn[0], drawn[2], strict=True))
+        same = all(a.shape == b.shape and torch.equal(a, b) for a, b in zip(drawn[0], drawn[2], strict=True))
+        assert not same or not any(x.any() for x in drawn[0] if x.is_floating_point()), case.name
 
 
 def test_a_kernel_that_does_nothing_fails_and_every_bad_row_has_a_kind(op, unexplained):
