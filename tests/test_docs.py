@@ -8,6 +8,7 @@ from helpers import ROOT, python
 JOBS = dict(re.findall(r"^## (.+)\n((?:(?!## ).*\n)*)", (ROOT / "docs/walkthroughs.md").read_text(), re.MULTILINE))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("job", "shown"),
     [

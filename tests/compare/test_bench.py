@@ -101,6 +101,7 @@ def test_the_floors_count_each_tensor_once(draw):
     assert OPS["moe_lora"].benchmarks[0].work(inputs, False) == (2 * 6 * expert, 4 * (expert + 2 * 3 * 16))
 
 
+@pytest.mark.slow
 def test_bad_requests_name_their_cause(device):
     result = python("-m", "compare", "bench", "solve_tril")
     assert (result.returncode, "declares no benchmarks" in result.stderr) == (2, True)

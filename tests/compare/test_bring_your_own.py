@@ -81,6 +81,7 @@ def test_an_op_that_no_shard_judged_is_not_dropped(pattern, tmp_path):
     assert ElementTree.parse(tmp_path / "all.xml").getroot().get("failures") == "1"
 
 
+@pytest.mark.slow
 def test_the_plugin_leaves_a_suites_own_compare_py_alone_and_says_what_is_partial(tmp_path):
     (tmp_path / "compare.py").write_text("MINE = True")
     (tmp_path / "my_kernels.py").write_text((EXAMPLES / "my_kernels.py").read_text())

@@ -117,6 +117,7 @@ def test_a_mask_and_an_overflow_of_the_loss_scale_are_passed_over(tmp_path):
     assert faulty.saved
 
 
+@pytest.mark.slow
 def test_every_command_for_an_own_op_works_as_printed(tmp_path, device):
     wrapped = compare.capture(own_op.softplus, tmp_path / "a b.pt")
     replay = printed(warned(lambda: wrapped(with_outlier(device)[2:3, 2:4]).sum().backward()))

@@ -228,6 +228,7 @@ class Counting(PSGDQuad):
             self.state[p]["Quota"] = torch.zeros(()) if p in new else self.state[p]["Quota"] + 1
 
 
+@pytest.mark.slow
 def test_a_subclass_with_more_state_is_judged_on_cases_and_on_a_dump(tmp_path, unexplained):
     class Hasty(Counting):
         def step(self, closure=None):

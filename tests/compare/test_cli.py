@@ -48,7 +48,7 @@ def test_list_names_our_ops_first():
     assert [line.split()[0] for line in lines[: len(OURS)]] == OURS
 
 
-@pytest.mark.parametrize("part", [["--shard", "1/9", "--jobs", 1], pytest.param([], marks=pytest.mark.slow)])
+@pytest.mark.parametrize("part", [["-k", "repeated-C64"], pytest.param([], marks=pytest.mark.slow)])
 def test_the_quick_suite_passes_with_every_row_judged(tmp_path, device, part):
     result = python("-m", "compare", "run", *part, "--json", tmp_path / "new" / "report.json")
     assert result.returncode == 0, result.stdout + result.stderr
@@ -80,6 +80,7 @@ def test_a_crash_a_hang_and_an_error_are_failed_rows_and_the_run_goes_on(folder)
     assert "\x1b" not in result.stdout
 
 
+@pytest.mark.slow
 def test_the_printed_command_repeats_a_failure_of_someone_elses_kernel(folder):
     args = ["run", "solve_tril", "--kernel", "theirs:identity", "--seed", 7, "--jobs", 1, "-k", "C16"]
     first = python("-m", "compare", *args, cwd=folder)

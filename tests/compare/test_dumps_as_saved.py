@@ -214,6 +214,7 @@ def test_every_recorded_result_is_judged(replayed):
     assert "own final_state does not match" in said and "Also wrong: dq" in said
 
 
+@pytest.mark.slow
 def test_heads_first_is_inferred_and_said(replayed):
     turned = each(lambda x: x.transpose(1, 2), WITH_OUTPUT)
     assert replayed(turned).startswith("ok: The dump does not say head_first=true, but only then its recorded")

@@ -26,6 +26,7 @@ def test_plain_torch_raises_no_false_alarm(name):
     assert set(compare.assert_matches(op, op.plain).counts()) <= {"pass", "info"}
 
 
+@pytest.mark.slow
 def test_alarms_are_counted_by_kernel_over_seeds(tmp_path):
     (tmp_path / "theirs.py").write_text(THEIRS)
     args = ["alarms", "theirs:OP", "--seed", 5, "--seeds", 12, "--jobs", 1, "--json", "out.json"]

@@ -52,6 +52,7 @@ def _combine_twice(per_pair, *rest, combine=backward.combine):
     combine(2 * per_pair, *rest)
 
 
+@pytest.mark.slow
 @pytest.mark.interpreter
 @pytest.mark.parametrize(
     ("module", "name", "wrong", "stage"),

@@ -112,10 +112,9 @@ def test_a_users_autotuned_kernel_with_their_own_excuses(tmp_path):
     assert f"no mutant is named {twin!r}" in result.stdout
 
 
+@pytest.mark.slow
 @pytest.mark.interpreter
-@pytest.mark.parametrize(
-    ("op", "own"), [("solve_tril", "kda/solve.py"), pytest.param("moe_lora", "moe_lora/", marks=pytest.mark.slow)]
-)
+@pytest.mark.parametrize(("op", "own"), [("solve_tril", "kda/solve.py"), ("moe_lora", "moe_lora/")])
 def test_a_seeded_sample_leaves_no_survivor_unexplained(op, own, tmp_path):
     """A helper that ops share can have a mask that only another op needs, so this looks at the op's own files."""
     result = python("-m", "compare", "mutate", op, "--sample", 24, "--jobs", 1, "--json", tmp_path / "mutants.json")

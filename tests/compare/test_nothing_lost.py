@@ -89,6 +89,7 @@ def test_a_signal_leaves_no_process_and_no_old_verdict(number, folder):
     assert ElementTree.parse("out.xml").getroot().get("failures") == "1"
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("number", "whole_group"), [(signal.SIGINT, True), (signal.SIGTERM, False)])
 def test_so_does_one_under_nox(number, whole_group, folder):
     pytest.importorskip("nox")
@@ -113,6 +114,7 @@ def test_a_partial_pass_says_so_in_every_form_though_a_compare_py_lies_in_the_fo
     assert command("run", "theirs:NARROW", "--strict", "--jobs", 1).exit_code == 3
 
 
+@pytest.mark.slow
 def test_a_worker_that_dies_outside_the_kernel_or_for_want_of_memory_blames_nobody(folder):
     result = python("-m", "compare", "run", "theirs:UNLUCKY", "--json", "out.json", "--junit", "out.xml", cwd=folder)
     kinds = [row.kind for row in Report.load("out.json").rows if row.kind]

@@ -21,6 +21,7 @@ from torch_impl.psgd_quad import draws
 SHORT = one_case("psgd_quad", psgd_inputs([(8, 8)], 4))
 
 
+@pytest.mark.slow
 def test_a_strangers_optimizer_passes_on_its_own_draws_and_its_resume_has_a_row():
     report = compare.assert_matches("psgd_quad", EagerPSGD, pattern="*-*-*")
     assert "could not be matched" not in as_text(report)

@@ -46,4 +46,4 @@ def test_a_changed_triton_is_refused_by_name(purpose, change, monkeypatch):
 def test_fp32_is_not_judged_where_tf32_would_go_unseen(monkeypatch):
     assert corrections.tf32_is_right()
     monkeypatch.setattr(corrections, "tf32_is_right", lambda: False)
-    assert [row.kind for row in compare.verify("solve_tril", pattern="fp32").rows] == ["unavailable"]
+    assert [row.kind for row in compare.verify("solve_tril", pattern="T64-fp32").rows] == ["unavailable"]

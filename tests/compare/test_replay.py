@@ -78,6 +78,7 @@ def test_a_true_value_that_does_not_fit_names_its_stage(replay):
     assert replay(x).startswith("dtype_overflow: The maths is stable, but stage activation")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("calls", "how_often"), [((1, 1, 1), "every time (3 of 3"), ((0, 1, 0), "not every time (1 of 3")]
 )
@@ -277,6 +278,7 @@ def test_shrinking_keeps_the_failure_and_gives_a_regression_case(tmp_path):
     assert "exists already" in command("replay", tmp_path / "dump.pt", "--shrink", tmp_path / "small.pt").output
 
 
+@pytest.mark.slow
 def test_shrinking_kda_keeps_heads_and_packing_consistent(tmp_path):
     x = kda("model", T=4, V=1, group=2, lengths=(1, 3))
     x["g"][0, 2, 3, 0] = torch.nan

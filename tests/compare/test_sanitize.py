@@ -26,6 +26,7 @@ OP = Op("double", kernel, lambda x, stray: 2 * x, cases)
 """
 
 
+@pytest.mark.slow
 def test_the_sanitizer_finds_a_stray_store_or_says_that_it_did_not_run(tmp_path, device):
     (tmp_path / "kernels.py").write_text(KERNELS)
     python("-m", "compare", "run", "kernels:OP", "--sanitize", "--jobs", 1, "--json", "out.json", cwd=tmp_path)

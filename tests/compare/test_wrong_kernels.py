@@ -50,6 +50,7 @@ def test_kda_faults_in_bf16(op, kernel, fault):
         assert report.failures[0].worst_tile == {"batch": [0, 0], "token": [32, 47], "head": [3, 3], "value": [0, 15]}
 
 
+@pytest.mark.slow
 def test_a_gate_gradient_lost_to_cancellation():
     """An error that is a rounding of the other gradients' size is far too much for dg under strong decay."""
 

@@ -42,7 +42,7 @@ def test_bf16_is_refused_when_the_correction_does_not_take(monkeypatch):
     monkeypatch.setattr(interpreter, "install", lambda: False)
     with pytest.raises(RuntimeError, match="computes bf16 wrongly"):
         solve_tril(torch.zeros(1, 4, 1, 16, dtype=torch.bfloat16))
-    report = compare.verify("solve_tril", pattern="bf16")
+    report = compare.verify("solve_tril", pattern="T75-bf16")
     assert (report.exit_status, dict(report.counts())) == (3, {"unsupported": 1})
 
 

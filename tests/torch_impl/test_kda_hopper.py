@@ -65,6 +65,7 @@ def test_the_forward_keeps_the_range_of_the_state_in_fp16(launched):
     assert {dict(call.args[0].kernel.defines)["SLICE"] for call in launched} == {64, 128}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("inputs", "change"),
     [

@@ -30,6 +30,7 @@ def copied(inputs):
     return {name: x.clone() if isinstance(x, torch.Tensor) else x for name, x in inputs.items()}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("op", [KDA_DECODE, KDA_PREFILL], ids=lambda op: op.name)
 def test_plain_torch_raises_no_false_alarm(op):
     assert set(compare.assert_matches(op, op.plain).counts()) <= {"pass", "info"}

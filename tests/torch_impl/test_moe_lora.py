@@ -141,6 +141,7 @@ def test_an_intermediate_size_that_does_not_divide_is_a_clear_error(draw):
         shard_moe_lora(SMALL(draw()), 0, 3)
 
 
+@pytest.mark.slow
 def test_two_processes_sum_to_the_unsharded_reference(draw, tmp_path):
     x = SMALL(draw())
     torch.save(x, tmp_path / "inputs.pt")

@@ -200,6 +200,7 @@ def test_a_bad_option_is_named(device, option):
             PSGDQuad(params, **options)
 
 
+@pytest.mark.slow
 def test_ddp_replicas_stay_identical(tmp_path):
     result = python("tests/two_processes.py", "data_parallel", tmp_path)
     assert result.returncode == 0, result.stderr
