@@ -28,6 +28,8 @@ def _adam(b1: float, b2: float, eps: float, amsgrad: bool, variant: str) -> Rule
             after = variant == "maximum after"
             new["nu_max"] = jnp.maximum(old["nu_max"], nu if after else new["nu"])
             nu = new["nu_max"] / (1 if after else c2)
+        if variant == "eps floor":
+            return new["mu"] / c1 / jnp.maximum(jnp.sqrt(nu), eps), new
         if variant == "eps inside":
             return new["mu"] / c1 / jnp.sqrt(nu + eps), new
         return new["mu"] / c1 / (jnp.sqrt(nu) + eps / (jnp.sqrt(c2) if variant == "eps before" else 1)), new

@@ -33,6 +33,7 @@ ADAMW = optimizer_op(
         adamw,
         {
             "eps inside": "it has epsilon inside the root",
+            "eps floor": "it takes the larger of the root and epsilon, not their sum",
             "eps before": "it adds epsilon before the bias correction, as TensorFlow does",
             "uncorrected": "it has no bias correction",
             "mu uncorrected": "it has no bias correction of the first moment",
