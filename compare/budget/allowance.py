@@ -13,7 +13,7 @@ from .verdict import Budget, Verdict
 
 _TIE_RUNS = 32
 # A sum over many ties can fall further than it did in any of the runs.
-_TIE_ROOM = 2
+TIE_ROOM = 2
 
 
 class Allowance:
@@ -48,7 +48,7 @@ class Allowance:
                 for name, budget in self._floats():
                     moved = (to_torch(run[name]) - budget.truth).abs().nan_to_num(0, 0)
                     most[name] = torch.maximum(moved, most.get(name, moved))
-            self._slacks[rankings] = {name: _TIE_ROOM * x for name, x in most.items() if x.any()}
+            self._slacks[rankings] = {name: TIE_ROOM * x for name, x in most.items() if x.any()}
         return self._slacks[rankings]
 
     def judge(
@@ -70,6 +70,6 @@ class Allowance:
         moved = ((budget, self.slack(True).get(name)) for name, budget in self._floats() if name in outputs)
         return any(not x.is_floating_point() for x in outputs.values()) or any(
             slack is not None
-            and budget.judge(budget.truth + slack / _TIE_ROOM, dtype=self.model.level.working).status == "fail"
+            and budget.judge(budget.truth + slack / TIE_ROOM, dtype=self.model.level.working).status == "fail"
             for budget, slack in moved
         )

@@ -15,6 +15,7 @@ import torch
 from torch import Tensor
 
 from ..op.optimizer import Options
+from .allowance import TIE_ROOM
 from .noise import SINGLE
 from .reference import Arrays, current, epoch
 from .traced.program import Dtypes, Program
@@ -22,7 +23,6 @@ from .traced.rounding import TIE_GAIN, Level
 
 DRAWS = 16
 UPDATE = "update"  # the parameter's change; every other result is a tensor of the state
-_TIE_ROOM = 2
 _COMPILED_KEPT = 64
 Factory = Callable[..., Any]  # from the options to (init, update)
 
@@ -204,7 +204,7 @@ class Stepping:
                 leads = exact | {name: exact[name] + gain * x for name, x in errors.items()}
                 runs = step.program.tied_from(self._level, seeds, exact, leads, _repeated(step.floats(given.options)))
                 moved = np.maximum(moved, np.nan_to_num(np.abs(runs["param"] - self._states[t + 1]["param"])).max(0))
-        return _TIE_ROOM * torch.as_tensor(moved)
+        return TIE_ROOM * torch.as_tensor(moved)
 
     def unmodelled(self) -> list[str]:
         with _tracing(self._factory):

@@ -1,13 +1,22 @@
 """What the checks of one case share, and what the runner needs of each kind of op."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any, NamedTuple, Protocol
 
+from ..errors import describe
 from ..harness.failure import KernelFailure
 from ..op import Case, Op
 from ..op.case import Choice
 from ..op.drawn import Drawn
 from ..row import Kind, Row
+
+
+def sought(explain: Callable[..., str], *args: Any) -> str:
+    """A failure's cause. If seeking it raises, the verdict stands all the same."""
+    try:
+        return explain(*args)
+    except Exception as error:
+        return f"its cause could not be sought: {describe(error).splitlines()[0]}"
 
 
 class Trial(Drawn):
@@ -26,6 +35,11 @@ class Trial(Drawn):
     def choice(self) -> Choice:
         """What is judged, if a Space made the case."""
         return self.case.choice
+
+    def no_rule_rows(self, primitives: Iterable[str]) -> Iterator[Row]:
+        for primitive in primitives:
+            reason = f"the rounding model has no rule for `{primitive}`, and takes it for one step of arithmetic"
+            yield self.row("model", primitive, "info", kind=Kind.NO_RULE, reason=reason)
 
     def failure_row(self, check: str, failure: KernelFailure, tensor: str = "") -> Row:
         if (

@@ -1,6 +1,5 @@
 """One `kerntwin run`: select the cases, run them in workers, and gather the report."""
 
-import functools
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
@@ -9,20 +8,11 @@ from ..files import is_dump, split_dump
 from ..harness.device import choose_device
 from ..harness.machine import describe_machine, source_digest
 from ..op import Op
-from ..ops.selection import find_op, find_ops, select
+from ..ops.selection import find_ops, select
 from ..result import Report, held_to_own_backward
 from ..row import Row
 from ..workers.gather import gather
-from .tasks import CaseTask
-
-Pins = tuple[tuple[str, str], ...]
-
-
-@functools.lru_cache(1)
-def as_asked(spec: str, kernel: str | None, where: Pins, forward_only: bool) -> Op:
-    """A worker keeps the op from case to case, and with it what it has learnt of the kernel's refusals."""
-    op = find_op(spec, kernel).where(dict(where))
-    return op.forward_only() if forward_only else op
+from .tasks import CaseTask, Pins, as_asked
 
 
 def run_command(device: str, where: Pins, **flags: bool) -> tuple[str, ...]:
@@ -45,7 +35,7 @@ class RunTask(CaseTask):
 
         yield from judge_case(op, self.case_of(op), self.device, self.seed)
         if self.sanitize and not self.gpu_gib:  # It slows a kernel down too much for real sizes.
-            yield sanitize(self, self.forward_only, dict(self.where))
+            yield sanitize(self, self.forward_only, self.where)
 
 
 def run_suite(

@@ -11,13 +11,12 @@ import sys
 from ..checks.runner import exam_for
 from ..harness.device import require_backends
 from ..harness.failure import KernelFailure
-from ..ops.selection import find_op
 from ..row import Kind, Row, Status
 from ..workers.pool import path_to_this_package
-from .tasks import CaseTask
+from .tasks import CaseTask, Pins, as_asked
 
 
-def sanitize(task: CaseTask, forward_only: bool, where: dict[str, str]) -> Row:
+def sanitize(task: CaseTask, forward_only: bool, where: Pins) -> Row:
     def row(status: Status, kind: Kind | None, reason: str) -> Row:
         return Row(task.op, task.case, "sanitizer", "", status, reason, kind=kind)
 
@@ -30,7 +29,7 @@ def sanitize(task: CaseTask, forward_only: bool, where: dict[str, str]) -> Row:
         "-P",
         "-m",
         __name__,
-        json.dumps([task.spec, task.kernel, task.case, task.seed, forward_only, where]),
+        json.dumps([task.spec, task.kernel, task.case, task.seed, forward_only, dict(where)]),
     ]
     # With torch's cache, a stray access would land in the same large block and look legal.
     environment = os.environ | {
@@ -51,8 +50,7 @@ def sanitize(task: CaseTask, forward_only: bool, where: dict[str, str]) -> Row:
 
 
 def _run_kernel(spec: str, kernel: str | None, name: str, seed: int, forward_only: bool, where: dict[str, str]) -> None:
-    op = find_op(spec, kernel).where(where)
-    op = op.forward_only() if forward_only else op
+    op = as_asked(spec, kernel, tuple(where.items()), forward_only)
     case = op.case(name)
     assert case is not None
     require_backends("cuda")

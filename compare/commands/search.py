@@ -19,7 +19,8 @@ from ..result import Report, held_to_own_backward
 from ..row import Row
 from ..workers.gather import gather
 from ..workers.task import Task
-from .run import RunTask, as_asked, run_command
+from .run import RunTask, run_command
+from .tasks import as_asked
 
 
 @dataclass(frozen=True)

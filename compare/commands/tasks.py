@@ -1,12 +1,22 @@
 """What the tasks of `run`, `alarms` and `bench` have in common: one case of a named op."""
 
 import dataclasses
+import functools
 import shlex
 from dataclasses import dataclass
 
 from ..op import Case, Op
 from ..ops.selection import find_op
 from ..row import Row
+
+Pins = tuple[tuple[str, str], ...]
+
+
+@functools.lru_cache(1)
+def as_asked(spec: str, kernel: str | None, where: Pins, forward_only: bool) -> Op:
+    """A worker keeps the op from case to case, and with it what it has learnt of the kernel's refusals."""
+    op = find_op(spec, kernel).where(dict(where))
+    return op.forward_only() if forward_only else op
 
 
 @dataclass(frozen=True)

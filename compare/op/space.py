@@ -25,8 +25,8 @@ CALLS = {
     "twice": "determinism",
     "strided": "layout",
     "configs": "configs",
+    "continued": "continued",
 }
-CALLS |= {"continued": "continued"}
 _QUICK_SIZES = 3  # The quick suite takes only the first few values of each size.
 
 

@@ -3,9 +3,9 @@
 from collections.abc import Iterator
 
 from ...budget.explain import Explainer
-from ...errors import describe
 from ...result import finite
 from ...row import Kind, Row
+from ..trial import sought
 from .groups import by_group
 from .trial import FunctionTrial
 
@@ -20,18 +20,13 @@ def _rows(trial: FunctionTrial, check: str, names: list[str]) -> Iterator[Row]:
         if verdict.tiles is not None and (verdict.status == "fail" or name == trial.op.outputs[0]):
             fields["error_map"] = tiling.coarse_map(verdict.tiles)
         if explains and fields.get("kind") is Kind.OVER_BUDGET:
-            try:
-                fields["explanation"] = explain(name, results[name])
-            except Exception as error:  # The verdict stands all the same.
-                fields["explanation"] = f"its cause could not be sought: {describe(error).splitlines()[0]}"
+            fields["explanation"] = sought(explain, name, results[name])
         yield trial.row(check, name, verdict.status, **fields)
 
 
 def outputs(trial: FunctionTrial) -> Iterator[Row]:
     yield from _rows(trial, "accuracy", list(trial.oracle.shapes))
-    for primitive in trial.oracle.unmodelled():
-        reason = f"the rounding model has no rule for `{primitive}`, and takes it for one step of arithmetic"
-        yield trial.row("model", primitive, "info", kind=Kind.NO_RULE, reason=reason)
+    yield from trial.no_rule_rows(trial.oracle.unmodelled())
     for name, measure in trial.op.measures.items() if not trial.case.window else ():
         yield trial.row("measure", name, "info", value=finite(measure(trial.inputs, trial.first.results)))
 

@@ -42,12 +42,12 @@ class Series(NamedTuple):
         return Outcome(t, verdict)
 
     def _variance(self) -> Tensor:
-        return (self.noisy - self.truth[:, None]).square().mean(1).reshape(len(self.truth), -1)
+        return (self.noisy - self.truth[:, None]).square().mean(1)
 
     def _shares(self, got: Tensor) -> tuple[Tensor, Tensor]:
         """For all steps at once: at least the share of its budget that each uses, and whether zeros would fail."""
         sums, error = self._tiling(got).sums, got - self.truth
-        variance = (self.noisy - self.truth[:, None]).square().mean(1)
+        variance = self._variance()
         energy, spread, signal, along = (
             sums(x).reshape(len(got), -1) for x in (error.square(), variance, self.truth.square(), error * self.truth)
         )
@@ -71,6 +71,7 @@ class Series(NamedTuple):
 
     def curves(self, got: Tensor) -> dict[str, list[float | None]]:
         norms = self.truth.reshape(len(got), -1).norm(dim=1)
-        error, spread = (got - self.truth).reshape(len(got), -1).norm(dim=1), self._variance().sum(1).sqrt()
+        error = (got - self.truth).reshape(len(got), -1).norm(dim=1)
+        spread = self._variance().reshape(len(got), -1).sum(1).sqrt()
         pairs = (("relative_error", error), ("relative_spread", spread))
         return {name: [finite(x) for x in (values / norms).tolist()] for name, values in pairs}

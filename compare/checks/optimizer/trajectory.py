@@ -142,12 +142,13 @@ def _rows(trial: OptimizerTrial, redrawn: bool) -> Iterator[Row]:
     idle: list[list[tuple[int, Tensor]]] = [[] for _ in training.params]
     for t in range(trial.course.steps):
         step = training.step(t)
+        updates = step.updates
         with jax.enable_x64(True), current(trial.op.reference):
             if t == 0:
                 grads = [torch.zeros_like(p) if x is None else x for p, x in zip(step.before, step.grads, strict=True)]
                 starts = stepper.start(_as_jax(step.before), _as_jax(grads), trial.options)
                 runs = [(state, _repeated(state)) for state in starts]
-                noises = {p.dtype: _stacked(noise_for(trial, _DRAWS, p.dtype)) for p in step.before}
+                noises = {x: _stacked(noise_for(trial, _DRAWS, x)) for x in {p.dtype for p in step.before}}
             for i, (p, one, many) in enumerate(zip(training.params, *draws_of(step, t), strict=True)):
                 if (grad := step.grads[i]) is None:
                     idle[i].append((t, step.changes[i]))
@@ -162,12 +163,12 @@ def _rows(trial: OptimizerTrial, redrawn: bool) -> Iterator[Row]:
                 truth, spread = exact(*common, runs[i][0], one), noisy(*common, runs[i][1], many, noise)
                 state = stepper.read(training.optimizer, p)
                 readable = state is not None
-                (free if readable else gate).add(t, i, "update", step.updates[i], truth, spread)
+                (free if readable else gate).add(t, i, "update", updates[i], truth, spread)
                 del truth["update"], spread["update"]
                 runs[i] = truth, spread
                 if state is not None:
                     truth, spread = exact(*common, starts[i], one), noisy(*common, _repeated(starts[i]), many, noise)
-                    for name, got in {"update": step.updates[i], **state}.items():
+                    for name, got in {"update": updates[i], **state}.items():
                         gate.add(t, i, name, got, truth, spread)
                     if broken := stepper.violations(state):
                         violations.setdefault(i, (t, "; ".join(broken)))

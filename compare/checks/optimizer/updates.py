@@ -8,9 +8,9 @@ from torch import Tensor
 
 from ...budget.stepping import UPDATE, Factory, Given, Stepping, couples_parameters
 from ...budget.traced.rounding import Level
-from ...errors import describe
 from ...op.space import as_text
-from ...row import Kind, Row
+from ...row import Row
+from ..trial import sought
 from .series import Outcome, Series
 from .states import matches, snapshot
 from .training import Training
@@ -52,15 +52,10 @@ class _Parameter:
                 break
         more: dict[str, object] = {"curves": self._updates(run).curves(self._got)}
         if outcome.failed and trial.explains and not trial.failed:
-            try:
-                more["explanation"] = self._cause(self._updates(run), outcome.step, snapshots[outcome.step])
-            except Exception as error:  # The verdict stands all the same.
-                more["explanation"] = f"its cause could not be sought: {describe(error).splitlines()[0]}"
+            more["explanation"] = sought(self._cause, self._updates(run), outcome.step, snapshots[outcome.step])
         yield from self._state_rows(run, snapshots, outcome)
         yield self._row(UPDATE, outcome, note, **more)
-        for primitive in run.unmodelled():
-            reason = f"the rounding model has no rule for `{primitive}`, and takes it for one step of arithmetic"
-            yield trial.row("model", primitive, "info", kind=Kind.NO_RULE, reason=reason)
+        yield from trial.no_rule_rows(run.unmodelled())
 
     def _state_rows(self, run: Stepping, snapshots: list[dict[str, Tensor]], update: Outcome) -> Iterator[Row]:
         """A state may be kept in any form, so one that differs fails only if the updates then go wrong."""
