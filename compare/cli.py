@@ -111,7 +111,9 @@ _seed = click.option("--seed", type=int, default=0)
 _pattern = click.option(
     "-k", "pattern", metavar="PATTERN", help="Only cases with this name, or this text or glob in it."
 )
-_timeout = click.option("--timeout", type=click.FloatRange(0, min_open=True), default=900, help="Seconds for one case.")
+_timeout = click.option(
+    "--timeout", type=click.FloatRange(0, min_open=True), default=900, help="Seconds for the kernel, on one case."
+)
 
 
 def _shard(ctx: click.Context, param: click.Parameter, text: str | None) -> tuple[int, int] | None:

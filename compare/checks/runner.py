@@ -84,6 +84,7 @@ def judge_case(op: Op, case: Case, device: str, seed: int, explains: bool = True
         moved = {name: x for name, x in case.choice.items() if x != nearest[name]}
         other = dataclasses.replace(op.space.case(nearest), name=case.name, checks=case.checks)
         exam = exam_for(op, other, device, seed)
+        exam.trial.explains = explains
         instead = "with " + ", ".join(f"{name}={as_text(nearest[name])}" for name in moved)
         for row in examine(exam) if moved else ():
             decided |= row.decides

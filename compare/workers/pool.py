@@ -24,6 +24,7 @@ from .worker import Says, serve
 
 _GIB_PER_WORKER = 1.5  # two CUDA contexts and a small case
 _START_SECONDS = 300
+_JUDGE_SECONDS = 90  # at least: a short --timeout is meant for the kernel, and JAX is slow to compile
 _POLL_SECONDS = 0.1
 
 
@@ -64,12 +65,13 @@ class _Worker:
         self.task: Task | None = None
         self.cases: set[str] = set()  # for which it has compiled the reference
         self.rows: list[Row] = []
-        self.started = self._deadline = 0.0
-        self._in_kernel = False
+        self.started = self._since = 0.0
+        self._in_kernel = self._loading = False
+        self._spent = {True: 0.0, False: 0.0}  # seconds of this task in the kernel, and outside it
 
     def give(self, task: Task) -> None:
         self.task, self.rows, self.started = task, [], time.monotonic()
-        self._deadline = self.started + _START_SECONDS
+        self._loading, self._since, self._spent = True, self.started, {True: 0.0, False: 0.0}
         self.cases.add(task.case)
         with contextlib.suppress(ConnectionError):  # `poll` finds out how it ended.
             self.connection.send(task)
@@ -99,6 +101,11 @@ class _Worker:
         how = f"was killed by {signal.Signals(-code).name}" if code < 0 else f"exited with status {code}"
         return self._lost(Kind.CRASHED, f"the process {how} during this case")
 
+    def _tick(self) -> None:
+        now = time.monotonic()
+        self._spent[self._in_kernel] += now - self._since
+        self._since = now
+
     def poll(self, timeout: float) -> Says | None:
         """Take in what has arrived. Returns DONE or SPOILED when the task is over."""
         alive = self.process.is_alive()  # A kernel's child can hold the pipe open after the worker has died.
@@ -110,9 +117,10 @@ class _Worker:
                     case Row() as row:
                         self.rows.append(row)
                     case Says.STARTED:
-                        self.started = time.monotonic()
-                        self._deadline = self.started + timeout
+                        self.started = self._since = time.monotonic()
+                        self._loading, self._spent = False, {True: 0.0, False: 0.0}
                     case Says.IN_KERNEL | Says.IN_JUDGE as where:
+                        self._tick()
                         self._in_kernel = where is Says.IN_KERNEL
                     case ending:
                         return ending
@@ -120,8 +128,10 @@ class _Worker:
             alive = False
         if not alive:
             return self._died()
-        if time.monotonic() > self._deadline:
-            return self._lost(Kind.TIMED_OUT, f"no result within {timeout:g} s: it hangs, or needs a longer --timeout")
+        self._tick()
+        limit = timeout if self._in_kernel else max(timeout, _START_SECONDS if self._loading else _JUDGE_SECONDS)
+        if self._spent[self._in_kernel] > limit:
+            return self._lost(Kind.TIMED_OUT, f"no result within {limit:g} s: it hangs, or needs a longer --timeout")
         return None
 
 

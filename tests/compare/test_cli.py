@@ -29,6 +29,14 @@ def declare(*kinds):
 
 MIXED = declare("segfault", "hang", "raise", "wrong", "right")
 
+def slow_reference(x, how):
+    time.sleep(0 if SLEPT else 8)
+    SLEPT.append(True)
+    return 2 * x
+
+SLEPT = []
+SLOW_JUDGE = Op("theirs", kernel, slow_reference, cases("right"), {"y": ("token", "channel")})
+
 def identity(A, **options):
     return A.float()
 """
@@ -67,7 +75,7 @@ def test_a_crash_a_hang_and_an_error_are_failed_rows_and_the_run_goes_on(folder)
     )
     assert result.returncode == 1, result.stderr
     report = Report.load(folder / "out.json")
-    assert [row.case for row in report.failures] == ["segfault", "hang", "raise", "wrong"]
+    assert [row.case for row in report.failures] == ["segfault", "hang", "raise", "wrong"], result.stdout
     assert [row.status for row in report.rows if (row.case, row.check) == ("right", "accuracy")] == ["pass"]
     for text in (
         "killed by SIGSEGV",
@@ -78,6 +86,11 @@ def test_a_crash_a_hang_and_an_error_are_failed_rows_and_the_run_goes_on(folder)
     ):
         assert text in result.stdout
     assert "\x1b" not in result.stdout
+
+
+def test_the_time_that_the_reference_takes_is_not_the_kernels(folder):
+    result = python("-m", "compare", "run", "theirs:SLOW_JUDGE", "--timeout", 6, cwd=folder)
+    assert result.returncode == 0, result.stdout + result.stderr
 
 
 @pytest.mark.slow

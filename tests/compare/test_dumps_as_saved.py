@@ -225,7 +225,8 @@ def test_heads_first_is_inferred_and_said(replayed):
 def test_an_interrupt_keeps_the_report_so_far_and_progress_shows(tmp_path, monkeypatch):
     def kernel(*args, **options):
         shown.wait(60)
-        os.kill(os.getpid(), signal.SIGTERM)
+        for _ in range(10):  # Python drops an interrupt that lands in a callback of the garbage collector.
+            os.kill(os.getpid(), signal.SIGTERM)
 
     def say(self, what):
         if what == "running the kernel":
