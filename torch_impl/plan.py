@@ -53,6 +53,10 @@ class Plan:
         self._asked.append((lambda place: lambda tensors, stream: tensors[x.slot].zero_(), [x]))
         self._cleared.add(x.slot)
 
+    def pause(self) -> None:
+        """Call `run`'s `meanwhile` at this point. It may read and write the inputs."""
+        self._asked.append((lambda place: lambda tensors, stream: tensors[-1](), []))
+
     def launch(self, kernel: Any, programs: int, *args: Any, **named: Any) -> None:
         """A Triton kernel. Its constants and launch options come by name, and everything else by position."""
 
@@ -121,15 +125,15 @@ class Plan:
                 users[-1].frees.append(x.slot)
         return steps
 
-    def run(self, inputs: Sequence[Tensor | None]) -> list[Tensor]:
+    def run(self, inputs: Sequence[Tensor | None], meanwhile: Callable[[], None] | None = None) -> list[Tensor]:
         """The results for tensors that are laid out as those that the plan was made for."""
         stream = 0
         if self._driver:
             if self._driver.get_current_device() != self._index:
                 with torch.cuda.device(self._index):
-                    return self.run(inputs)
+                    return self.run(inputs, meanwhile)
             stream = self._driver.get_current_stream(self._index)
-        tensors: list[Any] = [*inputs, *self._own]
+        tensors: list[Any] = [*inputs, *self._own, meanwhile]
         for allocates, act, frees in self._steps:
             for x in allocates:
                 tensors[x.slot] = torch.empty(x.shape, dtype=x.dtype, device=x.device)

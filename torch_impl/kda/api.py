@@ -2,8 +2,10 @@
 
 from typing import Any
 
+import torch
 from torch import Tensor
 
+from .across import across_ranks
 from .keywords import ignore
 from .ops import call
 from .stages import intermediate_states
@@ -58,6 +60,8 @@ def chunk_kda(
         allow_neg_eigval: beta is 2 * sigmoid.
         cu_seqlens: [N + 1] bounds of N sequences packed into B = 1. Tokens after the last one give zeros.
         cu_seqlens_cpu: the same values on the host, so that checking them does not wait for the GPU.
+        cp_context: from `build_cp_context`. The tensors are then this rank's part of the pack, whose bounds replace
+            `cu_seqlens`. Every rank must make the call, and its backward. No state can be given or returned.
         return_intermediate_states: also return the state before every 64th token, as [B, chunks, HV, K, V].
         ssm_state_indices: [N] slots. `initial_state` is then a pool [slots, HV, K, V] in any of the three dtypes.
             A sequence whose slot is negative or past the pool gives zeros, and writes nothing.
@@ -70,13 +74,16 @@ def chunk_kda(
         o [B, T, HV, V] in q's dtype, and the final state if `output_final_state`, else None. In place, the second
         result is `initial_state` itself. A call with a pool, in place or with `out` has no backward.
     """
-    if kwargs or cp_context is not None:
-        ignore("chunk_kda", kwargs | {"cp_context": cp_context})
+    if kwargs:
+        ignore("chunk_kda", kwargs)
     p = problem_of(
         q, k, v, g, beta, A_log, dt_bias, scale, initial_state, output_final_state, use_qk_l2norm_in_kernel,
         use_gate_in_kernel, use_beta_sigmoid_in_kernel, allow_neg_eigval, lower_bound, state_v_first, cu_seqlens,
         safe_gate, ssm_state_indices, num_accepted_tokens, inplace_final_state, out, transpose_state_layout,
     )  # fmt: skip
+    if cp_context is not None:
+        eagerly = torch.compiler.disable(across_ranks) if torch.compiler.is_compiling() else across_ranks
+        return eagerly(p, cp_context, return_intermediate_states), None
     if return_intermediate_states:
         states = intermediate_states(p, cu_seqlens_cpu, kwargs.get("chunk_size", 64))
         return *call(p, cu_seqlens_cpu, True), states  # type: ignore[return-value]

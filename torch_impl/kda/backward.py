@@ -11,7 +11,7 @@ from .grad_keys import grad_keys_kernel
 from .grad_values import grad_values_kernel
 from .prepare import FOR_BACKWARD, prepare
 from .problem import Problem
-from .scan import scan_both_ways
+from .scan import scan_both_ways, scan_map_back
 from .sequences import Chunks
 from .tilings import tiling
 
@@ -48,8 +48,11 @@ def _grad_inputs(p: Problem, chunks: Chunks, dq_heads: Array, dk_heads: Array, d
     return [dq, dk, dbeta]
 
 
-def backward(p: Problem, do: Array, d_final: Array | None) -> list[Array]:
-    """Gradients of q, k, v, g, beta, A_log, dt_bias and the initial state; no elements for an absent input."""
+def backward(p: Problem, do: Array, d_final: Array | None, sent: Array | None = None) -> list[Array]:
+    """Gradients of q, k, v, g, beta, A_log, dt_bias and the initial state; no elements for an absent input.
+
+    With `sent`, the result of `scan_map_back` goes there, and the plan pauses before it reads `d_final`.
+    """
     (_, T, H, HV, K, V), chunks = p.sizes, p.chunks()
     values, keys, fused = tiling(p).grad_values, tiling(p).grad_keys, hopper.takes_grad_keys(p)
     C, BK, single = chunks.size, tile_for(K, keys.keys), torch.float32
@@ -58,6 +61,9 @@ def backward(p: Problem, do: Array, d_final: Array | None) -> list[Array]:
     shared = {"V": V, "C": C, "PARTS": slices + 1, "PRECISION": p.precision}
 
     x = prepare(p, chunks, FOR_BACKWARD)
+    if sent is not None:
+        scan_map_back(p, chunks, x, do, sent)
+        p.plan.pause()
     states, D, d_states, dD, d_initial = scan_both_ways(p, chunks, x, do, d_final)
 
     dR, dv, dAqk, dAkk = p.scratch(chunks, V), p.new_like(p.v), p.scratch(chunks, C), p.scratch(chunks, C)

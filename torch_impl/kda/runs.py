@@ -53,9 +53,15 @@ def _tensors(p: Problem) -> list[Any]:
     return tensors
 
 
-def run(planned: Planner, p: Problem, on_host: Tensor | None = None) -> list[Tensor]:
+def run(
+    planned: Planner,
+    p: Problem,
+    on_host: Tensor | None = None,
+    further: Sequence[Tensor | None] = (),
+    meanwhile: Callable[[], None] | None = None,
+) -> list[Tensor]:
     """`on_host` holds the values of `cu_seqlens`."""
-    tensors = _tensors(p)
+    tensors = [*_tensors(p), *further]
     plan = plan_for(planned, tensors, p.options)
     if p.cu_seqlens is not None:
         if on_host is not None:
@@ -63,7 +69,7 @@ def run(planned: Planner, p: Problem, on_host: Tensor | None = None) -> list[Ten
             check_bounds(on_host, p.q.shape[1])
         elif not (p.serving and p.q.is_cuda):  # Serving never waits for the GPU. The kernels clamp the values.
             check_bounds(p.cu_seqlens, p.q.shape[1])
-    return plan.run(tensors)
+    return plan.run(tensors, meanwhile)
 
 
 def forward(p: Problem, on_host: Tensor | None, chunked: bool) -> tuple[Tensor, Tensor]:
@@ -76,12 +82,18 @@ def forward(p: Problem, on_host: Tensor | None, chunked: bool) -> tuple[Tensor, 
     return p.out.copy_(o), final
 
 
-def gradients(p: Problem, do: Tensor, d_final: Tensor | None) -> list[Tensor]:
+def gradients(
+    p: Problem,
+    do: Tensor,
+    d_final: Tensor | None,
+    sent: Tensor | None = None,
+    meanwhile: Callable[[], None] | None = None,
+) -> list[Tensor]:
     """Of q, k, v, g, beta, A_log, dt_bias and the initial state; no elements for an absent input."""
     if not aligned(do) and hopper.takes_grad_keys(p):
         do = do.clone(memory_format=torch.contiguous_format)
-    tensors = [*_tensors(p), do, d_final]
-    found = plan_for(_BACKWARD, tensors, p.options).run(tensors)
+    tensors = [*_tensors(p), do, d_final, sent]
+    found = plan_for(_BACKWARD, tensors, p.options).run(tensors, meanwhile)
     if found[0].shape != p.q.shape:  # dq and dk have a head for each value head.
         found[:2] = (x.unflatten(2, (p.q.shape[2], -1)).sum(3) for x in found[:2])
     return found

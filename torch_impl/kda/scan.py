@@ -51,11 +51,12 @@ def scan_kernel(
     BV: tl.constexpr,
     DTYPE: tl.constexpr,
     PRECISION: tl.constexpr,
+    ONLY_LAST: tl.constexpr,
 ):
     pid = tl.program_id(0).to(tl.int64)
     slices = tl.cdiv(V, BV)
     i_seq, i_head = pid // slices // HV, pid // slices % HV
-    i_batch, start, length, first = locate_sequence(i_seq, table, N, T, C)
+    i_batch, start, length, first = locate_sequence(i_seq + N - 1 if ONLY_LAST else i_seq, table, N, T, C)
     first_v = tl.program_id(0) % slices * BV
     d_k, d_v = tl.arange(0, ALL_K), first_v + tl.arange(0, BV)
     m_state = (d_v[:, None] < V) & (d_k[None, :] < K)
@@ -72,7 +73,7 @@ def scan_kernel(
         i_block = (first + n) * HV + i_head
         b_S = S.to(DTYPE)
         recalled = dot(b_S, tl.trans(fetch(W, i_block, 0, C, K, ALL_K)), None, PRECISION)
-        b_D = (tl.trans(fetch(U, i_block, first_v, C, V, BV)) - recalled).to(DTYPE)
+        b_D = (-recalled if U is None else tl.trans(fetch(U, i_block, first_v, C, V, BV)) - recalled).to(DTYPE)
         if o is not None:
             b_o = dot(b_S, tl.trans(fetch(q_in, i_block, 0, C, K, ALL_K)), None, PRECISION)
             b_o = dot(b_D, tl.trans(fetch(Aqk, i_block, 0, C, C, C)), b_o, PRECISION)
@@ -132,8 +133,9 @@ def scan_back_kernel(
         b_dD = dot(b_dS, tl.trans(fetch(k_out, i_block, 0, C, K, ALL_K)), b_dD, PRECISION)
         dS = dot(b_do, fetch(q_in, i_block, 0, C, K, ALL_K), dS * fetch(decay, i_block, 0, 1, K, ALL_K), PRECISION)
         dS = dot((-b_dD).to(DTYPE), fetch(W, i_block, 0, C, K, ALL_K), dS, PRECISION)
-        put(d_states, i_block, first_v, 0, V, K, b_dS)
-        put(dD, i_block, 0, first_v, C, V, tl.trans(b_dD.to(DTYPE)))
+        if d_states is not None:
+            put(d_states, i_block, first_v, 0, V, K, b_dS)
+            put(dD, i_block, 0, first_v, C, V, tl.trans(b_dD.to(DTYPE)))
     if d_initial is not None:
         tl.store(state_pointers(d_initial, i_seq, i_head, d_k, d_v), dS, mask=m_state)
 
@@ -162,14 +164,17 @@ class _Scan:
     def by_value(self, states: Array) -> Any:
         return stream(states, self.tile.values, tile_for(states.shape[-1]), self.tile.hopper)
 
-    def launch(self, kernel: Any, x: Prepared, *others: Any) -> None:
+    def launch(self, kernel: Any, x: Prepared, *others: Any, one_sequence: bool = False) -> None:
+        """With `one_sequence`, the forward scan takes only the last, and the backward scan only the first."""
         p, chunks, BV, bulk = self.p, self.chunks, self.tile.values, self.tile.hopper
         _, T, _, HV, K, V = p.sizes
         whole = [stream(y, chunks.size, tile_for(y.shape[3]), bulk) for y in (x.q_in, x.k_out, x.W, x.Aqk)]
+        programs = (1 if one_sequence else chunks.sequences) * HV * ceil_div(V, BV)
+        which = {"ONLY_LAST": one_sequence} if "ONLY_LAST" in kernel.arg_names else {}
         p.plan.launch(
-            kernel, chunks.sequences * HV * ceil_div(V, BV), *whole, stream(x.decay, 1, tile_for(K), bulk), *others,
+            kernel, programs, *whole, stream(x.decay, 1, tile_for(K), bulk), *others,
             chunks.table, chunks.sequences, T, HV, K=K, V=V, C=chunks.size, ALL_K=tile_for(K), BV=BV,
-            DTYPE=_DTYPES[p.operands], PRECISION=p.precision, **self.tile.options,
+            DTYPE=_DTYPES[p.operands], PRECISION=p.precision, **which, **self.tile.options,
         )  # fmt: skip
 
 
@@ -196,14 +201,39 @@ def scan_states(p: Problem, chunks: Chunks, x: Prepared, paired: bool = False) -
     return states, D
 
 
+def _room_for_two(p: Problem, sequences: int) -> bool:
+    """Whether two scans are worth running at once, and fit the card together."""
+    (_, _, _, HV, _, V), tiles = p.sizes, tiling(p).scans
+    worth_it = p.long_sequences and len(tiles) > 2
+    return worth_it and 2 * sequences * HV * (V // tiles[2].values) <= card(p.q.device).multiprocessors
+
+
+def scan_map(p: Problem, chunks: Chunks, x: Prepared, added: Array, identity: Array, carried: Array | None) -> None:
+    """The last sequence takes a state S to `carried` S + `added`. The first is [1, HV, K, K], the second as a state.
+
+    `carried` is what becomes of the identity when no values are written.
+    """
+    paired, unused = carried is not None and _room_for_two(p, 1), (None, None, None, None, 0, False)
+    scan = _Scan(p, chunks, paired)
+    scan.launch(scan_kernel, x, scan.by_token(x.U), None, strided(added), *unused, one_sequence=True)
+    if carried is not None:
+        square = _Scan(p._replace(v=p.g), chunks, paired)  # Only the shape of v is read.
+        square.launch(scan_kernel, x, None, strided(identity), strided(carried), *unused, one_sequence=True)
+    if paired:
+        p.plan.overlap_last_two()
+
+
+def scan_map_back(p: Problem, chunks: Chunks, x: Prepared, do: Array, added: Array) -> None:
+    """The gradient that the first sequence's own outputs give its initial state."""
+    _Scan(p, chunks).launch(scan_back_kernel, x, strided(do), None, strided(added), None, None, one_sequence=True)
+
+
 def scan_both_ways(p: Problem, chunks: Chunks, x: Prepared, do: Array, d_final: Array | None) -> tuple[Array, ...]:
     """The results of `scan_states`, and the gradients of the state that leaves each chunk, of D and of the first state.
 
     Neither scan needs the other, so they run at once if the card has room for both.
     """
-    (_, _, _, HV, _, V), tiles = p.sizes, tiling(p).scans
-    paired = p.long_sequences and len(tiles) > 2
-    paired = paired and 2 * chunks.sequences * HV * (V // tiles[2].values) <= card(p.q.device).multiprocessors
+    V, paired = p.v.shape[3], _room_for_two(p, chunks.sequences)
     states, D = scan_states(p, chunks, x, paired)
     scan, d_states = _Scan(p, chunks, paired), _per_chunk_states(p, chunks)
     dD, d_initial = p.scratch(chunks, V) if paired else x.U, p.new_state(p.initial_state is not None)

@@ -5,7 +5,9 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
+from ..meshes import is_dtensor
 from ..no_backward import refuse_tangents
+from .across import across_ranks
 from .backward import backward
 from .forward import forward, new_saved
 from .operands import Operands
@@ -35,6 +37,8 @@ def moe_lora(
     Each projection is x W^T + (lora_alpha / r) (x A^T) B^T, with its own rank r. Every float tensor can have a
     gradient, and its bits repeat. The tensors may have any strides.
 
+    They may be DTensors, with the weights cut along E or I. Every rank must then make the call, and its backward.
+
     Args:
         input_data: [T, H], in bf16, fp16 or fp32. The three base weights have its dtype.
         expert_ids: [T, k], int32 or int64. An id outside 0..E-1 contributes exactly zero.
@@ -55,6 +59,9 @@ def moe_lora(
         input_data, expert_ids, weights, gate_proj, up_proj, down_proj,
         gate_lora_a, gate_lora_b, up_lora_a, up_lora_b, down_lora_a, down_lora_b,
     )  # fmt: skip
+    if any(map(is_dtensor, given)):
+        eagerly = torch.compiler.disable(across_ranks) if torch.compiler.is_compiling() else across_ranks
+        return eagerly(given, lora_alpha, moe_lora)
     x, alphas = validate(given, lora_alpha)
     refuse_tangents("moe_lora", x)
     if torch.is_grad_enabled() and any(each is not None and each.requires_grad for each in x):

@@ -1,36 +1,54 @@
 """PSGD-QUAD as a `torch.optim.Optimizer`."""
 
 import math
-from collections import defaultdict
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor
 from torch.optim.optimizer import ParamsT
 
 from .. import interpreter
-from .draws import Key, balance_coin, update_coin
+from ..meshes import is_dtensor, is_here, local
+from . import sharded
+from .batches import Active, alike, apply_updates, fits, momentum_factor, run_batch
 from .options import check_options, check_spelling
-from .state import FORMAT_VERSION, Batch, check_saved, factor_count, fourth_moment, initial_state, moved_to, stack
-from .step import psgd_quad_step
-
-
-class _Active(NamedTuple):
-    """A parameter that has a gradient in this step."""
-
-    position: int  # among the parameters of all groups
-    p: Tensor
-    grad: Tensor
-    group: dict[str, Any]
+from .state import FORMAT_VERSION, Batch, check_saved, fourth_moment, initial_state, moved_to, stack
 
 
 def _new_state(p: Tensor, group: dict[str, Any], scale: float | Tensor) -> dict[str, Any]:
-    return initial_state(p, scale, group["preconditioner_max_size"], group["preconditioner_max_skew"])
+    like = local(p).new_empty(()).expand(p.shape)
+    whole = initial_state(like, scale, group["preconditioner_max_size"], group["preconditioner_max_skew"])
+    return {name: sharded.placed(p, name, x) for name, x in whole.items()}
+
+
+def _check(p: Tensor, position: int) -> None:
+    assert p.grad is not None
+    if is_dtensor(p):
+        sharded.check_parameter(p, position)
+    if p.grad.layout != torch.strided:
+        raise TypeError(f"parameter {position}: expected a dense gradient, got a sparse one ({p.grad.layout})")
+    if p.dtype not in (torch.float32, torch.bfloat16):
+        why = " fp16 lacks the range for the preconditioner: keep fp32 parameters under autocast."
+        raise TypeError(
+            f"parameter {position}: expected dtype torch.float32 or torch.bfloat16, got {p.dtype}."
+            + (why if p.dtype == torch.float16 else "")
+        )
+    if not p.is_cuda:
+        interpreter.require(p.dtype)
+
+
+def _as_its_parameter(x: Any) -> Active:
+    """Tensor parallelism can leave a gradient as partial sums."""
+    if is_dtensor(x.p) and x.grad.placements != x.p.placements:
+        return x._replace(grad=x.grad.redistribute(placements=x.p.placements))
+    return x
 
 
 class PSGDQuad(torch.optim.Optimizer):
     """Kronecker-factored gradient whitening (Xi-Lin Li's PSGD with dQ="QUAD"), for fp32 and bf16 parameters.
+
+    Parameters may be DTensors. Every rank of their mesh must then call `step` and `load_state_dict`.
 
     Args:
         lr: the step size. Whitened gradients have an RMS near 1, so Adam's values are a fair start.
@@ -115,7 +133,15 @@ class PSGDQuad(torch.optim.Optimizer):
             super().load_state_dict(state_dict)
 
     def _checked_bounds(self, state_dict: dict[str, Any]) -> dict[Tensor, dict[str, Tensor]]:
-        """Each parameter's L, in fp64, if `state_dict` fits these parameters."""
+        """Each parameter's L, in fp64, if `state_dict` fits these parameters on every rank."""
+        with sharded.agreeing(self._params()):
+            found = self._bounds(state_dict)
+        return {p: {name: local(x) for name, x in bounds.items()} for p, bounds in found.items()}
+
+    def _params(self) -> list[Tensor]:
+        return [p for group in self.param_groups for p in group["params"]]
+
+    def _bounds(self, state_dict: dict[str, Any]) -> dict[Tensor, dict[str, Tensor]]:
         for group in state_dict["param_groups"]:
             if group.get("format_version") != FORMAT_VERSION:
                 raise ValueError(
@@ -123,13 +149,14 @@ class PSGDQuad(torch.optim.Optimizer):
                     f"{group.get('format_version')}. It comes from another optimizer, or from a newer kerntwin."
                 )
         keys = [key for group in state_dict["param_groups"] for key in group["params"]]
-        params = [p for group in self.param_groups for p in group["params"]]
+        params = self._params()
         if len(keys) != len(params):
             raise ValueError(f"state_dict: expected {len(params)} parameters, got {len(keys)}")
         loaded = {}
         for position, (key, p) in enumerate(zip(keys, params, strict=True)):
             if saved := state_dict["state"].get(key):
                 check_saved(p, saved, position)
+                sharded.check_placed(p, saved, position)
                 loaded[p] = {name: moved_to(p, name, x).clone() for name, x in saved.items() if name.startswith("L")}
         return loaded
 
@@ -138,6 +165,7 @@ class PSGDQuad(torch.optim.Optimizer):
             # torch has cast L to the parameter's dtype, and may share the other tensors with `state_dict`.
             state = self.state[p]
             state.update({name: x.clone() for name, x in state.items() if isinstance(x, Tensor)} | bounds)
+            state.update({name: sharded.placed(p, name, x) for name, x in state.items() if name != "step"})
             state["step"] = int(state["step"])
         self.defaults["seed"] = self.param_groups[0]["seed"]  # for groups that are added later
 
@@ -156,46 +184,46 @@ class PSGDQuad(torch.optim.Optimizer):
                 self.state[p].update(_new_state(p, group, group["preconditioner_init_scale"] or 1.0))
             return loss
         self._start([x for x in active if not self.state.get(x.p) or self._awaits_its_scale(x)])
-        alike: dict[tuple[Any, ...], list[_Active]] = defaultdict(list)
+        for members in alike([x for x in active if not is_dtensor(x.p)], self.state):
+            self._step_batch(members)
+        sharded.step_sharded([x for x in active if is_dtensor(x.p)], self.state)
         for x in active:
-            state = self.state[x.p]
-            b = min(state["step"] / (state["step"] + 1), float(x.group["momentum"]))
-            kinds = tuple(state[f"Q{axis}"].ndim for axis in range(factor_count(x.p)))
-            alike[b, id(x.group), x.p.shape, x.p.dtype, x.p.device, kinds].append(x)
-        for (b, *_), members in alike.items():
-            self._step_batch(members, b)
+            self.state[x.p]["step"] += 1
         for group in self.param_groups:
             group["step"] += 1
         return loss
 
-    def _active(self) -> list[_Active]:
+    def _active(self) -> list[Active]:
         """The parameters to step. Everything that can be refused is refused here, before any state changes."""
         active = []
         params = [(group, p) for group in self.param_groups for p in group["params"]]
-        for position, (group, p) in enumerate(params):
-            if p.grad is None or p.numel() == 0:
-                continue
-            if p.grad.layout != torch.strided:
-                raise TypeError(f"parameter {position}: expected a dense gradient, got a sparse one ({p.grad.layout})")
-            if p.dtype not in (torch.float32, torch.bfloat16):
-                why = " fp16 lacks the range for the preconditioner: keep fp32 parameters under autocast."
-                raise TypeError(
-                    f"parameter {position}: expected dtype torch.float32 or torch.bfloat16, got {p.dtype}."
-                    + (why if p.dtype == torch.float16 else "")
-                )
-            if not p.is_cuda:
-                interpreter.require(p.dtype)
-            active.append(_Active(position, p, p.grad, group))
-        return active
+        with sharded.agreeing([p for _, p in params]) as facts:
+            for position, (group, p) in enumerate(params):
+                if p.grad is None or p.numel() == 0 or not is_here(p):
+                    continue
+                _check(p, position)
+                active.append(Active(position, p, p.grad, group))
+                if is_dtensor(p):
+                    facts[position] = self._facts(active[-1])
+        return [_as_its_parameter(x) for x in active]
 
-    def _awaits_its_scale(self, x: _Active) -> bool:
+    def _facts(self, x: Any) -> str:
+        """What ranks must have alike to step a parameter together."""
+        options = ("seed", "step", "preconditioner_max_size", "preconditioner_max_skew", "preconditioner_init_scale")
+        found = {name: x.group[name] for name in options} | {"a fit": fits(x.group), "lr 0": not x.group["lr"]}
+        found["steps of its own"] = self.state.get(x.p, {}).get("step")
+        return f"a {x.p.dtype} gradient {list(x.p.shape)} placed as {x.grad.placements}, with {found}"
+
+    def _awaits_its_scale(self, x: Active) -> bool:
         return self.state[x.p]["step"] == 0 and x.group["preconditioner_init_scale"] is None
 
-    def _is_priming(self, active: list[_Active]) -> bool:
+    def _is_priming(self, active: list[Active]) -> bool:
         """torch's `get_state_dict` gets an empty optimizer to make its state by a step with no gradient and no lr."""
-        return not any(self.state.get(x.p) or x.group["lr"] for x in active) and not any(x.grad.any() for x in active)
+        if any(self.state.get(x.p) or x.group["lr"] for x in active):
+            return False
+        return not sharded.anywhere(any(local(x.grad).any() for x in active), [x.p for x in active])
 
-    def _start(self, new: list[_Active]) -> None:
+    def _start(self, new: list[Active]) -> None:
         automatic = [x.grad for x in new if x.group["preconditioner_init_scale"] is None]
         moment = fourth_moment(automatic) if automatic else None
         for _, p, _, group in new:
@@ -204,10 +232,10 @@ class PSGDQuad(torch.optim.Optimizer):
                 scale = (moment.to(p.device) + group["damping"] ** 4) ** (-1 / 8)
             self.state[p].update(_new_state(p, group, scale))
 
-    def _batch(self, members: list[_Active]) -> Batch:
+    def _batch(self, members: list[Active]) -> Batch:
         positions, states = tuple(x.position for x in members), [self.state[x.p] for x in members]
         if positions not in self._batches or not self._batches[positions].holds(states, members[0].p):
-            params = [p for group in self.param_groups for p in group["params"]]
+            params = self._params()
             for old in [old for old in self._batches if set(old) & set(positions)]:
                 # One view that is left behind would keep the whole of the old batch alive.
                 for position, views in zip(old, self._batches.pop(old).views, strict=True):
@@ -217,18 +245,8 @@ class PSGDQuad(torch.optim.Optimizer):
             self._batches[positions] = stack(states, positions, members[0].p)
         return self._batches[positions]
 
-    def _step_batch(self, members: list[_Active], b: float) -> None:
-        batch, group = self._batch(members), members[0].group
-        seed, step, lr = group["seed"], group["step"], float(group["lr"])
-        update = update_coin(seed, step, group["preconditioner_update_probability"])
-        balanced = [i for i, x in enumerate(members) if balance_coin(seed, step, x.position)]
+    def _step_batch(self, members: list[Active]) -> None:
+        batch, b = self._batch(members), momentum_factor(members[0], self.state[members[0].p])
         grads = torch.stack([x.grad for x in members]).contiguous()
-        if group.get("maximize"):
-            grads.neg_()
-        updates = psgd_quad_step(grads, batch.state, group, b, Key(seed, step, batch.positions), update, balanced)
-        params = [x.p for x in members]
-        if group["weight_decay"]:
-            torch._foreach_mul_(params, 1 - lr * group["weight_decay"])
-        torch._foreach_add_(params, updates.unbind(), alpha=-lr)
-        for p in params:
-            self.state[p]["step"] += 1
+        updates = run_batch(members, grads, batch.state, batch.positions, b)
+        apply_updates([x.p for x in members], updates.unbind(), members[0].group)

@@ -1,11 +1,14 @@
 """One parameter's state: how it starts, how it joins a batch, and how a saved one is checked."""
 
+import math
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 import torch
+import torch.distributed as dist
 from torch import Tensor
 
+from ..meshes import by_mesh, group_of, local
 from .step import State
 
 FORMAT_VERSION = 1
@@ -30,9 +33,15 @@ def initial_state(p: Tensor, scale: float | Tensor, max_size: float, max_skew: f
     return state
 
 
-def fourth_moment(grads: Sequence[Tensor]) -> Tensor:
-    """The largest mean(G^4), in fp64, where the fourth power of any fp32 value fits."""
-    return torch.stack([G.double().pow(4).mean().to(grads[0].device) for G in grads]).amax()
+def fourth_moment(grads: Sequence[Any]) -> Tensor:
+    """The largest mean(G^4) of a whole gradient, in fp64, where the fourth power of any fp32 value fits."""
+    means = [local(G).double().pow(4).sum() / G.numel() for G in grads]
+    for mesh, positions in by_mesh(grads).items():
+        dist.all_reduce(sums := torch.stack([means[i] for i in positions]), group=group_of(mesh))
+        for i, total in zip(positions, sums, strict=True):
+            copies = (n for n, x in zip(mesh.shape, grads[i].placements, strict=True) if x.is_replicate())
+            means[i] = total / math.prod(copies)
+    return torch.stack([mean.to(means[0].device) for mean in means]).amax()
 
 
 def moved_to(p: Tensor, name: str, x: Tensor) -> Tensor:
@@ -67,6 +76,12 @@ class Batch(NamedTuple):
         return same_place and all(state[name] is x for state, views in pairs for name, x in views.items())
 
 
+def positions_on(p: Tensor, positions: Sequence[int]) -> Tensor:
+    """A copy from pinned memory does not wait for the device."""
+    on_host = torch.tensor(positions, dtype=torch.int32, device="cpu", pin_memory=p.is_cuda)
+    return on_host.to(p.device, non_blocking=True)
+
+
 def stack(states: Sequence[dict[str, Any]], positions: Sequence[int], p: Tensor) -> Batch:
     """Stack the states of parameters like p, and point each state at its part."""
     Qs, Ls = ([f"{kind}{axis}" for axis in range(factor_count(p))] for kind in "QL")
@@ -77,7 +92,5 @@ def stack(states: Sequence[dict[str, Any]], positions: Sequence[int], p: Tensor)
     views = [{name: x[i] for name, x in stacked.items()} for i in range(len(states))]
     for state, own in zip(states, views, strict=True):
         state.update(own)
-    # A copy from pinned memory does not wait for the device.
-    on_host = torch.tensor(positions, dtype=torch.int32, device="cpu", pin_memory=p.is_cuda)
     state_ = State(stacked["momentum"], [stacked[name] for name in Qs], [stacked[name] for name in Ls])
-    return Batch(state_, on_host.to(p.device, non_blocking=True), views)
+    return Batch(state_, positions_on(p, positions), views)

@@ -1,0 +1,78 @@
+"""Context parallelism's layout: which part of a pack of sequences this rank holds, and whom it shares them with."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from ..arguments import INTEGERS, expect
+from .sequences import check_bounds
+
+
+@dataclass(frozen=True, eq=False)
+class CPContext:
+    """One rank's view. The fields have fla-core's names, so that a layer which reads them need not change."""
+
+    group: Any
+    cu_seqlens: Tensor  # the bounds within this rank's tokens, without empty sequences
+    cu_seqlens_cpu: Tensor
+    pre_num_ranks: int  # how many earlier ranks hold a part of this rank's first sequence
+    post_num_ranks: int  # how many later ranks hold a part of its last
+    pre_num_conv_tokens: int  # how many tokens of its first sequence lie on earlier ranks
+    conv1d_kernel_size: int | None = None
+
+    @property
+    def is_first_rank(self) -> bool:
+        return not self.pre_num_ranks
+
+    @property
+    def is_last_rank(self) -> bool:
+        return not self.post_num_ranks
+
+
+def part_of(bounds: Sequence[int], rank: int, ranks: int) -> tuple[list[int], int, int, int]:
+    """A rank's own bounds, and then the three counts of `CPContext`."""
+    length, rest = divmod(bounds[-1], ranks)
+    if rest or not length:
+        raise ValueError(
+            f"cu_seqlens: expected a last entry that is a positive multiple of the {ranks} ranks, got {bounds[-1]}. "
+            "Pad the pack with one more sequence."
+        )
+    start, end = rank * length, (rank + 1) * length
+    began, ends = max(x for x in bounds if x <= start), min(x for x in bounds if x >= end)
+    own = sorted({0, length, *(x - start for x in bounds if start < x < end)})
+    return own, rank - began // length, (ends - 1) // length - rank, start - began
+
+
+def build_cp_context(
+    cu_seqlens: Tensor, group: Any = None, conv1d_kernel_size: int | None = None, cu_seqlens_cpu: Tensor | None = None
+) -> CPContext:
+    """The `cp_context` of `chunk_kda`. It communicates nothing, and one serves all layers.
+
+    Args:
+        cu_seqlens: [N + 1] bounds of the whole pack, the same on every rank. Rank r holds the r-th of equal,
+            contiguous parts of its tokens.
+        group: a process group, or a DeviceMesh of one dimension. None is the default group.
+        conv1d_kernel_size: only kept in the context, for a convolution that reads it.
+        cu_seqlens_cpu: the same values on the host, so that reading them does not wait for the GPU.
+    """
+    sizes: dict[str, int] = {}
+    expect("cu_seqlens", cu_seqlens, ["N+1"], sizes, INTEGERS, None)
+    if len(cu_seqlens) < 2:
+        raise ValueError(f"cu_seqlens: expected at least 2 entries, got {len(cu_seqlens)}")
+    if cu_seqlens_cpu is not None:
+        expect("cu_seqlens_cpu", cu_seqlens_cpu, ["N+1"], sizes, INTEGERS, None)
+    if not dist.is_initialized():
+        raise RuntimeError("build_cp_context needs a process group: call torch.distributed.init_process_group first")
+    group = group.get_group() if isinstance(group, dist.DeviceMesh) else group or dist.group.WORLD
+    if dist.get_rank(group) < 0:
+        raise ValueError(f"group: expected one that holds this process, which is rank {dist.get_rank()}")
+    on_host = (cu_seqlens if cu_seqlens_cpu is None else cu_seqlens_cpu).cpu()
+    check_bounds(on_host, 2**31 - 1)
+    bounds, earlier, later, tokens_before = part_of(on_host.tolist(), dist.get_rank(group), dist.get_world_size(group))
+    own = torch.tensor(bounds, dtype=torch.int32, device="cpu")
+    on_device = own.to(cu_seqlens.device, non_blocking=True)
+    return CPContext(group, on_device, own, earlier, later, tokens_before, conv1d_kernel_size)
