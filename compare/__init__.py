@@ -14,6 +14,7 @@ _HOMES = {
     "Groups": "op",
     "Op": "op",
     "Peer": "op",
+    "Sharding": "op",
     "Space": "op",
     "Stages": "op",
     "edges": "op",

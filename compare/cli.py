@@ -1,6 +1,7 @@
 """The `kerntwin` command. Each subcommand imports torch and JAX only when it runs."""
 
 import functools
+import os
 import re
 import sys
 import time
@@ -13,6 +14,7 @@ import click
 from .commands.outputs import FORMATS, Outputs
 from .errors import BadInput, CannotJudge, describe, is_out_of_room
 from .files import check_writable, is_dump, split_dump
+from .harness.processes import MOST_RANKS
 from .report.baseline import against
 from .report.digest import plain
 from .report.terminal import new_console, show
@@ -102,6 +104,28 @@ def _outputs(command: Any) -> Any:
     )(finish)
 
 
+def _on_ranks(command: Any) -> Any:
+    """Under torchrun every process hosts one rank, and the first also judges and reports."""
+
+    @functools.wraps(command)
+    def start(ranks: int | None, **options: Any) -> None:
+        if "TORCHELASTIC_RUN_ID" not in os.environ:
+            if ranks and ranks > MOST_RANKS:
+                raise BadInput(f"--ranks: expected at most {MOST_RANKS} on one machine, got {ranks}. Use torchrun.")
+            return command(ranks=ranks, **options)
+        if ranks not in (None, started := int(os.environ["WORLD_SIZE"])):
+            raise BadInput(f"--ranks: expected the {started} that torchrun started, got {ranks}")
+        from .harness.device import choose_device
+
+        device = choose_device(options["device"])
+        from .harness.ranks.torchrun import hosting
+
+        with hosting(device) as judges:
+            return command(ranks=started, hosted=True, **options) if judges else None
+
+    return start
+
+
 _device = click.option("--device", type=click.Choice(["auto", "cuda", "cpu"]), default="auto")
 _kernel = click.option("--kernel", metavar="MODULE:NAME", help="Check this callable in place of the op's own kernel.")
 _jobs = click.option("--jobs", type=click.IntRange(1), help="Worker processes.  [default: by cores and GPU memory]")
@@ -150,7 +174,7 @@ def list_ops(ops: tuple[str, ...]) -> None:
     from .ops.registry import NAMED
     from .ops.selection import find_op
 
-    for op in map(find_op, ops or NAMED):
+    for op in (find_op(name).on_ranks(None) for name in ops or NAMED):
         quick = sum(case.quick for case in op.cases)
         _say(f"{op.name:<17} {quick:>2} quick, {len(op.cases):>2} full   {op.summary}", stderr=False)
         for case in op.cases if ops else ():
@@ -171,8 +195,10 @@ def list_ops(ops: tuple[str, ...]) -> None:
 @_forward_only
 @_where
 @click.option("--sanitize", is_flag=True, help="Run each small case again under compute-sanitizer.")
+@click.option("--ranks", type=click.IntRange(1), help="Judge the sharded cases, on this many ranks.")
 @_jobs
 @_timeout
+@_on_ranks
 @_outputs
 def run(ops: tuple[str, ...], op: str | None, **options: Any) -> Report:
     """Run kernels and references on the same inputs, and judge the difference.

@@ -30,6 +30,7 @@ class Kind(enum.StrEnum):
     MALFORMED = "malformed"  # a result of the wrong type, shape, dtype or device
     BAD_MEMORY = "bad_memory"  # an access outside its tensors, a write to an input, or a read of unwritten memory
     NOT_REPEATABLE = "not_repeatable"
+    RANKS_DISAGREE = "ranks_disagree"  # on a result that is replicated
     BROKEN_PROPERTY = "broken_property"
     RAISED = "raised"
     CRASHED = "crashed"

@@ -1,5 +1,6 @@
 """Running the checks on one case, in this process."""
 
+import contextlib
 import dataclasses
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -9,18 +10,24 @@ import torch
 from ..errors import BadInput, CannotJudge
 from ..harness.device import is_usable, require_dtype
 from ..harness.failure import KernelFailure
+from ..harness.ranks.team import Launch
 from ..op import Case, Op
 from ..op.case import Choice
 from ..op.space import as_text
 from ..row import Kind, Row, trouble_row
 from .function.exam import FunctionExam
+from .function.ranks import ShardedExam
 from .narrowing import Narrowing
-from .optimizer.exam import OptimizerExam
+from .optimizer.exam import OptimizerExam, ShardedOptimizerExam
 from .trial import Exam, Trial
 
 
-def exam_for(op: Op, case: Case, device: str, seed: int) -> Exam:
+def exam_for(op: Op, case: Case, device: str, seed: int, launch: Launch | None = None) -> Exam:
     """This is the one place that tells the kinds of op apart."""
+    if case.ranks:
+        return (ShardedExam if op.stepper is None else ShardedOptimizerExam)(op, case, device, seed, launch or Launch())
+    if op.only_sharded:
+        raise BadInput(f"op {op.name} has a sharded kernel, which only `kerntwin run` and `verify` can call")
     return (FunctionExam if op.stepper is None else OptimizerExam)(op, case, device, seed)
 
 
@@ -43,12 +50,13 @@ def examine(exam: Exam) -> Iterator[Row]:
         yield trial.row("accuracy", "", "unsupported", kind=Kind.UNAVAILABLE, reason=why)
         return
     try:
-        for name, check in exam.checks():
-            for row in _rows(trial, name, check):
-                trial.failed |= row.status == "fail"
-                yield row
-                if row.kind is Kind.RAISED and not is_usable(trial.device):
-                    return
+        with contextlib.closing(exam.checks()) as checks:  # type: ignore[type-var]
+            for name, check in checks:
+                for row in _rows(trial, name, check):
+                    trial.failed |= row.status == "fail"
+                    yield row
+                    if row.kind is Kind.RAISED and not is_usable(trial.device):
+                        return
     except (BadInput, CannotJudge):
         raise
     except Exception as error:
@@ -70,9 +78,11 @@ def _as_texts(choice: Choice) -> dict[str, str] | None:
     return {name: as_text(x) for name, x in choice.items()} or None
 
 
-def judge_case(op: Op, case: Case, device: str, seed: int, explains: bool = True) -> Iterator[Row]:
+def judge_case(
+    op: Op, case: Case, device: str, seed: int, explains: bool = True, launch: Launch | None = None
+) -> Iterator[Row]:
     """As `examine`. A generated case also says what it covered, and if refused, is tried within what is accepted."""
-    exam, decided, refused = exam_for(op, case, device, seed), False, False
+    exam, decided, refused = exam_for(op, case, device, seed, launch), False, False
     exam.trial.explains = explains
     for row in examine(exam):
         decided, refused = decided or row.decides, refused or (row.kind, row.status) == (Kind.REFUSED, "unsupported")

@@ -8,7 +8,7 @@ from ..errors import BadInput
 from ..result import Report, fold, held_to_own_backward
 
 # If these differed, the shards would split different lists, or judge different code.
-_SAME = ("asked", "suite", "seed", "pattern", "kernel", "forward_only", "where", "commit", "expected")
+_SAME = ("asked", "suite", "seed", "pattern", "kernel", "forward_only", "where", "ranks", "commit", "expected")
 
 
 def _identity(run: dict[str, Any]) -> Iterator[tuple[str, Any]]:

@@ -7,7 +7,7 @@ from ..errors import BadInput
 from ..files import is_dump, split_dump
 from ..harness.device import choose_device
 from ..harness.machine import describe_machine, source_digest
-from ..op import Op
+from ..op import Case, Op
 from ..ops.selection import find_ops, select
 from ..result import Report, held_to_own_backward
 from ..row import Row
@@ -25,17 +25,27 @@ class RunTask(CaseTask):
     forward_only: bool
     sanitize: bool
     where: Pins
+    ranks: int | None = 0
+    timeout: float = 900
+    hosted: bool = False
 
     def load(self) -> Op:
-        return as_asked(self.spec, self.kernel, self.where, self.forward_only)
+        return as_asked(self.spec, self.kernel, self.where, self.forward_only, self.ranks)
 
     def rows(self, op: Op) -> Iterator[Row]:
         from ..checks.runner import judge_case  # These import triton, which must wait for the device.
+        from ..harness.ranks.team import Launch
         from .sanitize import sanitize
 
-        yield from judge_case(op, self.case_of(op), self.device, self.seed)
-        if self.sanitize and not self.gpu_gib:  # It slows a kernel down too much for real sizes.
+        launch = Launch(self.load, self.timeout, self.hosted)
+        yield from judge_case(op, case := self.case_of(op), self.device, self.seed, launch=launch)
+        if self.sanitize and not (case.gpu_gib or case.ranks):  # It slows a kernel down too much for real sizes.
             yield sanitize(self, self.forward_only, self.where)
+
+
+def _gpu_gib(case: Case, device: str, hosted: bool) -> float:
+    """Ranks that share the judge's card each have a CUDA context there."""
+    return case.gpu_gib + (case.ranks if device == "cuda" and not hosted else 0)
 
 
 def run_suite(
@@ -53,18 +63,23 @@ def run_suite(
     strict: bool,
     forward_only: bool,
     where: Mapping[str, str],
+    ranks: int | None = None,
+    hosted: bool = False,
 ) -> Report:
-    device = choose_device(device)
-    ops, pins = {spec: op.where(where) for spec, op in find_ops(specs, kernel).items()}, tuple(where.items())
+    """With `hosted`, the ranks are torchrun's, so cases take turns."""
+    device, pins = choose_device(device), tuple(where.items())
+    found = {spec: op for spec, op in find_ops(specs, kernel).items() if specs or op.sharding or not ranks}
+    ops = {spec: op.where(where).on_ranks(ranks) for spec, op in found.items()}
     if len({(op.name, case.name) for op in ops.values() for case in op.cases}) < sum(
         len(x.cases) for x in ops.values()
     ):
         raise BadInput(f"two of {', '.join(ops)} have the same op name and case name")
     spec_of = {id(op): spec for spec, op in ops.items()}
     options = run_command(device, pins, sanitize=sanitize, strict=strict, forward_only=forward_only)
-    common = (device, seed, ("run", "--suite", suite, *options), forward_only, sanitize, pins)
+    options += ("--ranks", str(ranks)) if ranks else ()
+    common = (device, seed, ("run", "--suite", suite, *options), forward_only, sanitize, pins, ranks, timeout, hosted)
     tasks = [
-        RunTask(spec_of[id(op)], kernel, op.name, case.name, case.gpu_gib, *common)
+        RunTask(spec_of[id(op)], kernel, op.name, case.name, _gpu_gib(case, device, hosted), *common)
         for op, case in select(list(ops.values()), suite, pattern)
     ]
     # A pattern may leave an op out. One that was named, and has no case to run, was not judged.
@@ -73,6 +88,7 @@ def run_suite(
     run = {"suite": suite, "seed": seed, "pattern": pattern, "kernel": kernel, "asked": asked, "shard": None}
     run |= {"strict": strict, "forward_only": forward_only, **describe_machine(device)}
     run |= {"where": dict(where)} if where else {}
+    run |= {"ranks": ranks} if ranks else {}
     if shard:  # `merge` needs to know what the whole run covers, and of which code.
         modules = {spec.partition(":")[0].partition(".")[0] for spec in (*specs, kernel or "") if ":" in spec}
         dumps = [split_dump(spec)[1] for spec in specs if is_dump(spec)]
@@ -81,6 +97,6 @@ def run_suite(
         selected, tasks = bool(tasks), tasks[shard[0] - 1 :: shard[1]]
         names = names if not selected else list(dict.fromkeys(task.op for task in tasks))
     report = Report(names, run=run)
-    gather(report, [(tasks, jobs)], timeout)
+    gather(report, [(tasks, 1 if hosted else jobs)], timeout)
     report.rows = held_to_own_backward(report.rows)
     return report

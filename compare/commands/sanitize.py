@@ -11,8 +11,8 @@ import sys
 from ..checks.runner import exam_for
 from ..harness.device import require_backends
 from ..harness.failure import KernelFailure
+from ..harness.processes import path_to_this_package
 from ..row import Kind, Row, Status
-from ..workers.pool import path_to_this_package
 from .tasks import CaseTask, Pins, as_asked
 
 

@@ -13,9 +13,13 @@ Pins = tuple[tuple[str, str], ...]
 
 
 @functools.lru_cache(1)
-def as_asked(spec: str, kernel: str | None, where: Pins, forward_only: bool) -> Op:
-    """A worker keeps the op from case to case, and with it what it has learnt of the kernel's refusals."""
+def as_asked(spec: str, kernel: str | None, where: Pins, forward_only: bool, ranks: int | None = 0) -> Op:
+    """A worker keeps the op from case to case, and with it what it has learnt of the kernel's refusals.
+
+    `ranks` is that of `Op.on_ranks`, or 0 to leave the cases as they are declared.
+    """
     op = find_op(spec, kernel).where(dict(where))
+    op = op if ranks == 0 else op.on_ranks(ranks)
     return op.forward_only() if forward_only else op
 
 

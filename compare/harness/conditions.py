@@ -13,7 +13,9 @@ from .failure import KernelFailure, failure_from
 from .poison import Guarded, poisoned_allocations
 
 # Each is told when a kernel starts (True) and ends (False). That is how a crash or a hang is laid to the right side.
-observers: list[Callable[[bool], None]] = []
+# None says that the work is on other processes.
+observers: list[Callable[[bool | None], None]] = []
+_nested: list[bool | None] = [False]
 
 
 @contextlib.contextmanager
@@ -41,14 +43,16 @@ def _tf32(allowed: bool) -> Iterator[None]:
 
 
 @contextlib.contextmanager
-def _observed() -> Iterator[None]:
+def observed(inside: bool | None) -> Iterator[None]:
+    _nested.append(inside)
     for tell in observers:
-        tell(True)
+        tell(inside)
     try:
         yield
     finally:
+        _nested.pop()
         for tell in observers:
-            tell(False)
+            tell(_nested[-1])
 
 
 @contextlib.contextmanager
@@ -61,7 +65,7 @@ def calling_kernel(drawn: Drawn, guarded: Sequence[Guarded] = (), poison: bool =
             stack.enter_context(patches.gpu_idioms())
         if poison:
             stack.enter_context(poisoned_allocations())
-        stack.enter_context(_observed())
+        stack.enter_context(observed(True))
         try:
             yield
             if drawn.device != "cpu":

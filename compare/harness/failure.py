@@ -26,6 +26,13 @@ class KernelFailure(Exception):
         self.kind, self.tensor = kind, tensor
         self.origin = origin(error) if error else {}
 
+    def __reduce__(self) -> tuple[Any, ...]:
+        return KernelFailure, (self.kind, str(self)), vars(self)
+
+    def on_ranks(self, ranks: list[int]) -> "KernelFailure":
+        self.origin["groups"] = {"rank": ranks}
+        return self
+
     def status(self, op: Op) -> Status:
         if self.kind is Kind.OUT_OF_ROOM:
             return "inconclusive"

@@ -5,6 +5,7 @@ from .declaration import Op
 from .draw import Draw
 from .hooks import Benchmark, Carry, Findings, Groups, Peer, Replay, Stages
 from .optimizer import Course, Stepper
+from .sharding import Sharding
 from .space import Space, edges
 
 __all__ = [
@@ -20,6 +21,7 @@ __all__ = [
     "Op",
     "Peer",
     "Replay",
+    "Sharding",
     "Space",
     "Stages",
     "Stepper",

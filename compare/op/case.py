@@ -43,6 +43,8 @@ class Case:
     # The level that a kernel must meet if the reference has no marks. None takes either, and reports which.
     precision: Literal["fused", "eager"] | None = None
     choice: Choice = field(default_factory=dict)  # if a Space made it
+    ranks: int = 0  # if a Sharding made it
+    sharding: Any = None
 
     def __post_init__(self) -> None:
         if self.precision not in ("fused", "eager", None):

@@ -13,6 +13,7 @@ from ..errors import BadInput
 from .case import EXTRA_CHECKS, OPT_IN_CHECKS, Case, Inputs, as_names
 from .hooks import Benchmark, Carry, Groups, Replay, Stages
 from .optimizer import Stepper, UpdateRule
+from .sharding import Sharding, as_shardings
 from .space import Space
 
 
@@ -53,6 +54,7 @@ class Op:
     adapt: Callable[[Any], Callable[..., Any]] | None = None  # from what --kernel names to what is called
     carry: Carry | None = None
     space: Space | None = None  # for `--where` and for a search. A Space in `cases` is put here.
+    sharding: Any = ()  # a Sharding, several, or the placements of one
 
     def __post_init__(self) -> None:
         given: list[Any] = [self.cases] if isinstance(self.cases, Space) else list(self.cases)
@@ -64,6 +66,7 @@ class Op:
         for name in ("outputs", "differentiable", "static", "narrow", "mutates"):
             object.__setattr__(self, name, as_names(getattr(self, name)))
         object.__setattr__(self, "axes", {name: as_names(axes) for name, axes in self.axes.items()})
+        object.__setattr__(self, "sharding", as_shardings(self.sharding))
         names = [case.name for case in self.cases]
         if twice := sorted({name for name in names if names.count(name) > 1}):
             raise ValueError(f"op {self.name}: expected distinct case names, got {twice} more than once")
@@ -80,6 +83,23 @@ class Op:
         kernel = self.adapt(kernel) if self.adapt else kernel
         return dataclasses.replace(self, kernel=kernel, stages=stages, configs=(), strict=False)
 
+    @property
+    def only_sharded(self) -> bool:
+        return any(x.cases is None for x in self.sharding)
+
+    def on_ranks(self, ranks: int | None) -> "Op":
+        """The same op with its sharded cases. If a count is given, only those, on that many ranks."""
+        shardings = self.sharding or ([Sharding({"params": 0})] if ranks and self.stepper else [])
+        if not shardings:
+            if ranks:
+                raise BadInput(f"--ranks: op {self.name} does not declare how its tensors are placed: Op(sharding=...)")
+            return self
+        shardings = [x for x in shardings if ranks or x.default_for in (None, self.kernel)]
+        split = [case for x in shardings for case in x.split(self.cases, ranks)]
+        if ranks or self.only_sharded:
+            return dataclasses.replace(self, cases=split, space=None)
+        return dataclasses.replace(self, cases=[*self.cases, *split])
+
     def forward_only(self) -> "Op":
         """The same op, with no gradient asked for."""
         cases, space = [dataclasses.replace(case, gradients=False) for case in self.cases], self.space
@@ -92,7 +112,10 @@ class Op:
         """The same op with only its generated cases, in which these dimensions have these values."""
         if pins and not self.space:
             raise BadInput(f"--where: op {self.name} has no Space, so none of its cases is generated")
-        return dataclasses.replace(self, cases=[self.space.pinned(pins)]) if pins and self.space else self  # type: ignore[list-item]
+        if not (pins and self.space):
+            return self
+        sharding = [x for x in self.sharding if x.cases is None]
+        return dataclasses.replace(self, cases=[self.space.pinned(pins)], sharding=sharding)  # type: ignore[list-item]
 
     def case(self, name: str) -> Case | None:
         """One of its cases, or any other that its space has."""

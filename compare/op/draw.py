@@ -10,6 +10,8 @@ from torch import Tensor
 class Draw:
     """Seeded random tensors in a case's dtype, on its device. The global generators are not touched."""
 
+    ranks = 1  # of the case, for a size that must be a multiple of it
+
     def __init__(self, seed: int, label: str, dtype: torch.dtype, device: str, large: bool = False) -> None:
         self.dtype, self.device = dtype, device
         # Small inputs are drawn on the host, so that a case that fails on a GPU has the same values on a laptop.

@@ -26,7 +26,9 @@ class Drawn:
         return self.device != "cpu"
 
     def draw(self, purpose: str) -> Draw:
-        return Draw(self.seed, f"{self.case.name} {purpose}", self.case.dtype, self.device, self.case.gpu_gib > 0)
+        draw = Draw(self.seed, f"{self.case.name} {purpose}", self.case.dtype, self.device, self.case.gpu_gib > 0)
+        draw.ranks = self.case.ranks or 1
+        return draw
 
     def row(self, check: str, tensor: str, status: Status, **fields: Any) -> Row:
         return Row(self.op.name, self.case.name, check, tensor, status, **fields)

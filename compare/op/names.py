@@ -60,6 +60,9 @@ def check_names(drawn: Drawn) -> None:
     _expect(drawn, "`output_dtypes`", {**op.output_dtypes, **case.output_dtypes}, op.outputs, "an output")
     _expect(drawn, "`cotangents`", case.cotangents, op.outputs, "an output")
 
+    if case.sharding:
+        _expect(drawn, "`sharding`", case.sharding.placements, {*inputs, *results}, "an input, an output or a gradient")
+
     axes = {**op.axes, **case.axes}
     stages = (
         [name for names in {**op.stages.order, **op.stages.backward}.values() for name in names] if op.stages else []

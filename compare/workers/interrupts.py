@@ -1,12 +1,13 @@
 """Ctrl-C and SIGTERM, which must end a run without losing its rows or leaving a process behind."""
 
 import contextlib
+import os
 import signal
 import threading
 from collections.abc import Iterator
 from typing import Any
 
-import psutil
+from ..harness.processes import kill_descendants
 
 
 class Interrupts:
@@ -38,14 +39,7 @@ class Interrupts:
             for number, handler in before.items():
                 signal.signal(number, handler)
             if self.received:
-                kill_descendants(psutil.Process().pid)
+                kill_descendants(os.getpid())
 
 
 INTERRUPTS = Interrupts()
-
-
-def kill_descendants(pid: int) -> None:
-    with contextlib.suppress(psutil.NoSuchProcess):
-        for child in psutil.Process(pid).children(recursive=True):
-            with contextlib.suppress(psutil.NoSuchProcess):
-                child.kill()

@@ -5,20 +5,17 @@ import math
 import multiprocessing
 import os
 import signal
-import sys
 import time
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
 from multiprocessing.connection import wait
-from pathlib import Path
 from typing import NamedTuple
-from unittest import mock
 
 import torch
 
+from ..harness import processes
 from ..harness.device import worker_environment
 from ..row import Kind, Row
-from .interrupts import kill_descendants
 from .task import Task
 from .worker import Says, serve
 
@@ -44,50 +41,35 @@ def default_jobs(device: str) -> int:
     return max(1, min(cores, 14, int(_free_gib(device) / 5)) if device == "cuda" else min(cores, 8))
 
 
-def path_to_this_package() -> list[str]:
-    """The import path, with any folder of the user's that has a `compare` of its own moved to the end."""
-    ours = Path(__file__).resolve().parents[1]
-
-    def shadows(folder: Path) -> bool:
-        return folder != ours.parent and any((folder / f"{ours.name}{x}").exists() for x in (".py", "/__init__.py"))
-
-    return sorted(sys.path, key=lambda folder: shadows(Path(folder).resolve()))
-
-
 class _Worker:
     def __init__(self, device: str) -> None:
         context = multiprocessing.get_context("spawn")
         self.connection, theirs = context.Pipe()
         self.process = context.Process(target=serve, args=(theirs, device, worker_environment(device)))
-        with mock.patch.object(sys, "path", path_to_this_package()):
-            self.process.start()
+        processes.start(self.process)
         theirs.close()
         self.task: Task | None = None
         self.cases: set[str] = set()  # for which it has compiled the reference
         self.rows: list[Row] = []
         self.started = self._since = 0.0
-        self._in_kernel = self._loading = False
-        self._spent = {True: 0.0, False: 0.0}  # seconds of this task in the kernel, and outside it
+        self._where, self._loading = Says.IN_JUDGE, False
+        self._spent: dict[Says, float] = defaultdict(float)  # the seconds of this task, by where they went
 
     def give(self, task: Task) -> None:
         self.task, self.rows, self.started = task, [], time.monotonic()
-        self._loading, self._since, self._spent = True, self.started, {True: 0.0, False: 0.0}
+        self._loading, self._since, self._spent = True, self.started, defaultdict(float)
         self.cases.add(task.case)
         with contextlib.suppress(ConnectionError):  # `poll` finds out how it ended.
             self.connection.send(task)
 
     def kill(self) -> None:
-        assert self.process.pid is not None
-        kill_descendants(self.process.pid)
-        with contextlib.suppress(ProcessLookupError):  # Its group also has those whose parent is gone.
-            os.killpg(self.process.pid, signal.SIGKILL)
-        self.process.kill()
+        processes.kill(self.process)
         self.connection.close()
 
     def _lost(self, kind: Kind, reason: str) -> Says:
         """The kernel is at fault only if it was running."""
         assert self.task is not None
-        if kind is not Kind.OUT_OF_ROOM and not self._in_kernel:
+        if kind is not Kind.OUT_OF_ROOM and self._where is not Says.IN_KERNEL:
             kind, reason = Kind.JUDGE_BROKE, f"{reason}, outside the kernel"
         status = "fail" if kind in (Kind.CRASHED, Kind.TIMED_OUT) else "inconclusive"
         self.rows.append(Row(self.task.op, self.task.case, "process", "", status, reason, kind=kind))  # type: ignore[arg-type]
@@ -97,13 +79,12 @@ class _Worker:
         self.process.join(5)
         code = self.process.exitcode or 0
         if code == -signal.SIGKILL:
-            return self._lost(Kind.OUT_OF_ROOM, "the process was killed by SIGKILL, as Linux does when memory runs out")
-        how = f"was killed by {signal.Signals(-code).name}" if code < 0 else f"exited with status {code}"
-        return self._lost(Kind.CRASHED, f"the process {how} during this case")
+            return self._lost(Kind.OUT_OF_ROOM, f"the process {processes.how_it_ended(code)}")
+        return self._lost(Kind.CRASHED, f"the process {processes.how_it_ended(code)} during this case")
 
     def _tick(self) -> None:
         now = time.monotonic()
-        self._spent[self._in_kernel] += now - self._since
+        self._spent[self._where] += now - self._since
         self._since = now
 
     def poll(self, timeout: float) -> Says | None:
@@ -118,10 +99,10 @@ class _Worker:
                         self.rows.append(row)
                     case Says.STARTED:
                         self.started = self._since = time.monotonic()
-                        self._loading, self._spent = False, {True: 0.0, False: 0.0}
-                    case Says.IN_KERNEL | Says.IN_JUDGE as where:
+                        self._loading, self._spent = False, defaultdict(float)
+                    case Says.IN_KERNEL | Says.IN_JUDGE | Says.ON_RANKS as where:
                         self._tick()
-                        self._in_kernel = where is Says.IN_KERNEL
+                        self._where = where
                     case ending:
                         return ending
         except (EOFError, ConnectionError):
@@ -129,8 +110,9 @@ class _Worker:
         if not alive:
             return self._died()
         self._tick()
-        limit = timeout if self._in_kernel else max(timeout, _START_SECONDS if self._loading else _JUDGE_SECONDS)
-        if self._spent[self._in_kernel] > limit:
+        of_judge = max(timeout, _START_SECONDS if self._loading else _JUDGE_SECONDS)
+        limit = {Says.IN_KERNEL: timeout, Says.IN_JUDGE: of_judge, Says.ON_RANKS: math.inf}[self._where]
+        if self._spent[self._where] > limit:
             return self._lost(Kind.TIMED_OUT, f"no result within {limit:g} s: it hangs, or needs a longer --timeout")
         return None
 

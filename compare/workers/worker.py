@@ -3,14 +3,13 @@
 import enum
 import gc
 import os
-import signal
 import threading
 from multiprocessing import parent_process
 from multiprocessing.connection import Connection
 
 from ..errors import BadInput, CannotJudge
+from ..harness.processes import end_own_group
 from ..row import trouble_row
-from .interrupts import kill_descendants
 from .task import Task
 
 
@@ -20,6 +19,7 @@ class Says(enum.Enum):
     STARTED = enum.auto()
     IN_KERNEL = enum.auto()
     IN_JUDGE = enum.auto()
+    ON_RANKS = enum.auto()  # They keep their own time.
     DONE = enum.auto()
     SPOILED = enum.auto()  # done, and this process can do no more
 
@@ -27,8 +27,7 @@ class Says(enum.Enum):
 def _end_with_parent() -> None:
     if parent := parent_process():
         parent.join()
-        kill_descendants(os.getpid())
-        os.killpg(0, signal.SIGKILL)
+        end_own_group()
 
 
 def _free_memory(device: str) -> None:
@@ -46,7 +45,8 @@ def serve(connection: Connection, device: str, environment: dict[str, str]) -> N
     from ..harness import conditions
     from ..harness.device import is_usable, require_backends
 
-    conditions.observers.append(lambda inside: connection.send(Says.IN_KERNEL if inside else Says.IN_JUDGE))
+    says = {True: Says.IN_KERNEL, False: Says.IN_JUDGE, None: Says.ON_RANKS}
+    conditions.observers.append(lambda inside: connection.send(says[inside]))
     while True:
         task: Task = connection.recv()
         try:

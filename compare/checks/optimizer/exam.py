@@ -1,12 +1,18 @@
 """The `Exam` of an optimizer."""
 
+import contextlib
+import dataclasses
+import functools
 from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
 
+from ...harness.ranks.optimizer import on_ranks
+from ...harness.ranks.team import Launch, Team
 from ...op import Case, Op
 from ...row import Row
+from ..function.ranks import backend_row
 from ..trial import Pass
 from .convergence import convergence
 from .resume import resume
@@ -50,3 +56,21 @@ class OptimizerExam:
         for p, grad in zip(params, course.gradients(self.trial.draw("gradients"), 0), strict=True):
             p.grad = grad
         return constructor(params, **course.options).step
+
+
+class ShardedOptimizerExam(OptimizerExam):
+    """The same course, with each step taken on the ranks. Their checkpoints are not judged."""
+
+    def __init__(self, op: Op, case: Case, device: str, seed: int, launch: Launch) -> None:
+        super().__init__(op, dataclasses.replace(case, checks=()), device, seed)
+        self._launch = launch
+
+    def checks(self) -> Iterator[tuple[str, Callable[[OptimizerTrial], Iterator[Row]]]]:
+        trial = self.trial
+        if set(names := trial.case.sharding.placements) != {"params"}:
+            raise trial.refuse(f'expected an optimizer\'s `sharding` to place "params" alone, got {list(names)}')
+        with contextlib.closing(Team(trial, self._launch)) as team:
+            trial.op = dataclasses.replace(trial.op, kernel=on_ranks(trial, team))
+            team.start()
+            yield from super().checks()
+            yield "ranks", functools.partial(backend_row, team=team)

@@ -16,6 +16,7 @@ from . import bench, plain
 from .inputs import KdaInputs as X
 from .inputs import LargeState
 from .replay import STATES, V_FIRST, replay
+from .sharding import CONTEXT_PARALLEL
 from .space import space
 
 _KEYS, _VALUES = ("batch", "token", "head", "key"), ("batch", "token", "head", "value")
@@ -150,6 +151,7 @@ KDA_CHUNK = Op(
         *_CHUNK.cases(),
     ),
     space=_CHUNK,
+    sharding=CONTEXT_PARALLEL,
     **_COMMON,
 )
 

@@ -11,6 +11,7 @@ from ...op import Groups, Op, Stages
 from . import plain
 from .cases import BENCHMARKS, CASES
 from .replay import REPLAY
+from .sharding import SHARDINGS
 from .shards import WEIGHTS
 from .space import SPACE
 
@@ -55,4 +56,5 @@ MOE_LORA = Op(
     benchmarks=BENCHMARKS,
     cases=(*CASES, *SPACE.cases()),
     space=SPACE,
+    sharding=SHARDINGS,
 )

@@ -7,7 +7,7 @@ import torch
 
 from torch_impl import PSGDQuad
 
-from ...op import Benchmark, Case, Draw, Inputs, Op
+from ...op import Benchmark, Case, Draw, Inputs, Op, Sharding
 from ..naming import BF16, FP32, named
 from .bench import peers, work
 from .inputs import Shapes, psgd_inputs, whitening
@@ -38,6 +38,12 @@ _LATE: Inputs = {
     "preconditioner_init_scale": None,
     "damping": 0.01,
 }
+
+_UNEVEN = [(7, 9), (7, 9), (2, 5), (40, 5), (5,), ()]  # On 3 and 4 ranks, some shards are empty.
+_SHARDED = (
+    _case("skipped-updates", BF16, psgd_inputs(_UNEVEN, 6, **_SKIPPING), quick=True),
+    _case("whiten-momentum-last", FP32, psgd_inputs(_UNEVEN, 3, **_LATE)),
+)
 
 PSGD_QUAD = Op(
     name="psgd_quad",
@@ -88,4 +94,8 @@ PSGD_QUAD = Op(
         *SPACE.cases(),
     ),
     space=SPACE,
+    sharding=(
+        Sharding({"params": 0}, _SHARDED, (2, 3, 4), PSGDQuad, name="fsdp"),
+        Sharding({"params": 1}, _SHARDED[:1], (3,), PSGDQuad, name="tp"),
+    ),
 )
