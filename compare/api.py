@@ -44,7 +44,7 @@ def verify(
     if ranks is not None and not (type(ranks) is int and 1 <= ranks <= MOST_RANKS):
         raise BadInput(f"ranks: expected a count from 1 to {MOST_RANKS}, got {ranks!r}")
     by_name = isinstance(op, str) and not callable(kernel)
-    find = functools.partial(as_asked, op, kernel, tuple((where or {}).items()), forward_only, ranks)  # type: ignore[arg-type]
+    find = functools.partial(as_asked, op, kernel, tuple((where or {}).items()), forward_only, ranks)
     op, launch = find_op(op) if isinstance(op, str) else op, Launch(find if by_name else None)
     op = op if kernel is None else op.with_kernel(find_kernel(kernel))
     op = op.where(where or {}).on_ranks(ranks)

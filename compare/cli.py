@@ -108,7 +108,7 @@ def _on_ranks(command: Any) -> Any:
     """Under torchrun every process hosts one rank, and the first also judges and reports."""
 
     @functools.wraps(command)
-    def start(ranks: int | None, **options: Any) -> None:
+    def start(ranks: int | None, **options: Any) -> Any:
         if "TORCHELASTIC_RUN_ID" not in os.environ:
             if ranks and ranks > MOST_RANKS:
                 raise BadInput(f"--ranks: expected at most {MOST_RANKS} on one machine, got {ranks}. Use torchrun.")

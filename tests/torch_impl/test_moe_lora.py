@@ -3,9 +3,10 @@ from unittest import mock
 
 import pytest
 import torch
-from helpers import one_case, python, relative_error, to_numpy
+from helpers import one_case, relative_error, to_numpy
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from ranks import on_ranks
 
 import compare
 import jax_ref
@@ -141,11 +142,14 @@ def test_an_intermediate_size_that_does_not_divide_is_a_clear_error(draw):
         shard_moe_lora(SMALL(draw()), 0, 3)
 
 
+def _tensor_parallel(x):
+    y = moe_lora(**shard_moe_lora(x, torch.distributed.get_rank(), 2)).cpu()
+    torch.distributed.all_reduce(y)
+    return y
+
+
 @pytest.mark.slow
-def test_two_processes_sum_to_the_unsharded_reference(draw, tmp_path):
+def test_two_processes_sum_to_the_unsharded_reference(draw):
     x = SMALL(draw())
-    torch.save(x, tmp_path / "inputs.pt")
-    result = python("tests/two_processes.py", "tensor_parallel", tmp_path)
-    assert result.returncode == 0, result.stderr
-    for rank in range(2):
-        assert relative_error(torch.load(tmp_path / f"{rank}.pt"), jax_ref.moe_lora(**to_numpy(x))) < 2e-6
+    for y in on_ranks(2, _tensor_parallel, x):
+        assert relative_error(y, jax_ref.moe_lora(**to_numpy(x))) < 2e-6

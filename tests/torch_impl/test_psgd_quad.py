@@ -3,7 +3,8 @@ import io
 
 import pytest
 import torch
-from helpers import ROOT, one_case, python, relative_error
+from helpers import ROOT, one_case, relative_error
+from ranks import on_ranks
 
 import compare
 from compare import Draw
@@ -200,11 +201,21 @@ def test_a_bad_option_is_named(device, option):
             PSGDQuad(params, **options)
 
 
+def _data_parallel(device):
+    torch.manual_seed(torch.distributed.get_rank())  # The ranks' data and global generators differ.
+    model = torch.nn.parallel.DistributedDataParallel(torch.nn.Linear(6, 6).to(device))
+    start = [p.detach().clone() for p in model.parameters()]
+    optimizer = PSGDQuad(model.parameters(), damping=0.1, preconditioner_update_probability=0.7)
+    for _ in range(5):
+        optimizer.zero_grad()
+        model(torch.randn(4, 6, device=device)).square().sum().backward()
+        optimizer.step()
+    return {"start": start, "end": [p.detach() for p in model.parameters()], "state": optimizer.state_dict()["state"]}
+
+
 @pytest.mark.slow
-def test_ddp_replicas_stay_identical(tmp_path):
-    result = python("tests/two_processes.py", "data_parallel", tmp_path)
-    assert result.returncode == 0, result.stderr
-    first, second = (torch.load(tmp_path / f"{rank}.pt") for rank in range(2))
+def test_ddp_replicas_stay_identical(device):
+    first, second = on_ranks(2, _data_parallel, device)
     assert_same(first, second)
     assert not torch.equal(first["start"][0], first["end"][0])
 

@@ -112,7 +112,7 @@ def across_ranks(given: Operands, lora_alpha: float | Sequence[float], on_one_ra
 
     splits, like = _splits(given), given.input_data
     weights = (_own_weight(name, getattr(given, name), splits) for name in Operands._fields[3:])
-    x, alphas = validate(Operands(*map(local, given[:3]), *weights), lora_alpha)  # type: ignore[arg-type]
+    x, alphas = validate(Operands(*map(local, given[:3]), *weights), lora_alpha)
 
     def kernel(*tokens: Tensor) -> Tensor:
         return on_one_rank(*tokens, *x[3:], lora_alpha=alphas)

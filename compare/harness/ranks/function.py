@@ -2,7 +2,8 @@
 
 import inspect
 from collections.abc import Callable, Collection, Mapping
-from typing import Any, NamedTuple
+from dataclasses import dataclass
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -15,7 +16,8 @@ from .pieces import Placed, placed
 from .team import Team, first_of
 
 
-class _Call(NamedTuple):
+@dataclass(frozen=True)
+class _Call:
     """One rank's order. It holds data only, since a declaration's functions may not pickle."""
 
     op: dict[str, Any]  # fields of an Op

@@ -7,6 +7,7 @@ gradients and the groups' options to the ranks, and copies back what became of t
 import functools
 import itertools
 from collections.abc import Callable
+from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import torch
@@ -36,7 +37,8 @@ def _options(group: dict[str, Any]) -> dict[str, Any]:
     return {name: x for name, x in group.items() if name != "params"}
 
 
-class _Step(NamedTuple):
+@dataclass(frozen=True)
+class _Step:
     key: int  # of the optimizer, among those that a rank keeps
     options: dict[str, Any]
     groups: list[tuple[dict[str, Any], list[tuple[_Piece, torch.Size, Tensor | None]]]]  # piece, shape and gradient

@@ -88,11 +88,15 @@ def _serve(connection: Connection, environment: dict[str, str]) -> None:
             reply(Broke(describe(error)))
 
 
+def start_method(device: str) -> str:
+    """A fork spares each rank its imports. It cannot be used for CUDA, which an import may have started."""
+    multiprocessing.set_forkserver_preload(_PRELOADED)
+    return "forkserver" if device == "cpu" else "spawn"
+
+
 class Rank:
     def __init__(self, device: str) -> None:
-        # A fork spares each rank its imports. It cannot be used for CUDA, which an import may have started.
-        context: Any = multiprocessing.get_context("forkserver" if device == "cpu" else "spawn")
-        context.set_forkserver_preload(_PRELOADED)
+        context: Any = multiprocessing.get_context(start_method(device))
         self._connection, theirs = context.Pipe()
         self._process = context.Process(target=_serve, args=(theirs, dict(os.environ)))
         processes.start(self._process)

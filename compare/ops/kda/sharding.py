@@ -1,5 +1,6 @@
 """`kda_chunk` under context parallelism."""
 
+import dataclasses
 import functools
 from collections.abc import Callable
 from typing import Any
@@ -34,15 +35,15 @@ def _lengths(layout: str, part: int, ranks: int) -> tuple[int, ...]:
     return tuple(end - start for start, end in zip([0, *inner], [*inner, total], strict=True))
 
 
-def _case(layout: str, regime: str, dtype: torch.dtype, part: int, *sizes: int, **options: Any) -> Case:
-    """`part` is a rank's count of tokens. Only a slow decay, as in `repeated`, lets a state get across a whole rank."""
-    fields = {"quick": False} | {name: options.pop(name) for name in ("quick", "gpu_gib") if name in options}
+def _case(layout: str, dtype: torch.dtype, part: KdaInputs, quick: bool = False, gpu_gib: float = 0) -> Case:
+    """`part` has one rank's tokens. Only a slow decay, as in `bend`, lets a state get across a whole rank."""
 
     def inputs(draw: Draw) -> Inputs:
-        lengths = _lengths(layout, part, draw.ranks)
-        return KdaInputs(regime, sum(lengths), *sizes, lengths=lengths, state=False, **options)(draw)  # type: ignore[misc]
+        lengths = _lengths(layout, part.T, draw.ranks)
+        return dataclasses.replace(part, T=sum(lengths), lengths=lengths, state=False)(draw)
 
-    return Case(named(f"{layout}-{regime}-K{sizes[1]}", dtype), inputs, dtype, checks=("determinism",), **fields)
+    name = named(f"{layout}-{part.regime}-T{part.T}", dtype)
+    return Case(name, inputs, dtype, quick, ("determinism",), gpu_gib=gpu_gib)
 
 
 CONTEXT_PARALLEL = Sharding(
@@ -52,11 +53,11 @@ CONTEXT_PARALLEL = Sharding(
     ranks=(2, 3, 4),
     default_for=torch_impl.chunk_kda,
     cases=(
-        _case("crossing", "bend", FP32, 9, 1, 16, 24, group=2, quick=True),
-        _case("edges", "model", BF16, 20, 2, 16, 16, v_first=True, quick=True),
-        _case("one", "repeated", BF16, 70, 1, 128, 128),
-        _case("crossing", "plain", FP16, 35, 2, 60, 40),
-        _case("one", "steep", BF16, 3, 1, 16, 16),
-        _case("crossing", "model", BF16, 2048, 4, 128, 128, gpu_gib=6),
+        _case("crossing", FP32, KdaInputs("bend", 9, 1, 16, 24, group=2), quick=True),
+        _case("edges", BF16, KdaInputs("model", 20, 2, 16, 16, v_first=True), quick=True),
+        _case("one", BF16, KdaInputs("repeated", 70, 1, 128, 128)),
+        _case("crossing", FP16, KdaInputs("plain", 35, 2, 60, 40)),
+        _case("one", BF16, KdaInputs("steep", 3, 1, 16, 16)),
+        _case("crossing", BF16, KdaInputs("model", 2048, 4, 128, 128), gpu_gib=6),
     ),
 )

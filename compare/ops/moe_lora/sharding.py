@@ -25,8 +25,8 @@ def _sharding(name: str, *dimensions: tuple[str, bool], whole_factors: bool = Fa
     cut = {each: axes for each, axes in WEIGHTS.items() if each in BASE or not whole_factors}
     placements = {each: tuple(axis if axis in axes else None for axis, _ in dimensions) for each, axes in cut.items()}
     placements |= dict.fromkeys(_TOKENS, tuple("token" if own else None for _, own in dimensions))
-    options = {"cases": _CASES, "ranks": (2, 3, 4), "default_for": torch_impl.moe_lora} | options
-    return Sharding(placements, name=name, dtensors=True, **options)
+    usual = Sharding(placements, _CASES, (2, 3, 4), torch_impl.moe_lora, dtensors=True, name=name)
+    return dataclasses.replace(usual, **options)
 
 
 def _in_pairs(ranks: int) -> tuple[int, int] | None:
