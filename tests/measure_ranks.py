@@ -6,10 +6,12 @@ rank's own compute. Without a GPU the kernels are skipped, and only the state an
 
 import contextlib
 import statistics
+from concurrent.futures import ProcessPoolExecutor
 from unittest import mock
 
 import torch
 import torch.distributed as dist
+from torch.distributed.tensor import Shard
 from torch.testing._internal.distributed.fake_pg import FakeStore
 
 from compare import Draw
@@ -90,7 +92,7 @@ def psgd(place=lambda x: x):
 def one_psgd_rank(rank, ranks):
     skipped = mock.patch.multiple(sharded, run_batch=lambda _, grads, *rest: grads, _advance_momentum=lambda *_: None)
     with playing(rank, ranks) as sent, skipped if DEVICE == "cpu" else contextlib.nullcontext():
-        mesh, by_rows = dist.init_device_mesh(DEVICE, (ranks,)), [torch.distributed.tensor.Shard(0)]
+        mesh, by_rows = dist.init_device_mesh(DEVICE, (ranks,)), [Shard(0)]
 
         def place(x):
             size = -(-len(x) // ranks)
@@ -108,13 +110,12 @@ def measure_psgd():
     )
     del optimizer
     for ranks in COUNTS:  # Rank 0 owns the embedding, and has the largest shards.
-        found = [one_psgd_rank(rank, ranks) for rank in (0, 1)]
+        with ProcessPoolExecutor(1, max_tasks_per_child=1) as fresh:  # DTensor's caches remember the rank.
+            found = list(fresh.map(one_psgd_rank, (0, 1), (ranks, ranks)))
         worst = {name: round(max(each[name] for each in found), 2) for name in found[0]}
         print(ranks, worst | {"of an even share": round(worst["state MiB"] * ranks / whole, 3)})
 
 
 if __name__ == "__main__":
-    import torch.distributed.tensor
-
     measure_kda()
     measure_psgd()
