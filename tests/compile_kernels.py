@@ -10,7 +10,9 @@ import time
 
 import sass
 import torch
+import torch.distributed as dist
 import triton
+from torch.testing._internal.distributed.fake_pg import FakeStore
 from triton.backends.compiler import GPUTarget
 
 import torch_impl
@@ -70,6 +72,16 @@ def kda(dtype, size, packed):
     torch_impl.solve_tril(torch.zeros(1, 64, 2, 64, dtype=dtype))
 
 
+def kda_on_a_middle_rank(dtype, K, V):
+    dist.init_process_group("fake", store=FakeStore(), rank=1, world_size=3)
+    for T in (64, 2048):  # Long scans run two at a time.
+        q, v = (torch.zeros(1, T, 16, size, dtype=dtype, requires_grad=True) for size in (K, V))
+        context = torch_impl.build_cp_context(torch.tensor([0, 3 * T]))
+        o, _ = torch_impl.chunk_kda(q, q, v, q, torch.zeros(1, T, 16, dtype=dtype), cp_context=context)
+        o.backward(torch.zeros_like(o))
+    dist.destroy_process_group()
+
+
 def moe(dtype, r):
     E, I, H = 2, 512, 512
     shapes = [(E, I, H), (E, I, H), (E, H, I), (E, r, H), (E, I, r), (E, r, H), (E, I, r), (E, r, I), (E, H, r)]
@@ -91,6 +103,10 @@ GROUPS = {
     "model": lambda: (kda(torch.bfloat16, 128, True), moe(torch.bfloat16, 8), psgd(torch.bfloat16)),
     "widest": lambda: kda(torch.float32, 256, True),
     "largest": lambda: (kda(torch.bfloat16, 256, True), moe(torch.bfloat16, 128)),
+    "ranks": lambda: [
+        kda_on_a_middle_rank(*x)
+        for x in ((torch.bfloat16, 128, 256), (torch.float16, 60, 40), (torch.float32, 128, 128))
+    ],
     "others": lambda: (
         kda(torch.float16, 128, False),
         kda(torch.float32, 128, False),

@@ -2,6 +2,7 @@
 
 import os
 import sys
+from importlib import metadata
 from pathlib import Path
 
 import torch
@@ -77,10 +78,9 @@ def worker_environment(device: str) -> dict[str, str]:
         "OMP_NUM_THREADS": "1",
     }
     if device == "cpu":  # Compiling takes far longer than running, at these sizes.
-        settings |= {
-            "JAX_PLATFORMS": "cpu",
-            "XLA_FLAGS": "--xla_backend_optimization_level=0",
-        }
+        # The older emitters save a quarter of a case's time. XLA aborts on a flag that it does not know.
+        older = " --xla_cpu_use_fusion_emitters=false" * metadata.version("jaxlib").startswith("0.10.")
+        settings |= {"JAX_PLATFORMS": "cpu", "XLA_FLAGS": f"--xla_backend_optimization_level=0{older}"}
     else:  # JAX's own pool never gives memory back, and other workers need it.
         settings |= {"XLA_PYTHON_CLIENT_ALLOCATOR": "platform", "XLA_FLAGS": "--xla_gpu_autotune_level=0"}
     return {name: value for name, value in settings.items() if name not in os.environ}

@@ -157,7 +157,11 @@ def with_master_copies(inner, stochastic=False, gain=1.0):
 
 @pytest.mark.parametrize(
     ("op", "inner", "stochastic"),
-    [("adamw", torch.optim.AdamW, False), ("adamw", torch.optim.AdamW, True), ("psgd_quad", EagerPSGD, False)],
+    [
+        ("adamw", torch.optim.AdamW, False),
+        ("adamw", torch.optim.AdamW, True),
+        pytest.param("psgd_quad", EagerPSGD, False, marks=pytest.mark.slow),
+    ],
 )
 def test_master_copies_and_stochastic_rounding_get_a_verdict(op, inner, stochastic):
     assert compare.verify(op, with_master_copies(inner, stochastic), pattern="usual-bf16").ok

@@ -53,7 +53,7 @@ def test_a_missing_repeated_foreign_or_cut_shard_is_an_error(shards, tmp_path):
 
 @pytest.mark.parametrize(
     "edited",
-    ["helper.py", "untracked.cu", *(pytest.param(x, marks=pytest.mark.slow) for x in ("rmsnorm.py", "tracked.cu"))],
+    ["helper.py", *(pytest.param(x, marks=pytest.mark.slow) for x in ("untracked.cu", "rmsnorm.py", "tracked.cu"))],
 )
 def test_shards_of_different_uncommitted_source_do_not_merge(edited, tmp_path):
     (tmp_path / "rmsnorm.py").write_text("import helper\n" + (EXAMPLES / "rmsnorm.py").read_text())

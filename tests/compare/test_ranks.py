@@ -85,6 +85,7 @@ def _check_fatal(folder, result, last):
 FATAL = ["-m", "compare", "run", "sharded_kernels:FATAL", "--timeout", 8, "--json", "out.json"]
 
 
+@pytest.mark.slow
 def test_a_rank_that_dies_or_hangs_is_one_row_and_leaves_no_process(tmp_path):
     result = python(*FATAL, "--ranks", 3, "--jobs", 1, cwd=tmp_path, PYTHONPATH=TESTS)
     assert result.returncode == 1
@@ -130,7 +131,11 @@ def test_a_rank_that_skips_a_collective_is_named(tmp_path):
 
 @pytest.mark.parametrize(
     ("op", "ranks", "pattern"),
-    [("kda_chunk", 3, "cp-crossing-bend"), ("moe_lora", 4, "ep-tp-hostile"), ("psgd_quad", 2, "fsdp-whiten")],
+    [
+        ("kda_chunk", 3, "cp-crossing-bend"),
+        ("moe_lora", 4, "ep-tp-hostile"),
+        pytest.param("psgd_quad", 2, "fsdp-whiten", marks=pytest.mark.slow),
+    ],
 )
 def test_our_sharded_kernels_pass(op, ranks, pattern):
     assert compare.assert_matches(op, ranks=ranks, pattern=pattern, suite="full", strict=True).rows

@@ -15,6 +15,7 @@ def compiled(capability, group):
     return [json.loads(line) for line in result.stdout.splitlines()]
 
 
+@pytest.mark.slow
 def test_the_widest_tiles_fit_the_smallest_cards():
     """sm_86 and sm_89 have the same shared memory, so they share the work: sm_89 takes the sizes of real models."""
     assert max(k["shared"] for k in compiled(86, "widest")) <= SHARED_BYTES[86] == SHARED_BYTES[89]

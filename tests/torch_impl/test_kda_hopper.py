@@ -60,6 +60,7 @@ def test_they_pass_the_gate(launched):
     assert set(names(launched)) == {"forward", "prepare", "grad_keys"}
 
 
+@pytest.mark.slow
 def test_the_forward_keeps_the_range_of_the_state_in_fp16(launched):
     compare.assert_matches("kda_chunk", suite="full", pattern="tuned-large-state-fp16")
     assert {dict(call.args[0].kernel.defines)["SLICE"] for call in launched} == {64, 128}

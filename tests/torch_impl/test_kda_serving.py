@@ -70,7 +70,7 @@ def starts_from_the_first_slot(x):
         (changes_one_bit_of_another_slot, "one-token-bf16", {"other_slots"}),
         (wraps_padding_to_a_slot, "one-token-bf16", {"o", "pool", "other_slots"}),
         (writes_past_the_pool, "slot-past-the-pool-bf16", {"initial_state"}),
-        (starts_from_the_first_slot, "speculative-bf16", {"o", "pool"}),
+        pytest.param(starts_from_the_first_slot, "speculative-bf16", {"o", "pool"}, marks=pytest.mark.slow),
     ],
 )
 def test_the_gate_fails_a_wrong_kernel(fault, case, rows):

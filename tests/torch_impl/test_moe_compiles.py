@@ -11,7 +11,8 @@ GROUPS = {80: ["few"], 86: ["widest"], 89: ["model"], 90: ["model", "fp16", "sho
 NO_PRODUCTS = {"count_kernel", "place_kernel", "combine_kernel", "rescale_kernel"}
 
 
-@pytest.mark.parametrize("capability", [89, *(pytest.param(n, marks=pytest.mark.slow) for n in (80, 86, 90, 100))])
+@pytest.mark.slow
+@pytest.mark.parametrize("capability", [80, 86, 89, 90, 100])
 def test_forward_and_backward_compile_within_the_cards_shared_memory(capability):
     result = python("tests/compile_moe.py", capability, *GROUPS[capability], TRITON_INTERPRET=None)
     assert result.returncode == 0, result.stderr[-3000:]
