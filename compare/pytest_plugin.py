@@ -57,7 +57,7 @@ def gate_cases(
     op = find_op(op) if isinstance(op, str) else op
     op = op if kernel is None else op.with_kernel(find_kernel(kernel))
     op = op.forward_only() if forward_only else op
-    chosen = select([op], option.kerntwin_suite, None)
+    chosen = select([op.on_ranks(None)], option.kerntwin_suite, None)
     if not chosen:  # pytest would skip the test in silence.
         raise pytest.UsageError(f"kerntwin: {op.name} has no case in the {option.kerntwin_suite} suite")
     return [GateCase(op, case.name, device, option.kerntwin_seed, option.kerntwin_strict) for _, case in chosen]

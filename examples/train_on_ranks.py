@@ -97,6 +97,9 @@ if __name__ == "__main__":
     arguments = parser.parse_args()
     if cards := torch.cuda.device_count():
         torch.cuda.set_device(int(os.environ["LOCAL_RANK"]) % cards)
-    dist.init_process_group("nccl" if cards >= int(os.environ["LOCAL_WORLD_SIZE"]) else "gloo")
+        torch.cuda.init()
+        dist.init_process_group("nccl" if cards >= int(os.environ["LOCAL_WORLD_SIZE"]) else "cpu:gloo,cuda:gloo")
+    else:
+        dist.init_process_group("gloo")
     train(arguments.steps, arguments.checkpoint, "cuda" if cards else "cpu")
     dist.destroy_process_group()

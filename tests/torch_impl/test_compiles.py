@@ -32,6 +32,14 @@ def test_every_kernel_compiles_within_the_cards_shared_memory(capability):
     assert [k for k in kernels if k["unset_reads"]] == []
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize("capability", [89, 90])
+def test_the_scans_of_context_parallelism_compile(capability):
+    kernels = compiled(capability, "ranks")
+    assert {"scan_kernel", "scan_back_kernel"} < {k["kernel"] for k in kernels}
+    assert [k for k in kernels if k["shared"] > SHARED_BYTES[capability] or k["unset_reads"]] == []
+
+
 def test_a_descriptor_that_one_path_leaves_unset_is_found():
     product = "HGMMA.64x64x16.F32.BF16 R24, R8, gdesc[UR4], R24"
     program = ["UMOV UR6, 0x1", "@P0 BRA 0x30", "UMOV UR7, 0x2", product, "EXIT"]

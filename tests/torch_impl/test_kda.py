@@ -134,7 +134,7 @@ def test_hints_and_other_spellings_change_nothing(kda, make):
         (lambda x: {"cu_seqlens": x["cu_seqlens"] * 2}, "cu_seqlens: .* at most T=9, got 18"),
         (lambda x: {"cu_seqlens": x["cu_seqlens"][[0, 2, 1]]}, "cu_seqlens: .* never decrease, got 4 after 9"),
         (lambda x: {n: torch.cat([x[n]] * 2) for n in TOKENS}, "cu_seqlens: .* batch size 1, got batch size 2"),
-        (lambda x: {"cp_context": object()}, "cp_context: expected the result of build_cp_context"),
+        (lambda x: {"cp_context": object()}, "cp_context: (expected the result of build_cp_context|kerntwin does not)"),
     ],
 )
 def test_a_wrong_argument_is_named(kda, make, change, message):

@@ -25,6 +25,7 @@ from .process import WHERE, Broke, Busy, Died, Done, Rank, decode, encode
 
 _START_SECONDS = 300
 _ASK_SECONDS = 1.0  # how long a rank gets to say where it is
+GLOO = "cpu:gloo,cuda:gloo"  # Given plain "gloo" on a machine with a GPU, DeviceMesh may bring in NCCL.
 Order = Callable[[dict[Any, Any]], Any]
 
 
@@ -59,8 +60,10 @@ def _join(
     backend = "nccl" if all(store.get(f"backend {other}") == b"nccl" for other in range(ranks)) else "gloo"
     if device == "cuda":
         torch.cuda.set_device(int(os.environ["LOCAL_RANK"]) % torch.cuda.device_count())
+        torch.cuda.init()  # Otherwise DeviceMesh would choose a card itself.
     patience = datetime.timedelta(seconds=min(launch.timeout, 1e6) + _START_SECONDS)  # The judge gives up first.
-    dist.init_process_group(backend, store=store, rank=rank, world_size=ranks, timeout=patience)
+    named = GLOO if backend == "gloo" and device == "cuda" else backend
+    dist.init_process_group(named, store=store, rank=rank, world_size=ranks, timeout=patience)
     require_dtype(device, torch.float32)
     here = f"cuda:{torch.cuda.current_device()}" if device == "cuda" else device
     kept.update(device=here, mesh=dist.init_device_mesh(device, tuple(shape)), kernel=load())

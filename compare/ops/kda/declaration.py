@@ -17,7 +17,7 @@ from .inputs import KdaInputs as X
 from .inputs import LargeState
 from .replay import STATES, V_FIRST, replay
 from .sharding import CONTEXT_PARALLEL
-from .space import space
+from .space import CHUNK, RECURRENT
 
 _KEYS, _VALUES = ("batch", "token", "head", "key"), ("batch", "token", "head", "value")
 AXES = {
@@ -82,9 +82,6 @@ _BOTH = (
     _case("values-past-2^31", BF16, X("plain", 256, 32, 16, 128, B=2049, state=False), gpu_gib=46, window=_FAR_END),
 )
 
-_CHUNK = space((40, 1, 17, 2, 15, 16, 33, 63, 64, 65, 127, 128, 129, 200), 2**22)
-_RECURRENT = space((9, 1, 3, 2, 16, 17, 33), 2**20)
-
 _COMMON: dict[str, Any] = {
     "reference": jax_ref.kda_recurrent,
     "axes": AXES,
@@ -148,9 +145,9 @@ KDA_CHUNK = Op(
             "tuned-past-2-GiB", BF16, X("plain", 128, 32, 128, 128, B=2049, state=False), gpu_gib=44, window=_FAR_END
         ),
         _case("kimi-linear-T32768", BF16, X("model", 32768, 32, 128, 128), gpu_gib=54),
-        *_CHUNK.cases(),
+        *CHUNK.cases(),
     ),
-    space=_CHUNK,
+    space=CHUNK,
     sharding=CONTEXT_PARALLEL,
     **_COMMON,
 )
@@ -168,8 +165,8 @@ KDA_RECURRENT = Op(
         _quick("steep-T9", FP16, X("steep", 9, 2, 16, 16)),
         *(case for case in _BOTH if case.name != "steep-T75-fp16"),
         _case("decode-B256", BF16, X("model", 1, 32, 128, 128, B=256), "determinism", gpu_gib=20),
-        *_RECURRENT.cases(),
+        *RECURRENT.cases(),
     ),
-    space=_RECURRENT,
+    space=RECURRENT,
     **_COMMON,
 )

@@ -12,8 +12,10 @@ from ...op import Case, Op
 from ..naming import BF16, FP16, FP32, named
 from . import plain, pools
 from .inputs import KdaInputs as X
+from .pool_space import V_FIRST, on_a_pool
 from .pools import PoolInputs as Pool
 from .replay import replay
+from .space import CHUNK, RECURRENT
 
 _KEYS, _VALUES = ("batch", "token", "head", "key"), ("batch", "token", "head", "value")
 _AXES = {
@@ -29,7 +31,7 @@ _ALL = ("determinism", "layout", "stale")
 
 
 def _case(name: str, dtype: torch.dtype, x: Pool, *checks: str, quick: bool = True, **options: Any) -> Case:
-    axes = dict.fromkeys(("initial_state", "pool"), ("slot", "head", "value", "key")) if x.tokens.v_first else {}
+    axes = dict(V_FIRST) if x.tokens.v_first else {}
     axes |= {"beta": _VALUES} if x.beta_per_channel else {}
     dtypes = {"pool": x.pool_dtype} | options.pop("output_dtypes", {})
     return Case(named(name, dtype), x, dtype, quick, checks, axes=axes, output_dtypes=dtypes, **options)
@@ -66,6 +68,7 @@ KDA_DECODE = _op(
     "Kimi Delta Attention, token by token, in place on a pool of states",
     torch_impl.fused_recurrent_kda,
     chunked=False,
+    space=on_a_pool(RECURRENT, "per-sequence", "per-token"),
     cases=(
         _case("in-place", FP32, Pool(X("unnormed", 3, 1, 16, 16, B=2), 2)),
         _case("one-token", BF16, Pool(_STEP, 6, (5, -1, 0, 2), out=True), *_ALL),
@@ -104,6 +107,7 @@ KDA_PREFILL = _op(
     "Kimi Delta Attention, chunkwise, in place on a pool of states",
     torch_impl.chunk_kda,
     chunked=True,
+    space=on_a_pool(CHUNK, "per-sequence"),
     rounding_model=pools.chunkwise,
     configs=[functools.partial(forcing, row) for row in range(2)],
     cases=(

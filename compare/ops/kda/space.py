@@ -101,7 +101,7 @@ def _allows(most_work: int, c: Choice) -> bool:
     return bool(gate_fits and pack_fits and beta_fits and (work <= most_work or is_many))
 
 
-def space(lengths: tuple[int, ...], most_work: int) -> Space:
+def _space(lengths: tuple[int, ...], most_work: int) -> Space:
     """`most_work` keeps a case within what the interpreter does in a few seconds."""
     sizes = {
         "T": lengths,
@@ -121,3 +121,7 @@ def space(lengths: tuple[int, ...], most_work: int) -> Space:
         allows=functools.partial(_allows, most_work),
         fields=lambda c: {"axes": V_FIRST if c["state_v_first"] else {}},
     )
+
+
+CHUNK = _space((40, 1, 17, 2, 15, 16, 33, 63, 64, 65, 127, 128, 129, 200), 2**22)
+RECURRENT = _space((9, 1, 3, 2, 16, 17, 33), 2**20)

@@ -13,7 +13,7 @@ from ...meshes import local
 from ..batches import Active, alike, apply_updates, fits, momentum_factor, run_batch
 from ..draws import Key
 from ..elementwise import blend
-from ..state import factor_count, positions_on
+from ..state import factor_count, moved_to, positions_on
 from ..step import State
 from .traffic import Parcel, Post
 
@@ -100,6 +100,9 @@ def step_sharded(active: Sequence[Active], states: States) -> None:
     """Step DTensor parameters, whose gradients are placed as they are."""
     together: dict[tuple[Any, torch.dtype], list[Active]] = defaultdict(list)
     for x in active:
+        state = states[x.p]
+        if state["momentum"].dtype != x.p.dtype:  # The model was cast after its last step.
+            state.update({name: moved_to(x.p, name, each) for name, each in state.items() if name != "step"})
         together[x.p.device_mesh, x.p.dtype].append(x)  # type: ignore[attr-defined]
     for (mesh, _), members in together.items():
         post = Post(mesh)
