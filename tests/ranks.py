@@ -1,35 +1,47 @@
 """Running a test's function on several ranks over gloo. With a GPU they share it."""
 
-import datetime
+import contextlib
+import functools
 import os
 import tempfile
-from pathlib import Path
+import time
+import traceback
 
 import torch
 import torch.distributed as dist
 
-from compare.harness.ranks.process import start_method
+from compare.harness.ranks.process import Done, Rank, decode, encode
 from compare.harness.ranks.team import GLOO
 
+DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 
-def _rank(rank, count, folder, function, args):
+
+def _rank(rank, count, folder, call, kept):
     os.environ["GLOO_SOCKET_IFNAME"] = "lo"
-    store, patience = (folder / "store").as_uri(), datetime.timedelta(minutes=5)
-    dist.init_process_group(
-        GLOO if torch.cuda.is_available() else "gloo", init_method=store, rank=rank, world_size=count, timeout=patience
-    )
-    torch.save(function(*args), folder / f"{rank}.pt")
-    dist.barrier()
-    dist.destroy_process_group()
+    backend = GLOO if DEVICE == "cuda" else "gloo"
+    dist.init_process_group(backend, init_method=f"file://{folder}/store", rank=rank, world_size=count)
+    try:
+        return True, decode(call, None)()
+    except Exception:
+        return False, traceback.format_exc()
 
 
 def on_ranks(count, function, *args):
     """Each rank's result. `function` must be at the top of its module."""
-    method = start_method("cuda" if torch.cuda.is_available() else "cpu")
-    with tempfile.TemporaryDirectory() as name:
-        given = (count, Path(name), function, args)
-        torch.multiprocessing.start_processes(_rank, given, count, start_method=method)
-        return [torch.load(f"{name}/{rank}.pt", weights_only=False) for rank in range(count)]
+    call, results, deadline = encode(functools.partial(function, *args)), {}, time.monotonic() + 600
+    with tempfile.TemporaryDirectory() as folder, contextlib.ExitStack() as stack:
+        ranks = [stack.enter_context(contextlib.closing(Rank(DEVICE))) for _ in range(count)]
+        for i, rank in enumerate(ranks):
+            rank.send(encode(functools.partial(_rank, i, count, folder, call)))
+        while len(results) < count:
+            assert time.monotonic() < deadline, f"only ranks {list(results)} ended"
+            time.sleep(0.02)
+            for i, rank in enumerate(ranks):
+                if data := rank.receive():
+                    assert isinstance(reply := decode(data, None), Done), f"rank {i}: {reply}"
+                    worked, results[i] = reply.value
+                    assert worked, f"rank {i}: {results[i]}"
+    return [results[i] for i in range(count)]
 
 
 def refusal(function, *args, **named):

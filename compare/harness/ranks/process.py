@@ -45,7 +45,7 @@ def encode(message: Any) -> bytes:
     return file.getvalue()
 
 
-def decode(data: bytes, device: str) -> Any:
+def decode(data: bytes, device: str | None) -> Any:
     return torch.load(io.BytesIO(data), device, weights_only=False)
 
 
@@ -88,15 +88,11 @@ def _serve(connection: Connection, environment: dict[str, str]) -> None:
             reply(Broke(describe(error)))
 
 
-def start_method(device: str) -> str:
-    """A fork spares each rank its imports. It cannot be used for CUDA, which an import may have started."""
-    multiprocessing.set_forkserver_preload(_PRELOADED)
-    return "forkserver" if device == "cpu" else "spawn"
-
-
 class Rank:
     def __init__(self, device: str) -> None:
-        context: Any = multiprocessing.get_context(start_method(device))
+        # A fork spares each rank its imports. It cannot be used for CUDA, which an import may have started.
+        context: Any = multiprocessing.get_context("forkserver" if device == "cpu" else "spawn")
+        context.set_forkserver_preload(_PRELOADED)
         self._connection, theirs = context.Pipe()
         self._process = context.Process(target=_serve, args=(theirs, dict(os.environ)))
         processes.start(self._process)
