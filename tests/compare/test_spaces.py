@@ -48,7 +48,7 @@ def test_pins_and_declarations_are_checked():
         with pytest.raises(ValueError, match=message):
             KDA.where(pins)
     with pytest.raises(ValueError, match="has no Space"):
-        NAMED["kda_decode"].where({"K": 1})
+        dataclasses.replace(KDA, space=None).where({"K": 1})
     with pytest.raises(ValueError, match="a list of values for T"):
         Space(dict, sizes={"T": 3})
 

@@ -12,6 +12,7 @@ from ..naming import FP32
 from ..regimes import extreme
 
 _STATELESS = {"initial_state": False, "output_final_state": False}
+_REGIMES = ("usual", "slow-decay", "huge", "nan-past-the-end")  # The others do not touch what a pool changes.
 V_FIRST = dict.fromkeys(("initial_state", "pool"), ("slot", "head", "value", "key"))
 
 
@@ -50,7 +51,7 @@ def on_a_pool(plain: Space, *slots: str) -> Space:
         draw=inputs,
         sizes={**plain.sizes, "sequences": (3, 2, 9, 1, 70)},
         options={name: values for name, values in plain.options.items() if name not in _STATELESS} | own,
-        regimes={**plain.regimes, "padding": ("none", "negative", "past-the-pool")},
+        regimes={"regime": _REGIMES, "padding": ("none", "negative", "past-the-pool")},
         calls=("once", "twice", "strided"),
         allows=allows,
         fields=lambda c: {"axes": V_FIRST if c["state_v_first"] else {}, "output_dtypes": {"pool": DTYPES[c["pool"]]}},

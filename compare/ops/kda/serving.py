@@ -68,7 +68,6 @@ KDA_DECODE = _op(
     "Kimi Delta Attention, token by token, in place on a pool of states",
     torch_impl.fused_recurrent_kda,
     chunked=False,
-    space=on_a_pool(RECURRENT, "per-sequence", "per-token"),
     cases=(
         _case("in-place", FP32, Pool(X("unnormed", 3, 1, 16, 16, B=2), 2)),
         _case("one-token", BF16, Pool(_STEP, 6, (5, -1, 0, 2), out=True), *_ALL),
@@ -96,6 +95,7 @@ KDA_DECODE = _op(
             quick=False,
             gpu_gib=4,
         ),
+        on_a_pool(RECURRENT, "per-sequence", "per-token"),
     ),
 )
 
@@ -107,7 +107,6 @@ KDA_PREFILL = _op(
     "Kimi Delta Attention, chunkwise, in place on a pool of states",
     torch_impl.chunk_kda,
     chunked=True,
-    space=on_a_pool(CHUNK, "per-sequence"),
     rounding_model=pools.chunkwise,
     configs=[functools.partial(forcing, row) for row in range(2)],
     cases=(
@@ -117,5 +116,6 @@ KDA_PREFILL = _op(
         _case("V260", BF16, Pool(X("model", 20, 1, 16, 260, B=2), 2, v_dtype=FP32), optional=True),
         _case("tuned-packed", BF16, Pool(_TUNED, 6, (4, 1, -1, 0, 6), out=True), "configs", quick=False),
         _case("tuned-narrow-pool", BF16, Pool(_TUNED, 6, (2, 5, 0, 3, 1), pool_dtype=BF16, out=True), quick=False),
+        on_a_pool(CHUNK, "per-sequence"),
     ),
 )
