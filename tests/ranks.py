@@ -38,7 +38,8 @@ def on_ranks(count, function, *args):
             time.sleep(0.02)
             for i, rank in enumerate(ranks):
                 if data := rank.receive():
-                    assert isinstance(reply := decode(data, None), Done), f"rank {i}: {reply}"
+                    reply = decode(data, None)
+                    assert isinstance(reply, Done), f"rank {i}: {reply}"
                     worked, results[i] = reply.value
                     assert worked, f"rank {i}: {results[i]}"
     return [results[i] for i in range(count)]

@@ -100,3 +100,15 @@ class NormalisesItsShard(torch.optim.Optimizer):
             for p in (p for p in group["params"] if p.grad is not None):
                 p, grad = (x.to_local() if hasattr(x, "to_local") else x for x in (p, p.grad))
                 p.sub_(group["lr"] * grad / (grad.norm() + 1e-30))
+
+
+def row_parallel(x, w, scale):
+    return Reduce.apply(x @ w, 1, 0) * scale
+
+
+def row_parallel_op(scale=1.0, **case):
+    def inputs(draw):
+        return {"x": draw.normal(64, 256), "w": draw.normal(256, 64), "scale": scale}
+
+    cases = [Case("bf16", inputs, torch.bfloat16, checks=(), **case)]
+    return Op("row_parallel", row_parallel, lambda x, w, scale: x @ w, cases, sharding={"x": Shard(1), "w": Shard(0)})

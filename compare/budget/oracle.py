@@ -20,6 +20,7 @@ from .exact import Exact
 from .models import Problem, RoundingModel, models_for
 from .noise import Noise, noise_draws
 from .reference import Arrays, Reference, current
+from .ring import Ring, narrow_results
 from .tiles import Tiling
 from .torch_reference import traceable
 from .traced.program import Dtypes
@@ -95,7 +96,7 @@ class Oracle:
         dtypes = Dtypes(dtypes.inputs, tuple(pair for pair in dtypes.results if pair[0] in self.shapes))
         other.problem = self.problem._replace(cotangents={}, wanted=(), dtypes=dtypes)
         other.truths = {name: self.truths[name] for name in self.shapes}
-        other.models = models_for(other.problem, self._fused, self._drawn.case.precision)
+        other.models = self._models_for(other.problem)
         other._allowances = {}
         return other
 
@@ -131,7 +132,13 @@ class Oracle:
     @functools.cached_property
     def models(self) -> list[RoundingModel]:
         """Those that a kernel may meet, the strictest first."""
-        return models_for(self.problem, self._fused, self._drawn.case.precision)
+        return self._models_for(self.problem)
+
+    def _models_for(self, problem: Problem) -> list[RoundingModel]:
+        case = self._drawn.case
+        models = models_for(problem, self._fused, case.precision)
+        may_ring = case.ranks > 1 and case.precision != "fused" and not self._drawn.op.strict
+        return [*models, Ring(models[-1], problem, case.ranks)] if may_ring and narrow_results(problem) else models
 
     @functools.cached_property
     def truths(self) -> dict[str, Tensor]:

@@ -12,7 +12,11 @@ INTERPRETER_LIMITS = (
     "tensor-core arithmetic, real sizes or speed: run `nox -s gpu_compare` before you merge a kernel."
 )
 _WITH_CAVEATS = ("accuracy", "gradients", "determinism", "trajectory")
-_LEVELS = {"fused": "met the fused level", "eager": "met the eager level, which rounds after every step"}
+_LEVELS = {
+    "fused": "met the fused level",
+    "eager": "met the eager level, which rounds after every step",
+    "ring": "met the ring level, which also rounds a sum on every rank",
+}
 SUMMARY_COLUMNS = ("op", "verdict", "cases", "rows", "failed", "unjudged", "rel. error", "budget used", "in")
 
 
@@ -124,7 +128,7 @@ def notes(report: Report) -> list[str]:
             measures[row.op, row.tensor] = max(best, row, key=lambda x: (x.value is None, x.value or 0))
     for (op, case), rows in by_case(report.rows).items():
         levels = {row.precision for row in rows if row.status == "pass"}
-        if (level := next((x for x in ("eager", "fused") if x in levels), None)) and all(
+        if (level := next((x for x in reversed(_LEVELS) if x in levels), None)) and all(
             x.status != "fail" for x in rows
         ):
             found.setdefault((op, _LEVELS[level]), []).append(case)

@@ -63,10 +63,22 @@ def test_a_wrong_reduction_fails_and_is_explained(fault, ranks, failed, words):
     assert words in f"{found[failed[0]].reason} {found[failed[0]].explanation}"
 
 
-@pytest.mark.parametrize("ranks", [4, pytest.param(8, marks=pytest.mark.slow)])
-def test_an_honest_reduction_in_bf16_passes(ranks):
-    report = compare.assert_matches(theirs.mlp_op("right", dtype=torch.bfloat16), ranks=ranks, strict=True)
+def test_an_honest_reduction_in_bf16_passes():
+    report = compare.assert_matches(theirs.mlp_op("right", dtype=torch.bfloat16), ranks=4, strict=True)
     assert [row.tensor for row in report.rows if row.check == "replicas"] == ["y", "dx"]
+
+
+@pytest.mark.parametrize(
+    ("options", "expected"),
+    [
+        ({}, ("pass", "ring")),
+        pytest.param({"precision": "fused"}, ("fail", "fused"), marks=pytest.mark.slow),
+        pytest.param({"scale": 1.01}, ("fail", "ring"), marks=pytest.mark.slow),
+    ],
+)
+def test_a_sum_that_is_rounded_on_8_ranks_has_a_level_of_its_own(options, expected, unexplained):
+    row = compare.verify(theirs.row_parallel_op(**options), ranks=8).rows[0]
+    assert (row.status, row.precision) == expected
 
 
 def _check_fatal(folder, result, last):

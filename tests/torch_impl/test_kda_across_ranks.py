@@ -1,10 +1,13 @@
+import contextlib
 import itertools
 import random
+import shutil
 from unittest import mock
 
 import pytest
 import torch
 import torch.distributed as dist
+from emulator import emulating
 from helpers import relative_error
 from hypothesis import given, settings
 from hypothesis import strategies as st
@@ -13,7 +16,7 @@ from torch.utils.checkpoint import checkpoint
 
 import compare
 from compare.ops.kda.inputs import KdaInputs
-from torch_impl import build_cp_context, chunk_kda
+from torch_impl import build_cp_context, chunk_kda, nvrtc
 from torch_impl.kda.context import part_of
 
 TOKENS = ("q", "k", "v", "g", "beta")
@@ -92,6 +95,19 @@ def test_any_pack_on_four_ranks_and_on_a_subgroup_gives_the_unsharded_result(dev
     assert all(words in said for each in refusals for words, said in zip(expected, each, strict=True)), refusals
 
 
+@pytest.mark.slow
+def test_the_context_has_the_values_of_fla_cores():
+    theirs, bounds = pytest.importorskip("fla.ops.cp"), torch.tensor([0, 3, 4, 13, 16])
+    for rank in range(4):
+        with mock.patch.multiple(
+            dist, get_rank=lambda group, r=rank: r, get_world_size=lambda group: 4, is_initialized=lambda: True
+        ):
+            ours, expected = (build(bounds, object(), 4) for build in (build_cp_context, theirs.build_cp_context))
+        assert ours.cu_seqlens.tolist() == expected.cu_seqlens.tolist()
+        for name in ("pre_num_ranks", "post_num_ranks", "is_first_rank", "is_last_rank", "pre_num_conv_tokens"):
+            assert getattr(ours, name) == getattr(expected, name), (rank, name)
+
+
 def test_without_a_process_group_it_says_what_to_call():
     with pytest.raises(RuntimeError, match="init_process_group"):
         build_cp_context(torch.tensor([0, 4]))
@@ -104,3 +120,28 @@ def _compiled(device):
 @pytest.mark.slow
 def test_it_runs_inside_compiled_code(device):
     _check(on_ranks(2, _compiled, device), [0, 7, 10], device)
+
+
+def _with_hoppers_kernels(device, sharded):
+    draw = compare.Draw(0, "hopper", torch.bfloat16, device)
+    inputs, do = (
+        KdaInputs("bend", 210, 1, 128, 128, lengths=(3, 200, 7), state=False)(draw),
+        draw.normal(1, 210, 1, 128),
+    )
+    bounds = inputs.pop("cu_seqlens").to(device)
+    if sharded:
+        inputs |= {name: inputs[name].chunk(3, 1)[dist.get_rank()] for name in TOKENS}
+        inputs["cp_context"], do = build_cp_context(bounds), do.chunk(3, 1)[dist.get_rank()]
+    with emulating() if device == "cpu" else contextlib.nullcontext():
+        with mock.patch.object(nvrtc, "launch", wraps=nvrtc.launch) as spy:
+            return _both_ways(inputs | {"cu_seqlens": bounds}, do), spy.call_count
+
+
+@pytest.mark.slow
+@pytest.mark.skipif(not shutil.which("g++"), reason="needs g++ to build the emulator")
+def test_the_cuda_kernels_take_part(device):
+    whole, launches = _with_hoppers_kernels(device, False)
+    parts, counts = zip(*on_ranks(3, _with_hoppers_kernels, device, True), strict=True)
+    assert counts == (launches,) * 3
+    for i, truth in enumerate(whole[:-1]):
+        assert relative_error(torch.cat([part[i] for part in parts], 1), truth) < 0.01

@@ -23,6 +23,7 @@ class CPContext:
     post_num_ranks: int  # how many later ranks hold a part of its last
     pre_num_conv_tokens: int  # how many tokens of its first sequence lie on earlier ranks
     conv1d_kernel_size: int | None = None
+    layout: str = "contiguous"
 
     @property
     def is_first_rank(self) -> bool:
@@ -48,7 +49,12 @@ def part_of(bounds: Sequence[int], rank: int, ranks: int) -> tuple[list[int], in
 
 
 def build_cp_context(
-    cu_seqlens: Tensor, group: Any = None, conv1d_kernel_size: int | None = None, cu_seqlens_cpu: Tensor | None = None
+    cu_seqlens: Tensor,
+    group: Any = None,
+    conv1d_kernel_size: int | None = None,
+    cu_seqlens_cpu: Tensor | None = None,
+    use_tf32x3_affine_chain: bool = True,
+    layout: str = "contiguous",
 ) -> CPContext:
     """The `cp_context` of `chunk_kda`. It communicates nothing, and one serves all layers.
 
@@ -58,7 +64,11 @@ def build_cp_context(
         group: a process group, or a DeviceMesh of one dimension. None is the default group.
         conv1d_kernel_size: only kept in the context, for a convolution that reads it.
         cu_seqlens_cpu: the same values on the host, so that reading them does not wait for the GPU.
+        use_tf32x3_affine_chain: ignored. The ranks' maps are always composed in fp64.
+        layout: fla-core's "zigzag" is refused.
     """
+    if layout != "contiguous":
+        raise NotImplementedError(f'layout: expected "contiguous", got {layout!r}')
     sizes: dict[str, int] = {}
     expect("cu_seqlens", cu_seqlens, ["N+1"], sizes, INTEGERS, None)
     if len(cu_seqlens) < 2:

@@ -37,7 +37,7 @@ class _Call:
         first = [inspect.Parameter(name, inspect.Parameter.POSITIONAL_OR_KEYWORD) for name in self.positional]
         signature.__signature__ = inspect.Signature(first)  # type: ignore[attr-defined]
         offered = {"mesh": mesh, "group": torch.distributed.group.WORLD}
-        taken = inspect.signature(kernel).parameters if inspect.isfunction(inspect.unwrap(kernel)) else ()
+        taken = () if inspect.isbuiltin(kernel) else inspect.signature(kernel).parameters
         extra = {name: x for name, x in offered.items() if name in taken and name not in self.inputs}
 
         def on_pieces(*args: Any, **named: Any) -> Any:

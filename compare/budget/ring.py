@@ -1,0 +1,58 @@
+"""The level for a sharded kernel that reduces its results in 16 bits, as NCCL and gloo do with 16-bit tensors."""
+
+import math
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import torch
+from jax import Array
+
+from .models import Problem, RoundingModel
+from .noise import rounding_bound, uniform
+from .reference import Arrays
+from .traced.rounding import Level
+
+
+@jax.jit
+def _rounded(x: Array, half_ulp: float, tiny: float, times: float, seed: Any) -> Array:
+    return jnp.where(jnp.isfinite(x), x + times * rounding_bound(x, half_ulp, tiny) * uniform(x, seed), x)
+
+
+class Ring(NamedTuple):
+    """Another model, whose 16-bit results are each a sum that goes from rank to rank and is rounded on each.
+
+    After k of n terms, the sum's variance is k / n of the whole. So its roundings add up to (n + 1) / 2 of the last.
+    """
+
+    inner: RoundingModel
+    problem: Problem
+    ranks: int
+    name: str = "ring"
+
+    @property
+    def level(self) -> Level:
+        return self.inner.level._replace(eager=True)
+
+    def truth(self) -> Arrays:
+        return self.inner.truth()
+
+    def noisy(self, count: int) -> Iterator[Arrays]:
+        narrow, times = narrow_results(self.problem).items(), math.sqrt((self.ranks + 1) / 2)
+        for run, seed in zip(self.inner.noisy(count), self.problem.seeds(count, purpose=2), strict=True):
+            yield run | {
+                name: _rounded(run[name], x.eps / 2, x.tiny, times, seed)
+                for name, x in narrow
+                if jnp.issubdtype(run[name].dtype, jnp.floating)
+            }
+
+    def tied(self, count: int, rankings: bool = True) -> Iterator[Arrays]:
+        return self.inner.tied(count, rankings)
+
+    def unmodelled(self) -> list[str]:
+        return self.inner.unmodelled()
+
+
+def narrow_results(problem: Problem) -> dict[str, torch.finfo]:
+    return {name: torch.finfo(x) for name, x in problem.dtypes.results if x in (torch.bfloat16, torch.float16)}
