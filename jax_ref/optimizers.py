@@ -21,6 +21,9 @@ def _adam(b1: float, b2: float, eps: float, amsgrad: bool, variant: str) -> Rule
     def update(g: Array, old: State, p: Array) -> tuple[Array, State]:
         new = {"t": old["t"] + 1, "mu": b1 * old["mu"] + (1 - b1) * g, "nu": b2 * old["nu"] + (1 - b2) * g * g}
         t = new["t"] + (variant == "late")
+        if variant == "folded":  # The moments are kept corrected. With constant betas, that is the same maths.
+            mu, nu = (old[x] + (1 - b) / (1 - b**t) * (y - old[x]) for x, b, y in (("mu", b1, g), ("nu", b2, g * g)))
+            return mu / (jnp.sqrt(nu) + eps), old | {"t": t, "mu": mu, "nu": nu}
         c1 = 1 if variant in ("uncorrected", "mu uncorrected") else 1 - b1**t
         c2 = 1 if variant in ("uncorrected", "nu uncorrected") else 1 - b2**t
         nu = new["nu"] / c2

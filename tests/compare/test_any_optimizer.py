@@ -86,6 +86,10 @@ class Faulty(plain.AdamW):
     def direction(self, g, p, state, t, o):
         b1, b2 = o["betas"]
         t = {"one count for all": self.steps, "count stops at 256": min(t, 256)}.get(self.fault, t)
+        if self.fault == "folded":
+            m, v = state.get("m", 0), state.get("v", 0)
+            state.update(m=m + (1 - b1) / (1 - b1**t) * (g - m), v=v + (1 - b2) / (1 - b2**t) * (g * g - v))
+            return state["m"] / (state["v"].sqrt() + o["eps"])
         coupled = self.fault == "coupled"
         u = super().direction(g + coupled * o["weight_decay"] * p, p, state, t, o) - coupled * o["weight_decay"] * p
         if self.fault == "late drift" and t == 5:
@@ -103,6 +107,8 @@ class Faulty(plain.AdamW):
         ("eps inside", "eps=0.1", "epsilon inside the root"),
         ("coupled", "weight_decay=0.5", "weight decay is coupled"),
         ("uncorrected", "usual", "no bias correction"),
+        ("folded", "schedule=momentum", "it folds the bias correction into the betas"),
+        ("folded", "schedule=momentum", "momentum-fp32: first bad step 2"),
         ("late drift", "usual", "first bad step 4, in p0.v"),
         ("bf16 state", "usual", "is rounded to bf16"),
         ("ignores schedulers", "schedule=lr", "it ignores the lr that its group or a scheduler sets"),

@@ -19,6 +19,12 @@ from .trial import OptimizerTrial
 _MOST_STEPS_EXPLAINED = 50  # A known variant shows in the short cases too.
 
 
+def _rescaled(values: Tensor, truth: Tensor) -> Tensor:
+    """Each step's values, divided by the factor that brings them nearest to the truth."""
+    along, squares = ((x * truth).flatten(1).sum(1) for x in (values, truth))
+    return (values.flatten(1) * (squares / along).nan_to_num(1, 1, 1)[:, None]).view_as(values)
+
+
 class _Parameter:
     """One parameter, over the steps in which it had a gradient."""
 
@@ -67,8 +73,12 @@ class _Parameter:
             elif not series.judge(match.values / match.factor).failed:
                 reason = f"it is {match.factor:.3g} times the reference's {match.ours} throughout"
                 yield self._trial.row("state", f"{self._name}.{match.theirs}", "info", reason=reason)
-            elif update.failed and outcome.step <= update.step:
-                yield self._row(match.theirs, outcome, f"it leaves the reference's {match.ours}")
+            elif update.failed:
+                rescaled = series.judge(_rescaled(match.values, series.truth))
+                if outcome.step == 0 and update.step > 1 and rescaled.failed:  # Such as one that is kept corrected
+                    outcome = rescaled
+                if outcome.step <= update.step:
+                    yield self._row(match.theirs, outcome, f"it leaves the reference's {match.ours}")
 
     def _other_maths(self) -> Iterator[tuple[str, Factory, list[Given]]]:
         trial, given, reference = self._trial, self._given, self._trial.op.reference

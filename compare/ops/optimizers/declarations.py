@@ -39,6 +39,7 @@ ADAMW = optimizer_op(
             "mu uncorrected": "it has no bias correction of the first moment",
             "nu uncorrected": "it has no bias correction of the second moment",
             "late": "its bias correction counts one step too many",
+            "folded": "it folds the bias correction into the betas, which differs once they change",
             "maximum after": "its amsgrad takes the maximum after the bias correction, as optax does",
         },
     ),
