@@ -91,6 +91,8 @@ class Op:
         """The same op with its sharded cases. If a count is given, only those, on that many ranks."""
         shardings = self.sharding or ([Sharding({"params": 0})] if ranks and self.stepper else [])
         if not shardings:
+            if ranks and self.space and self.space.pins:
+                raise BadInput(f"--ranks: op {self.name} has no generated case that is sharded, so leave out --where")
             if ranks:
                 raise BadInput(f"--ranks: op {self.name} does not declare how its tensors are placed: Op(sharding=...)")
             return self

@@ -209,6 +209,11 @@ def test_a_wrong_declaration_is_named_before_any_rank_starts(sharding, kernel, m
         compare.verify(Op("op", kernel, lambda x: 2 * x, [case], differentiable="x", sharding=sharding), ranks=2)
 
 
+def test_pins_that_leave_no_sharded_case_are_named():
+    with pytest.raises(ValueError, match="leave out --where"):
+        compare.verify("kda_chunk", ranks=2, where={"K": 16})
+
+
 def test_too_many_ranks_are_refused_at_once():
     result = CliRunner().invoke(main, ["run", "--ranks", "65"])
     assert (result.exit_code, "at most 64" in result.output) == (2, True)
