@@ -78,7 +78,8 @@ def worker_environment(device: str) -> dict[str, str]:
         "OMP_NUM_THREADS": "1",
     }
     if device == "cpu":  # Compiling takes far longer than running, at these sizes.
-        # The older emitters save a quarter of a case's time. XLA aborts on a flag that it does not know.
+        # The older emitters save a fifth of most cases' time, though a traced loop can take longer with them.
+        # XLA aborts on a flag that it does not know.
         older = " --xla_cpu_use_fusion_emitters=false" * metadata.version("jaxlib").startswith("0.10.")
         settings |= {"JAX_PLATFORMS": "cpu", "XLA_FLAGS": f"--xla_backend_optimization_level=0{older}"}
     else:  # JAX's own pool never gives memory back, and other workers need it.
