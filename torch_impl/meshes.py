@@ -6,8 +6,11 @@ import math
 from collections.abc import Sequence
 from typing import Any
 
+import torch
 import torch.distributed as dist
 from torch import Tensor
+
+from .launch import ceil_div
 
 Region = tuple[slice, ...]
 
@@ -30,7 +33,7 @@ def as_dtensor(part: Tensor, mesh: Any, placements: Sequence[Any], shape: Sequen
     from torch.distributed.tensor import DTensor
 
     strides = tuple(math.prod(shape[axis + 1 :]) for axis in range(len(shape)))
-    return DTensor.from_local(part, mesh, placements, shape=tuple(shape), stride=strides)  # type: ignore[arg-type]
+    return DTensor.from_local(part, mesh, placements, shape=torch.Size(shape), stride=strides)
 
 
 @functools.cache
@@ -62,7 +65,7 @@ def coordinates(mesh: Any) -> list[tuple[int, ...]]:
 
 def chunk(whole: slice, index: int, count: int) -> slice:
     """One part as `torch.chunk` cuts it. The last ones may be short or empty."""
-    size = -(-(whole.stop - whole.start) // count)
+    size = ceil_div(whole.stop - whole.start, count)
     return slice(min(whole.start + index * size, whole.stop), min(whole.start + (index + 1) * size, whole.stop))
 
 

@@ -2,22 +2,14 @@
 
 import math
 from collections.abc import Iterator
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
-import jax
 import jax.numpy as jnp
 import torch
-from jax import Array
 
 from .models import Problem, RoundingModel
-from .noise import rounding_bound, uniform
 from .reference import Arrays
-from .traced.rounding import Level
-
-
-@jax.jit
-def _rounded(x: Array, half_ulp: float, tiny: float, times: float, seed: Any) -> Array:
-    return jnp.where(jnp.isfinite(x), x + times * rounding_bound(x, half_ulp, tiny) * uniform(x, seed), x)
+from .traced.rounding import Level, anywhere
 
 
 class Ring(NamedTuple):
@@ -42,7 +34,7 @@ class Ring(NamedTuple):
         narrow, times = narrow_results(self.problem).items(), math.sqrt((self.ranks + 1) / 2)
         for run, seed in zip(self.inner.noisy(count), self.problem.seeds(count, purpose=2), strict=True):
             yield run | {
-                name: _rounded(run[name], x.eps / 2, x.tiny, times, seed)
+                name: anywhere(run[name], seed, x.eps / 2, x.tiny, times)
                 for name, x in narrow
                 if jnp.issubdtype(run[name].dtype, jnp.floating)
             }

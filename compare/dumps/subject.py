@@ -184,5 +184,5 @@ def open_dump(path: str | Path, ops: Mapping[str, Op], op: Op | None = None, max
 
 def as_regression(subject: Subject, name: str) -> Op:
     """The dump's op, with the dump as its only case."""
-    case, own = dataclasses.replace(subject.case(name), checks=("determinism",)), subject.op.sharding
-    return dataclasses.replace(subject.op, cases=[case], sharding=[x for x in own if x.cases is None])
+    case = dataclasses.replace(subject.case(name), checks=("determinism",))
+    return dataclasses.replace(subject.op, cases=[case], sharding=subject.op.only_sharded)

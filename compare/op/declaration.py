@@ -84,8 +84,9 @@ class Op:
         return dataclasses.replace(self, kernel=kernel, stages=stages, configs=(), strict=False)
 
     @property
-    def only_sharded(self) -> bool:
-        return any(x.cases is None for x in self.sharding)
+    def only_sharded(self) -> list[Sharding]:
+        """The shardings that split the op's own cases. If there is one, its kernel does not run unsharded."""
+        return [x for x in self.sharding if x.cases is None]
 
     def on_ranks(self, ranks: int | None) -> "Op":
         """The same op with its sharded cases. If a count is given, only those, on that many ranks."""
@@ -116,8 +117,7 @@ class Op:
             raise BadInput(f"--where: op {self.name} has no Space, so none of its cases is generated")
         if not (pins and self.space):
             return self
-        sharding = [x for x in self.sharding if x.cases is None]
-        return dataclasses.replace(self, cases=[self.space.pinned(pins)], sharding=sharding)  # type: ignore[list-item]
+        return dataclasses.replace(self, cases=[self.space.pinned(pins)], sharding=self.only_sharded)  # type: ignore[list-item]
 
     def case(self, name: str) -> Case | None:
         """One of its cases, or any other that its space has."""

@@ -9,7 +9,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 from ..arguments import INTEGERS, expect
-from .sequences import check_bounds
+from .sequences import check_bounds, check_packing
 
 
 @dataclass(frozen=True, eq=False)
@@ -69,12 +69,9 @@ def build_cp_context(
     """
     if layout != "contiguous":
         raise NotImplementedError(f'layout: expected "contiguous", got {layout!r}')
-    sizes: dict[str, int] = {}
-    expect("cu_seqlens", cu_seqlens, ["N+1"], sizes, INTEGERS, None)
-    if len(cu_seqlens) < 2:
-        raise ValueError(f"cu_seqlens: expected at least 2 entries, got {len(cu_seqlens)}")
+    check_packing(cu_seqlens, 1, None)
     if cu_seqlens_cpu is not None:
-        expect("cu_seqlens_cpu", cu_seqlens_cpu, ["N+1"], sizes, INTEGERS, None)
+        expect("cu_seqlens_cpu", cu_seqlens_cpu, ["N+1"], {"N+1": len(cu_seqlens)}, INTEGERS, None)
     if not dist.is_initialized():
         raise RuntimeError("build_cp_context needs a process group: call torch.distributed.init_process_group first")
     group = group.get_group() if isinstance(group, dist.DeviceMesh) else group or dist.group.WORLD

@@ -16,7 +16,7 @@ from ..launch import ceil_div
 _last_checked: list[tuple[weakref.ref[Tensor], int, int]] = []
 
 
-def check_packing(cu_seqlens: Array, batch: int, device: torch.device) -> None:
+def check_packing(cu_seqlens: Array, batch: int, device: torch.device | None) -> None:
     """The checks that need no values."""
     expect("cu_seqlens", cu_seqlens, ["N+1"], {}, INTEGERS, device)
     if cu_seqlens.shape[0] < 2:

@@ -6,7 +6,8 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from ..meshes import chunk, is_dtensor, local
+from ..launch import ceil_div
+from ..meshes import as_dtensor, chunk, is_dtensor, local
 from .collectives import Dispatch, shared, summed
 from .operands import Operands
 from .validate import WEIGHT_AXES, check_weights, validate
@@ -83,7 +84,7 @@ def _wanted(ids: Tensor, split: _Split) -> Tensor:
     """bool [ranks, T]: the ranks that have work for each token."""
     if split.axis == "I":
         return ids.new_ones((split.ranks, len(ids)), dtype=torch.bool)
-    owners = torch.where((ids >= 0) & (ids < split.size), ids.long() // -(-split.size // split.ranks), split.ranks)
+    owners = torch.where((ids >= 0) & (ids < split.size), ids.long() // ceil_div(split.size, split.ranks), split.ranks)
     return ids.new_zeros((split.ranks + 1, len(ids)), dtype=torch.bool).scatter_(0, owners.T, True)[:-1]
 
 
@@ -108,9 +109,8 @@ def _through(
 
 def across_ranks(given: Operands, lora_alpha: float | Sequence[float], on_one_rank: Callable[..., Tensor]) -> Tensor:
     """y, placed as `input_data` is."""
-    from torch.distributed.tensor import DTensor
-
-    splits, like = _splits(given), given.input_data
+    like: Any = given.input_data
+    splits = _splits(given)
     weights = (_own_weight(name, getattr(given, name), splits) for name in Operands._fields[3:])
     x, alphas = validate(Operands(*map(local, given[:3]), *weights), lora_alpha)
 
@@ -118,5 +118,4 @@ def across_ranks(given: Operands, lora_alpha: float | Sequence[float], on_one_ra
         return on_one_rank(*tokens, *x[3:], lora_alpha=alphas)
 
     y = _through([split for split in splits if split.axis], *x[:3], kernel)
-    assert isinstance(like, DTensor)
-    return DTensor.from_local(y, like.device_mesh, like.placements, shape=like.shape, stride=(like.shape[1], 1))
+    return as_dtensor(y, like.device_mesh, like.placements, like.shape)

@@ -22,6 +22,11 @@ def factor_count(p: Tensor) -> int:
     return max(1, len(_sizes(p)))
 
 
+def factor_names(p: Tensor, kind: str) -> list[str]:
+    """The state's keys for the factors, "Q", or for their bounds, "L"."""
+    return [f"{kind}{axis}" for axis in range(factor_count(p))]
+
+
 def initial_state(p: Tensor, scale: float | Tensor, max_size: float, max_skew: float) -> dict[str, Any]:
     state: dict[str, Any] = {"step": 0, "momentum": p.new_zeros(p.shape)}
     entry = scale ** (1 / factor_count(p))
@@ -84,7 +89,7 @@ def positions_on(p: Tensor, positions: Sequence[int]) -> Tensor:
 
 def stack(states: Sequence[dict[str, Any]], positions: Sequence[int], p: Tensor) -> Batch:
     """Stack the states of parameters like p, and point each state at its part."""
-    Qs, Ls = ([f"{kind}{axis}" for axis in range(factor_count(p))] for kind in "QL")
+    Qs, Ls = factor_names(p, "Q"), factor_names(p, "L")
     stacked = {
         name: torch.stack([moved_to(p, name, state[name]) for state in states]).contiguous()
         for name in ("momentum", *Qs, *Ls)

@@ -53,7 +53,7 @@ def _relative(x: Array, seed: Array, bound: Any, by_place: bool) -> Array:
 
 
 @functools.partial(jax.jit, static_argnames=("half_ulp", "tiny", "gain"))
-def _anywhere(x: Array, seed: Array, half_ulp: float, tiny: float, gain: float) -> Array:
+def anywhere(x: Array, seed: Array, half_ulp: float, tiny: float, gain: float) -> Array:
     """Moved within half an ulp, each element on its own."""
     return jnp.where(jnp.isfinite(x), x + gain * rounding_bound(x, half_ulp, tiny) * uniform(x, seed), x)
 
@@ -67,7 +67,7 @@ def _to_a_grid(x: Array, seed: Array, half_ulp: float, tiny: float, gain: float)
     bits, blur = lax.bitcast_convert_type(x, jnp.uint64), np.uint64(2**32)
     exact = ((bits + blur) & np.uint64(round(half_ulp * 2**53) - 1) < 2 * blur) & (jnp.abs(x) >= tiny)
     if gain != 1:  # Ties are sought, so neighbours must be able to change places.
-        return jnp.where(exact, x, _anywhere(x, seed, half_ulp, tiny, gain))
+        return jnp.where(exact, x, anywhere(x, seed, half_ulp, tiny, gain))
     ulp = 2 * rounding_bound(x, half_ulp, tiny)
     place = x / ulp + uniform(jnp.zeros(()), seed)
     return jnp.where(exact | (x == 0), x, x + ulp * (jnp.round(place) - place))
@@ -89,7 +89,7 @@ class Rounding:
 
     def stored(self, x: Array, dtype: torch.dtype, even_exact: bool = False, tf32: bool = False) -> Array:
         """Rounded to `dtype`. A value that it holds already stays as it is, unless `even_exact`."""
-        half_ulp, rounded = half_ulp_of(dtype, tf32), _anywhere if even_exact else _to_a_grid
+        half_ulp, rounded = half_ulp_of(dtype, tf32), anywhere if even_exact else _to_a_grid
         if half_ulp <= SINGLE:
             return self.relative(x, SINGLE, even_exact)
         return _by_parts(lambda y: rounded(y, self._next_seed(), half_ulp, torch.finfo(dtype).tiny, self._gain), x)

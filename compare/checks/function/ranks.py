@@ -43,8 +43,10 @@ def _bad_ranks(trial: ShardedTrial, name: str) -> list[int]:
 
 def _lacks_a_reduction(trial: ShardedTrial, name: str) -> bool:
     where = trial.run.of_results[name]
+    if not where.copies():
+        return False
     total = where.join(trial.pieces(name), add_copies=True)
-    return bool(where.copies()) and trial.oracle.judge(name, total, trial.first.results).status == "pass"
+    return trial.oracle.judge(name, total, trial.first.results).status == "pass"
 
 
 def _with_ranks(row: Row, bad: list[int]) -> Row:

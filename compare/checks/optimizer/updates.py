@@ -74,9 +74,9 @@ class _Parameter:
                 reason = f"it is {match.factor:.3g} times the reference's {match.ours} throughout"
                 yield self._trial.row("state", f"{self._name}.{match.theirs}", "info", reason=reason)
             elif update.failed:
-                rescaled = series.judge(_rescaled(match.values, series.truth))
-                if outcome.step == 0 and update.step > 1 and rescaled.failed:  # Such as one that is kept corrected
-                    outcome = rescaled
+                if outcome.step == 0 and update.step > 1:  # Such as one that is kept corrected
+                    rescaled = series.judge(_rescaled(match.values, series.truth))
+                    outcome = rescaled if rescaled.failed else outcome
                 if outcome.step <= update.step:
                     yield self._row(match.theirs, outcome, f"it leaves the reference's {match.ours}")
 

@@ -120,10 +120,9 @@ class Team:
                 members = (Rank(self._device) for _ in range(count))
             self._ranks = [self._stack.enter_context(contextlib.closing(member)) for member in members]
         same = {"shape": self.shape, "device": self._device, "store": store, "launch": self._launch, "load": self._load}
+        orders = [functools.partial(_join, rank=i, **same) for i in range(count)]
         try:
-            self.backend = self._ask([functools.partial(_join, rank=i, **same) for i in range(count)], _START_SECONDS)[
-                0
-            ]
+            self.backend = self._ask(orders, _START_SECONDS)[0]
         except KernelFailure as failure:
             raise RuntimeError(f"the ranks did not start: {failure}") from None
 

@@ -13,7 +13,7 @@ from ...meshes import local
 from ..batches import Active, alike, apply_updates, fits, momentum_factor, run_batch
 from ..draws import Key
 from ..elementwise import blend
-from ..state import factor_count, moved_to, positions_on
+from ..state import factor_names, moved_to, positions_on
 from ..step import State
 from .traffic import Parcel, Post
 
@@ -22,12 +22,8 @@ _PASSES = 256  # what an element's passes through memory cost, in the time of on
 States = Mapping[Tensor, dict[str, Any]]
 
 
-def _names(p: Tensor, kind: str) -> list[str]:
-    return [f"{kind}{axis}" for axis in range(factor_count(p))]
-
-
 def _cost(p: Tensor, state: Mapping[str, Any]) -> int:
-    dense = [len(state[name]) for name in _names(p, "Q") if state[name].ndim == 2]
+    dense = [len(state[name]) for name in factor_names(p, "Q") if state[name].ndim == 2]
     return p.numel() * (_PASSES + sum(dense)) + sum(n**3 for n in dense)
 
 
@@ -69,23 +65,25 @@ def _round(post: Post, jobs: Sequence[tuple[Active, int]], states: States) -> No
     batches = []
     for members in alike([x for x, owner in jobs if owner == post.rank], states):
         p = members[0].p
-        factors = [stacked(members, name, states[p][name].shape) for name in _names(p, "Q")]
-        bounds = [torch.stack([states[x.p][name] for x in members]) for name in _names(p, "L")]
+        factors = [stacked(members, name, states[p][name].shape) for name in factor_names(p, "Q")]
+        bounds = [torch.stack([states[x.p][name] for x in members]) for name in factor_names(p, "L")]
         state = State(stacked(members, "momentum", p.shape), factors, bounds)
         batches.append((members, stacked(members, "grad", p.shape), state))
-    kept = [parcel(x, owner, n, states[x.p][n]) for x, owner in jobs for n in ("momentum", *_names(x.p, "Q"))]
+    kept = [parcel(x, owner, n, states[x.p][n]) for x, owner in jobs for n in ("momentum", *factor_names(x.p, "Q"))]
     post.gather([*(parcel(x, owner, "grad", x.grad) for x, owner in jobs), *kept])
 
     for members, grads, state in batches:
         b, positions = momentum_factor(members[0], states[members[0].p]), [x.position for x in members]
         results = {"update": run_batch(members, grads, state, positions_on(like, positions), b)}
-        for name, batch in (results | dict(zip(_names(members[0].p, "L"), state.L, strict=True))).items():
+        for name, batch in (results | dict(zip(factor_names(members[0].p, "L"), state.L, strict=True))).items():
             wholes.update({(position, name): row for position, row in zip(positions, batch, strict=True)})
 
     fitted = [(x, owner) for x, owner in jobs if fits(x.group)]
     updates = [parcel(x, owner, "update", x.p, torch.empty_like(local(x.p))) for x, owner in jobs]
-    post.scatter([*updates, *(parcel(x, owner, n, states[x.p][n]) for x, owner in fitted for n in _names(x.p, "Q"))])
-    if places := [(x, name) for x, _ in fitted for name in _names(x.p, "L")]:
+    post.scatter(
+        [*updates, *(parcel(x, owner, n, states[x.p][n]) for x, owner in fitted for n in factor_names(x.p, "Q"))]
+    )
+    if places := [(x, name) for x, _ in fitted for name in factor_names(x.p, "L")]:
         zero = like.new_zeros((), dtype=torch.float64)
         shared = torch.stack([wholes.get((x.position, name), zero) for x, name in places])
         dist.all_reduce(shared, group=post.group)
