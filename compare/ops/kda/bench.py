@@ -42,6 +42,13 @@ def _prefill(B: int, T: int, H: int, gib: float, packed: bool = False) -> Benchm
     return Benchmark(case, _work, [peers.FLASHKDA, peers.CUDNN])
 
 
+def _unfused(B: int, T: int, H: int, gib: float) -> Benchmark:
+    """In the one form that cuDNN's backward takes."""
+    inputs = KdaInputs("plain", T, H, 128, 128, B=B, v_first=True)
+    case = Case(named(f"unfused-B{B}-T{T}-H{H}", BF16), inputs, BF16, gpu_gib=gib, axes=V_FIRST)
+    return Benchmark(case, _work, [peers.CUDNN_TRAINING])
+
+
 def _other(dtype: torch.dtype, B: int, T: int, H: int, K: int, V: int, gib: float) -> Benchmark:
     inputs = KdaInputs("model", T, H, K, V, B=B, state=False)
     case = Case(named(f"softplus-B{B}-T{T}-H{H}-K{K}-V{V}", dtype), inputs, dtype, gpu_gib=gib)
@@ -68,6 +75,8 @@ CHUNK = [
     _other(FP16, 1, 8192, 32, 128, 128, 16),
     _other(BF16, 4, 4096, 16, 64, 64, 10),
     _other(BF16, 1, 8192, 16, 128, 256, 16),
+    _unfused(1, 8192, 32, 16),
+    _unfused(4, 4096, 32, 30),
     _prefill(1, 8192, 32, 10),
     _prefill(4, 4096, 32, 18),
     _prefill(1, 8192, 96, 20),
@@ -83,4 +92,9 @@ def _decode(B: int, gib: float) -> Benchmark:
     return Benchmark(case, _work, [peers.FLA_RECURRENT])
 
 
-RECURRENT = [_decode(256, 20), _decode(1, 1)]
+_STEP = KdaInputs("bounded", 1, 32, 128, 128, v_first=True)
+RECURRENT = [
+    _decode(256, 20),
+    _decode(1, 1),
+    Benchmark(Case(named("step-H32", BF16), _STEP, BF16, gpu_gib=1, axes=V_FIRST), _work, [peers.VLLM_STEP]),
+]

@@ -77,7 +77,52 @@ def _cudnn(inputs: Inputs) -> Settings:
     return {"": kernel}
 
 
+def _cudnn_training(inputs: Inputs) -> Settings:
+    """Its backward fuses nothing, so it takes unit keys, the log decay, and beta after its sigmoid."""
+    hosts = (f"cudnn.linear_attention.hopper.cuda{way}_host" for way in ("", "_bwd"))
+    (ahead, back), bounds, (B, T, H, K) = map(importlib.import_module, hosts), _bounds(inputs), inputs["q"].shape
+
+    def addresses(*tensors: Tensor) -> tuple[int, ...]:
+        return bounds.device.index, torch.cuda.current_stream().cuda_stream, *(x.data_ptr() for x in tensors)
+
+    class Kda(torch.autograd.Function):
+        @staticmethod
+        def forward(ctx: Any, *tensors: Tensor) -> tuple[Tensor, Tensor]:
+            ctx.save_for_backward(*tensors)
+            results = torch.empty_like(tensors[2]), torch.empty_like(tensors[5])
+            ahead.launch(*addresses(*tensors[:5], bounds, tensors[5], *results), B * T, B, H)
+            return results
+
+        @staticmethod
+        def backward(ctx: Any, *cotangents: Tensor) -> tuple[Tensor, ...]:
+            (*tokens, initial), (do, d_final) = ctx.saved_tensors, cotangents
+            scratch = do.new_empty(back.workspace_bytes(B * T, H, B), dtype=torch.uint8)
+            found = tuple(map(torch.empty_like, (*tokens, initial)))
+            back.launch(*addresses(scratch, do, *tokens, bounds, initial, d_final, *found), B * T, H, B, K**-0.5)
+            return found
+
+    def kernel(q: Tensor, k: Tensor, v: Tensor, g: Tensor, beta: Tensor, initial_state: Tensor, **options: Any) -> Any:
+        return Kda.apply(q, k, v, g, beta.float(), initial_state)
+
+    return {"": kernel}
+
+
+def _vllm_step(inputs: Inputs) -> Settings:
+    """For one sequence. It updates a pool in place, so it gets one of its own, where slot 0 stands for padding."""
+    module = importlib.import_module("vllm.models.kimi_k3.nvidia.ops.third_party.kda.fused_recurrent")
+    pool, bounds = inputs["initial_state"].repeat(2, 1, 1, 1), _bounds(inputs)
+    slots, final = torch.ones_like(bounds[:1]), pool[1:]
+
+    def kernel(*tokens: Tensor, A_log: Tensor, dt_bias: Tensor, **options: Any) -> Any:
+        o, _ = module.fused_recurrent_kda(*tokens, A_log, dt_bias, options["lower_bound"], pool, bounds, slots)
+        return o, final
+
+    return {"": kernel}
+
+
 FLA_CHUNK = Peer("fla-core", _fla_chunk)
 FLA_RECURRENT = Peer("fla-core", lambda inputs: {"": _fla().fused_recurrent_kda})
 FLASHKDA = Peer("vLLM FlashKDA", _flashkda)
 CUDNN = Peer("cuDNN", _cudnn)
+CUDNN_TRAINING = Peer("cuDNN, nothing fused", _cudnn_training)
+VLLM_STEP = Peer("vLLM", _vllm_step)
