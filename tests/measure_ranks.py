@@ -5,7 +5,8 @@ rank's own compute. Without a GPU the kernels are skipped, and only the state an
 """
 
 import contextlib
-import statistics
+import multiprocessing
+import os
 from concurrent.futures import ProcessPoolExecutor
 from unittest import mock
 
@@ -15,6 +16,7 @@ from torch.distributed.tensor import Shard
 from torch.testing._internal.distributed.fake_pg import FakeStore
 
 from compare import Draw
+from compare.commands.bench import clock
 from compare.harness.device import choose_device
 
 DEVICE = choose_device("auto")
@@ -47,16 +49,12 @@ def playing(rank, ranks):
 
 
 def cost(call):
-    """The median time in ms, and the peak memory in MiB, with the inputs."""
+    """The median times as `kerntwin bench` takes them, and the peak memory with the inputs."""
     if DEVICE == "cpu":
         return call() and {}
-    times = []
     torch.cuda.reset_peak_memory_stats()
-    for _ in range(12):
-        start, end = torch.cuda.Event(enable_timing=True), torch.cuda.Event(enable_timing=True)
-        start.record(), call(), end.record(), end.synchronize()
-        times.append(start.elapsed_time(end))
-    return {"ms": statistics.median(times[2:]), "peak MiB": torch.cuda.max_memory_allocated() / MIB}
+    found = {"wall ms": clock.wall_ms(call), "peak MiB": torch.cuda.max_memory_allocated() / MIB}
+    return found | {"GPU ms": clock.device_ms(call)}
 
 
 def kda(tokens, **options):
@@ -72,7 +70,7 @@ def measure_kda():
     for ranks in COUNTS:
         with playing(ranks // 2, ranks) as sent:  # A rank in the middle has the most to do.
             found = cost(kda(total // ranks, cp_context=build_cp_context(torch.tensor([0, total], device=DEVICE))))
-        ratio = {"of an even share": found["ms"] * ranks / whole["ms"]} if found else {}
+        ratio = {f"{x} of an even share": found[x] * ranks / whole[x] for x in found if x.endswith("ms")}
         print(ranks, found | ratio | {"KiB sent": sum(sent[:2]) / 1024})
 
 
@@ -109,8 +107,11 @@ def measure_psgd():
         f"PSGDQuad on GPT-2 small, unsharded: state {whole:.1f} MiB", cost(optimizer.step) if DEVICE == "cuda" else ""
     )
     del optimizer
+    os.environ["PYTORCH_NVML_BASED_CUDA_CHECK"] = "1"  # Otherwise an import could start CUDA before the fork.
+    forks = multiprocessing.get_context("forkserver")
+    forks.set_forkserver_preload(["torch._dynamo", "torch.distributed.tensor", "jax"])
     for ranks in COUNTS:  # Rank 0 owns the embedding, and has the largest shards.
-        with ProcessPoolExecutor(1, max_tasks_per_child=1) as fresh:  # DTensor's caches remember the rank.
+        with ProcessPoolExecutor(1, forks, max_tasks_per_child=1) as fresh:  # DTensor's caches remember the rank.
             found = list(fresh.map(one_psgd_rank, (0, 1), (ranks, ranks)))
         worst = {name: round(max(each[name] for each in found), 2) for name in found[0]}
         print(ranks, worst | {"of an even share": round(worst["state MiB"] * ranks / whole, 3)})

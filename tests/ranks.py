@@ -30,7 +30,7 @@ def on_ranks(count, function, *args):
     """Each rank's result. `function` must be at the top of its module."""
     call, results, deadline = encode(functools.partial(function, *args)), {}, time.monotonic() + 600
     with tempfile.TemporaryDirectory() as folder, contextlib.ExitStack() as stack:
-        ranks = [stack.enter_context(contextlib.closing(Rank(DEVICE))) for _ in range(count)]
+        ranks = [stack.enter_context(contextlib.closing(Rank())) for _ in range(count)]
         for i, rank in enumerate(ranks):
             rank.send(encode(functools.partial(_rank, i, count, folder, call)))
         while len(results) < count:

@@ -1,8 +1,18 @@
 """Tensors between torch and JAX, through DLPack. They stay on their device."""
 
+import contextlib
+from collections.abc import Iterator
+
 import jax
 import torch
 from torch import Tensor
+
+
+@contextlib.contextmanager
+def in_fp64_on(device: str) -> Iterator[None]:
+    """The context in which to run a reference, whose own arrays are then made on that device."""
+    with jax.enable_x64(True), jax.default_device("cpu") if device == "cpu" else contextlib.nullcontext():
+        yield
 
 
 def _wait_for(x: Tensor) -> None:

@@ -29,7 +29,7 @@ class Exact:
         """`ties` are the results with near ties falling in other ways. They are read only for as long as is needed."""
         if got.numel() == 0:
             return Verdict("pass", {"reason": "no elements"})
-        got = got.detach().double() if got.is_floating_point() else got.detach().long()
+        got = got.detach().to(self.truth.device, torch.float64 if got.is_floating_point() else torch.int64)
         wrong = got != self.truth
         differs = bool(wrong.any())
         changes, last, runs = torch.zeros_like(self.truth), self.truth, 0

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from ..op import Inputs
 from ..op.drawn import Drawn
-from .bridge import to_jax, to_torch
+from .bridge import to_torch
 from .models import Traced
 from .noise import half_ulp_of
 from .oracle import Oracle
@@ -48,6 +48,7 @@ class Explainer:
 
     def __call__(self, name: str, got: Tensor) -> str:
         oracle, truth = self._oracle, self._oracle.truths[name]
+        got = got.to(truth.device)
         failed, factor = oracle.models[-1], float(_dot(got, truth) / _dot(truth, truth))
         if got.numel() >= _FEWEST_FOR_A_FACTOR and abs(factor) > 0.01:
             if oracle.judge_at(failed, name, got.double() / factor).status == "pass":
@@ -82,7 +83,7 @@ class Explainer:
         if self._drawn.case.window or name not in self._nudged[1]:
             return False
         inputs, results = self._nudged
-        arrays = model.problem.arrays | {key: to_jax(x) for key, x in inputs.items()}
+        arrays = model.problem.arrays | {key: self._oracle.array(x) for key, x in inputs.items()}
         kernel, noise = [], []
         with self._oracle.tracing():
             for each, result in (
@@ -90,6 +91,6 @@ class Explainer:
                 (model._replace(problem=model.problem._replace(arrays=arrays)), results[name]),
             ):
                 truth = to_torch(each.truth()[name])
-                kernel.append(result.double() - truth)
+                kernel.append(result.to(truth) - truth)
                 noise.append(to_torch(next(each.noisy(1))[name]) - truth)
         return _correlation(*kernel) > 0.8 and _correlation(*noise) < 0.5

@@ -15,7 +15,7 @@ from torch import Tensor
 from ..op.drawn import Drawn
 from ..op.names import check_ranks
 from .allowance import Allowance
-from .bridge import to_jax, to_torch
+from .bridge import in_fp64_on, to_jax, to_torch
 from .exact import Exact
 from .models import Problem, RoundingModel, models_for
 from .noise import Noise, noise_draws
@@ -62,7 +62,7 @@ class Oracle:
             drawn,
             16 if largest < 2**22 else 4,
         )  # A small tensor needs many, and can afford them.
-        self._arrays = {n: to_jax(x, n not in narrow, share) for n, x in inputs.items() if n not in constants}
+        self._arrays = {n: self.array(x, n not in narrow, share) for n, x in inputs.items() if n not in constants}
         self._allowances: dict[tuple[type, Level], Allowance] = {}
         with self.tracing():
             self._reference, outputs = traceable(drawn, constants, self._arrays)
@@ -80,11 +80,16 @@ class Oracle:
             pairs = zip(drawn.axes(name) or (), shape, strict=True)
             self.shapes[name] = tuple(drawn.axis_size(axis) if axis in drawn.case.window else n for axis, n in pairs)
 
+    def array(self, x: Tensor, widen: bool = True, share: bool = False) -> jax.Array:
+        """As `to_jax`, on the device where the reference runs."""
+        return to_jax(x.to(self._drawn.judged_on), widen, share)
+
     @contextlib.contextmanager
     def tracing(self) -> Iterator[None]:
         """The context in which to use a model."""
         op = self._drawn.op
-        with jax.enable_x64(True), current(op.reference, op.rounding_model, op.stages.reference if op.stages else None):
+        references = (op.reference, op.rounding_model, op.stages.reference if op.stages else None)
+        with in_fp64_on(self._drawn.judged_on), current(*references):
             yield
 
     @functools.cached_property
@@ -118,7 +123,7 @@ class Oracle:
     @functools.cached_property
     def problem(self) -> Problem:
         drawn, wanted = self._drawn, tuple(self._drawn.differentiable)
-        cotangents = {name: to_jax(drawn.windowed(name, x)) for name, x in self.cotangents.items()}
+        cotangents = {name: self.array(drawn.windowed(name, x)) for name, x in self.cotangents.items()}
         dtypes = Dtypes(
             tuple((name, drawn.inputs[name].dtype) for name in self._arrays),
             tuple((name, self.dtype_of(name)) for name in (*self.shapes, *(f"d{name}" for name in wanted))),
@@ -187,7 +192,7 @@ class Oracle:
         self, reference: Callable[..., Any], trace: Mapping[str, Tensor], cotangents: Mapping[str, Tensor]
     ) -> dict[str, Budget]:
         """A budget for each traced tensor, computed from the kernel's own inputs to that stage."""
-        run, extra = _stages(self._reference, reference), jax.tree.map(to_jax, {"given": dict(trace), **cotangents})
+        run, extra = _stages(self._reference, reference), jax.tree.map(self.array, {"given": dict(trace), **cotangents})
         with self.tracing():
             truths = run(self._arrays, extra, None).items()
             budgets = {name: Budget(to_torch(x), tiling_for(self._drawn, name, x.shape)) for name, x in truths}

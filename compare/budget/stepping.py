@@ -16,6 +16,7 @@ from torch import Tensor
 
 from ..op.optimizer import Options
 from .allowance import TIE_ROOM
+from .bridge import in_fp64_on
 from .noise import SINGLE
 from .reference import Arrays, current, epoch
 from .traced.program import Dtypes, Program
@@ -38,7 +39,7 @@ class Given(NamedTuple):
 @contextlib.contextmanager
 def _tracing(factory: Factory) -> Iterator[None]:
     """The tensors are small, and a GPU would only be slower."""
-    with jax.enable_x64(True), jax.default_device(jax.devices("cpu")[0]), current(getattr(factory, "func", factory)):
+    with in_fp64_on("cpu"), current(getattr(factory, "func", factory)):
         yield
 
 

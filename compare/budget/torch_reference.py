@@ -68,7 +68,7 @@ def _in_jax(function: Callable[..., Any]) -> Callable[..., Any]:
 def _in_torch(drawn: Drawn, constants: Inputs, arrays: Arrays) -> dict[str, Tensor] | None:
     """The reference's outputs on torch tensors in fp64, if it is a function of those."""
     try:
-        with warnings.catch_warnings(action="ignore"), torch.device(drawn.device):
+        with warnings.catch_warnings(action="ignore"), torch.device(drawn.judged_on):
             inputs = constants | {name: to_torch(x) for name, x in arrays.items()}
             outputs = by_name(drawn.op, call(drawn.op.reference, drawn.op.reference, inputs))
     except Exception:

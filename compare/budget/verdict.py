@@ -149,7 +149,7 @@ class Budget:
 
         Equal infinities agree, as do NaNs. So does an infinity for a value that the dtype cannot hold.
         """
-        got = got.detach().double()
+        got = got.detach().to(truth.device).double()
         largest, past = torch.finfo(dtype).max, got * truth == math.inf
         if dtype.itemsize == 1:  # A cast to fp8 may saturate, and most kinds of it have a NaN but no infinity.
             past |= got.isnan() | (got == largest * truth.sign())

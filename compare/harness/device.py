@@ -38,6 +38,10 @@ def require_backends(device: str) -> None:
         # Left alone, JAX takes memory on every card of the node. It reads this when it first starts.
         if jax.config.read("jax_cuda_visible_devices") == "all":
             jax.config.update("jax_cuda_visible_devices", str(torch.cuda.current_device()))
+        if (
+            platforms := jax.config.values["jax_platforms"]
+        ) and "cpu" not in platforms:  # for small cases
+            jax.config.update("jax_platforms", f"{platforms},cpu")
         try:
             jax.devices("cuda")
         except RuntimeError as error:
@@ -77,11 +81,12 @@ def worker_environment(device: str) -> dict[str, str]:
         "TF_CPP_MIN_LOG_LEVEL": "3",
         "OMP_NUM_THREADS": "1",
     }
+    one_piece = "--xla_cpu_parallel_codegen_split_count=1"  # The workers have filled the cores already.
     if device == "cpu":  # Compiling takes far longer than running, at these sizes.
         # The older emitters save a fifth of most cases' time, though a traced loop can take longer with them.
         # XLA aborts on a flag that it does not know.
         older = " --xla_cpu_use_fusion_emitters=false" * metadata.version("jaxlib").startswith("0.10.")
-        settings |= {"JAX_PLATFORMS": "cpu", "XLA_FLAGS": f"--xla_backend_optimization_level=0{older}"}
+        settings |= {"JAX_PLATFORMS": "cpu", "XLA_FLAGS": f"--xla_backend_optimization_level=0 {one_piece}{older}"}
     else:  # JAX's own pool never gives memory back, and other workers need it.
-        settings |= {"XLA_PYTHON_CLIENT_ALLOCATOR": "platform", "XLA_FLAGS": "--xla_gpu_autotune_level=0"}
+        settings |= {"XLA_PYTHON_CLIENT_ALLOCATOR": "platform", "XLA_FLAGS": f"--xla_gpu_autotune_level=0 {one_piece}"}
     return {name: value for name, value in settings.items() if name not in os.environ}

@@ -6,12 +6,15 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.utils._pytree import tree_leaves
 
 from ..errors import BadInput
 from ..row import Row, Status
 from .case import Case, Inputs
 from .declaration import Op
 from .draw import Draw
+
+_FEW_ELEMENTS = 2**15
 
 
 class Drawn:
@@ -24,6 +27,16 @@ class Drawn:
     def on_tensor_cores(self) -> bool:
         """Whether the results that are judged may have been computed on a GPU."""
         return self.device != "cpu"
+
+    @functools.cached_property
+    def judged_on(self) -> str:
+        """Where the reference runs and the errors are summed.
+
+        For small inputs that is the host. JAX compiles faster for it, and each of the judge's many waits for a GPU
+        would last until the other workers had had their turn on it.
+        """
+        elements = sum(x.numel() for x in tree_leaves(self.inputs) if isinstance(x, Tensor))
+        return "cpu" if elements <= _FEW_ELEMENTS else self.device
 
     def draw(self, purpose: str) -> Draw:
         draw = Draw(self.seed, f"{self.case.name} {purpose}", self.case.dtype, self.device, self.case.gpu_gib > 0)

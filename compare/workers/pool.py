@@ -19,7 +19,8 @@ from ..row import Kind, Row
 from .task import Task
 from .worker import Says, serve
 
-_GIB_PER_WORKER = 1.5  # two CUDA contexts and a small case
+_GIB_PER_WORKER = 0.9  # a CUDA context and a small case
+_LEFT_FREE = 0.1  # of the card's memory
 _START_SECONDS = 300
 _JUDGE_SECONDS = 90  # at least: a short --timeout is meant for the kernel, and JAX is slow to compile
 _POLL_SECONDS = 0.1
@@ -32,13 +33,17 @@ class Finished(NamedTuple):
 
 
 def _free_gib(device: str) -> float:
-    return torch.cuda.mem_get_info()[0] / 2**30 if device == "cuda" else math.inf
+    """What the workers may take."""
+    if device != "cuda":
+        return math.inf
+    free, total = torch.cuda.mem_get_info()
+    return (free - _LEFT_FREE * total) / 2**30
 
 
 def default_jobs(device: str) -> int:
     """Most of a cold run is compiling, which needs cores, not the GPU."""
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-    return max(1, min(cores, 14, int(_free_gib(device) / 5)) if device == "cuda" else min(cores, 8))
+    return max(1, min(cores, 16, int(_free_gib(device) / 4.5)) if device == "cuda" else min(cores, 8))
 
 
 class _Worker:

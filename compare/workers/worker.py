@@ -12,6 +12,8 @@ from ..harness.processes import end_own_group
 from ..row import trouble_row
 from .task import Task
 
+_KEPT_BYTES = 2**27  # Collecting takes longer than a small case does.
+
 
 class Says(enum.Enum):
     """What a worker sends, beside rows and the exceptions that end the whole run."""
@@ -33,7 +35,7 @@ def _end_with_parent() -> None:
 def _free_memory(device: str) -> None:
     import torch
 
-    if device == "cuda":
+    if device == "cuda" and torch.cuda.memory_reserved() > _KEPT_BYTES:
         gc.collect()
         torch.cuda.empty_cache()
 

@@ -16,7 +16,8 @@ def memory(trial: FunctionTrial) -> Iterator[Row]:
         yield trial.row("memory", name, "fail", kind=Kind.BAD_MEMORY, reason=damage)
     if not trial.first.damage:
         yield trial.row("memory", "inputs", "pass", reason="unchanged, and so are their guard bands")
-    spoiled = [n for n, x in trial.first.results.items() if (x.isnan() & ~trial.oracle.truths[n].isnan()).any()]
+    truths = trial.oracle.truths
+    spoiled = [n for n, x in trial.first.results.items() if (x.isnan().to(trial.judged_on) & ~truths[n].isnan()).any()]
     if not spoiled:
         yield trial.row("memory", "results", "pass", reason="no poison reached them")
         return

@@ -13,7 +13,7 @@ import jax.numpy as jnp
 import torch
 from torch import Tensor
 
-from ...budget.bridge import to_jax, to_torch
+from ...budget.bridge import in_fp64_on, to_jax, to_torch
 from ...budget.oracle import noise_for, tiling_for
 from ...budget.reference import current
 from ...budget.verdict import Budget, Verdict
@@ -47,8 +47,8 @@ def _repeated(tree: Any) -> Any:
     return jax.tree.map(lambda x: jnp.broadcast_to(x, (_DRAWS, *jnp.shape(x))), tree)
 
 
-def _as_jax(tree: Any) -> Any:
-    return jax.tree.map(lambda x: to_jax(x) if isinstance(x, Tensor) else x, tree)
+def _as_jax(device: str, tree: Any) -> Any:
+    return jax.tree.map(lambda x: to_jax(x.to(device)) if isinstance(x, Tensor) else x, tree)
 
 
 def _repeating(draws: list[Any], seen: set[tuple[float, ...]]) -> Iterator[int]:
@@ -116,7 +116,7 @@ def trajectory(trial: OptimizerTrial) -> Iterator[Row]:
 
 def _rows(trial: OptimizerTrial, redrawn: bool) -> Iterator[Row]:
     stepper, training = trial.stepper, Training(trial, redrawn)
-    exact, noisy = _compiled(trial.op.reference)
+    (exact, noisy), as_jax = _compiled(trial.op.reference), functools.partial(_as_jax, trial.judged_on)
     gate, free = _Ledger(trial, "trajectory"), _Ledger(trial, "drift")
     violations: dict[int, tuple[int, str]] = {}
     starts: list[State] = []
@@ -132,21 +132,21 @@ def _rows(trial: OptimizerTrial, redrawn: bool) -> Iterator[Row]:
             # The reference takes these as they come, so it would not notice that they repeat.
             for i in _repeating(known, drawn) if trial.op.strict else ():
                 violations.setdefault(i, (t, "its random draws repeat earlier ones"))
-            known = _as_jax(known)
+            known = as_jax(known)
             return known, _repeated(known)
         note = "its random draws could not be matched, so the budget includes the reference's spread over draws"
         draw = trial.draw(f"unmatched {t}")
-        own, *others = (_as_jax(stepper.random_draws(draw, starts, trial.options)) for _ in range(_DRAWS + 1))
+        own, *others = (as_jax(stepper.random_draws(draw, starts, trial.options)) for _ in range(_DRAWS + 1))
         return own, _stacked(others)
 
     idle: list[list[tuple[int, Tensor]]] = [[] for _ in training.params]
     for t in range(trial.course.steps):
         step = training.step(t)
         updates = step.updates
-        with jax.enable_x64(True), current(trial.op.reference):
+        with in_fp64_on(trial.judged_on), current(trial.op.reference):
             if t == 0:
                 grads = [torch.zeros_like(p) if x is None else x for p, x in zip(step.before, step.grads, strict=True)]
-                starts = stepper.start(_as_jax(step.before), _as_jax(grads), trial.options)
+                starts = stepper.start(as_jax(step.before), as_jax(grads), trial.options)
                 runs = [(state, _repeated(state)) for state in starts]
                 noises = {x: _stacked(noise_for(trial, _DRAWS, x)) for x in {p.dtype for p in step.before}}
             for i, (p, one, many) in enumerate(zip(training.params, *draws_of(step, t), strict=True)):
@@ -155,8 +155,8 @@ def _rows(trial: OptimizerTrial, redrawn: bool) -> Iterator[Row]:
                     continue
                 lr, noise = step.options[i]["lr"], noises[p.dtype]
                 common = (
-                    to_jax(step.before[i]),
-                    to_jax(grad),
+                    as_jax(step.before[i]),
+                    as_jax(grad),
                     lr or 1.0,
                     stepper.settings(step.options[i], lr, p.dtype),
                 )
@@ -173,7 +173,7 @@ def _rows(trial: OptimizerTrial, redrawn: bool) -> Iterator[Row]:
                     if broken := stepper.violations(state):
                         violations.setdefault(i, (t, "; ".join(broken)))
                     del truth["update"]
-                    starts[i] = truth | _as_jax(state)
+                    starts[i] = truth | as_jax(state)
 
     yield from gate.rows(note)
     yield from free.rows(note)

@@ -13,7 +13,7 @@ from ...dumps.finiteness import is_bad, is_finite
 from ...dumps.subject import Subject
 from ...harness.device import require_dtype
 from ...harness.failure import KernelFailure
-from ...op import Findings, Inputs
+from ...op import Case, Findings, Inputs, Op
 from ...op.names import check_names
 from ...report.digest import headline, tile
 from ...row import Kind, Row
@@ -26,6 +26,10 @@ _REPEATS = 3
 
 class Replayed(FunctionTrial):
     on_tensor_cores = True  # A dump's own output comes from a GPU, wherever it is replayed.
+
+    def __init__(self, op: Op, case: Case, device: str, seed: int, share: bool = False) -> None:
+        super().__init__(op, case, device, seed, share)
+        self.judged_on = device  # The op's own analysis sets the truths beside the dump's tensors.
 
 
 class Diagnosis(NamedTuple):

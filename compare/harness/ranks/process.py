@@ -10,6 +10,7 @@ import threading
 import traceback
 from multiprocessing.connection import Connection
 from typing import Any, NamedTuple
+from unittest import mock
 
 import torch
 
@@ -89,13 +90,14 @@ def _serve(connection: Connection, environment: dict[str, str]) -> None:
 
 
 class Rank:
-    def __init__(self, device: str) -> None:
-        # A fork spares each rank its imports. It cannot be used for CUDA, which an import may have started.
-        context: Any = multiprocessing.get_context("forkserver" if device == "cpu" else "spawn")
+    def __init__(self) -> None:
+        context = multiprocessing.get_context("forkserver")  # A fork spares each rank its imports.
         context.set_forkserver_preload(_PRELOADED)
         self._connection, theirs = context.Pipe()
         self._process = context.Process(target=_serve, args=(theirs, dict(os.environ)))
-        processes.start(self._process)
+        # No fork can use CUDA once an import has started it, as torch does by default to see if there is a GPU.
+        with mock.patch.dict(os.environ, PYTORCH_NVML_BASED_CUDA_CHECK="1"):
+            processes.start(self._process)
         theirs.close()
         self._mourned = False
 

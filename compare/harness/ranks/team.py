@@ -117,7 +117,7 @@ class Team:
             else:
                 folder = self._stack.enter_context(tempfile.TemporaryDirectory(prefix="kerntwin-"))
                 store = functools.partial(_file_store, os.path.join(folder, "store"))
-                members = (Rank(self._device) for _ in range(count))
+                members = (Rank() for _ in range(count))
             self._ranks = [self._stack.enter_context(contextlib.closing(member)) for member in members]
         same = {"shape": self.shape, "device": self._device, "store": store, "launch": self._launch, "load": self._load}
         orders = [functools.partial(_join, rank=i, **same) for i in range(count)]

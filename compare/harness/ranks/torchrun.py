@@ -73,7 +73,7 @@ def _host(device: str, rank: int) -> None:
         with contextlib.ExitStack() as stack:
             while store.add("team", 0) == team and not store.check(["over"]):
                 if order := orders.take():
-                    child = child or stack.enter_context(contextlib.closing(Rank(device)))
+                    child = child or stack.enter_context(contextlib.closing(Rank()))
                     child.send(order)
                 elif reply := child and child.receive():
                     replies.put(reply)
