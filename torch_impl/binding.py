@@ -35,7 +35,7 @@ def binder(argument: Any, place: Place | None) -> Callable[[list[Any]], Any] | N
     """
     if isinstance(argument, Buffer):
         if place is None:
-            return lambda tensors: tensors[argument.slot]
+            return lambda tensors: argument.within(tensors[argument.slot])
         slot, offset = place(argument)
         return lambda tensors: tensors[slot].data_ptr() + offset
     if isinstance(argument, TensorDescriptor):

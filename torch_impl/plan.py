@@ -19,8 +19,9 @@ from .launch import on_device_of, settings
 
 Planner = Callable[[Sequence[Any], Any], Sequence[Buffer]]
 Action = Callable[[list[Any], int], Any]  # of the tensors by slot, and the stream
-# Up to this many bytes, all scratch is one allocation, which saves the host's time. Beyond it, memory counts for more.
-ONE_WORKSPACE = 256 * 2**20
+# Scratch buffers of up to this many bytes share one allocation, which saves the host's time. A larger one has its own,
+# and is freed after its last use.
+_SHARED_UP_TO = 8 * 2**20
 _MOST_KEPT = 1024
 _INTERPRETING = interpreter.is_active()
 _ALIGNMENT = 512  # as torch's allocator has it
@@ -38,7 +39,7 @@ class Plan:
         self.device, self._compiled, self._first_own = tensors[0].device, compiled, len(tensors)
         self._driver, self._index = triton.runtime.driver.active if compiled else None, self.device.index
         self._own: list[Buffer] = []
-        self._cleared: set[int] = set()
+        self._for_torch: set[int] = set()  # the slots that must be tensors of their own
         self._asked: list[tuple[Callable[[Place], Action], list[Buffer]]] = []  # each step, and what it uses
         inputs = [None if x is None else Buffer.like(x, self, slot) for slot, x in enumerate(tensors)]
         self._results = [x.slot for x in planner(inputs, options)]
@@ -49,16 +50,21 @@ class Plan:
         self._own.append(Buffer(self, self._first_own + len(self._own), shape, strides, dtype, self.device))
         return self._own[-1]
 
+    def call(self, function: Callable[..., Any], *args: Any) -> None:
+        """A step in torch. Each buffer among the arguments becomes its tensor."""
+        bind: Any = binder(args, None)
+        self._asked.append((lambda place: lambda tensors, stream: function(*bind(tensors)), used := buffers_in(args)))
+        self._for_torch.update(x.slot for x in used)
+
     def clear(self, x: Buffer) -> None:
-        self._asked.append((lambda place: lambda tensors, stream: tensors[x.slot].zero_(), [x]))
-        self._cleared.add(x.slot)
+        self.call(Tensor.zero_, x)
 
     def pause(self) -> None:
         """Call `run`'s `meanwhile` at this point. It may read and write the inputs."""
         self._asked.append((lambda place: lambda tensors, stream: tensors[-1](), []))
 
     def launch(self, kernel: Any, programs: int, *args: Any, **named: Any) -> None:
-        """A Triton kernel. Its constants and launch options come by name, and everything else by position."""
+        """A Triton kernel. Its launch options come by name, as may its last constants."""
 
         def compiled(place: Place) -> Action:
             start = kernel.warmup(*args, grid=(programs,), **named)[programs, 1, 1]
@@ -102,15 +108,13 @@ class Plan:
 
     def _share_workspace(self) -> Place:
         """The interpreter keeps buffers apart, so that it can check each access against its own."""
-        offsets, size = {}, 0
-        for x in self._own:
-            if x.slot not in self._results and x.slot not in self._cleared:
+        offsets, size, apart = {}, 0, {*self._results, *self._for_torch}
+        for x in self._own if self._compiled else ():
+            if x.slot not in apart and (own := x.numel() * x.element_size()) <= _SHARED_UP_TO:
                 offsets[x.slot] = size
-                size += -(-x.numel() * x.element_size() // _ALIGNMENT) * _ALIGNMENT
-        if not self._compiled or size > ONE_WORKSPACE:
-            offsets = {}
+                size += -(-own // _ALIGNMENT) * _ALIGNMENT
         workspace = self.new((size,), torch.uint8)
-        return lambda x: (workspace.slot, offsets[x.slot]) if x.slot in offsets else (x.slot, 0)
+        return lambda x: (workspace.slot, offsets[x.slot] + x.offset) if x.slot in offsets else (x.slot, x.offset)
 
     def _schedule(self, place: Place) -> list[_Step]:
         """Each buffer lives from its first use to its last, which sets the peak memory."""
@@ -146,10 +150,13 @@ class Plan:
 _kept: dict[Hashable, Plan] = {}
 
 
-def plan_for(planner: Planner, tensors: Sequence[Any], options: Hashable) -> Plan:
-    """The plan for tensors like these. The first sets the device and the working dtype, and any other may be None."""
-    if _INTERPRETING or not tensors[0].is_cuda:
-        plan = Plan(planner, tensors, options, compiled=False)  # Not kept, so that a test can swap a kernel.
+def plan_for(planner: Planner, tensors: Sequence[Any], options: Hashable, once: bool = False) -> Plan:
+    """The plan for tensors like these. The first sets the device and the working dtype, and any other may be None.
+
+    With `once`, the plan is not kept.
+    """
+    if once or _INTERPRETING or not tensors[0].is_cuda:
+        plan = Plan(planner, tensors, options, compiled=False)  # A test can then swap a kernel.
         on_device_of(tensors[0])  # It makes the interpreter ready, or says why that cannot be done.
         return plan
     layouts = [

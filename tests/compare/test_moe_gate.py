@@ -48,8 +48,9 @@ def test_the_tokens_gradients_are_judged(name):
     assert failed(report) == {f"d{name}"}
 
 
-def _combine_twice(per_pair, *rest, combine=backward.combine):
-    combine(2 * per_pair, *rest)
+def _combine_twice(*args, combine=backward.combine):
+    combine(*args)
+    args[-1].plan.call(torch.Tensor.mul_, args[-1], 2)
 
 
 @pytest.mark.slow

@@ -14,6 +14,7 @@ from compare.ops.moe_lora import WEIGHTS, MoeInputs
 from torch_impl import moe_lora, shard_moe_lora
 from torch_impl.launch import on_device_of
 from torch_impl.moe_lora import route
+from torch_impl.plan import plan_for
 
 SMALL = MoeInputs(T=9, E=3, H=24, I=40, k=2, r=3, routing="hostile")
 
@@ -75,7 +76,8 @@ def test_routing_is_a_stable_sort_and_its_tiles_cover_each_place_once(device, T,
     draw = compare.Draw(seed, "", torch.float32, device)
     ids, weights = draw.integers(T, k, low=-2, high=E + 2), draw.normal(T, k)
     with on_device_of(weights), mock.patch.object(route, "_MOST_SPANS", 3):
-        found = route.route(ids, weights, E, height)
+        planned = plan_for(lambda x, _: route.route(x[1], x[0], E, height), [weights, ids], None, once=True)
+        found = route.Routing(*planned.run([weights, ids]))
     order = [pair for e in range(E) for pair in (ids.flatten() == e).nonzero().flatten().tolist()]
     assert found.pairs[: len(order)].tolist() == order
     assert found.tokens[: len(order)].tolist() == [pair // k for pair in order]

@@ -6,12 +6,10 @@ import torch
 from torch import Tensor
 
 from ..meshes import is_dtensor
-from ..no_backward import refuse_tangents
 from .across import across_ranks
-from .backward import backward
-from .forward import forward, new_saved
 from .operands import Operands
-from .ops import inference_op, training_op
+from .ops import call
+from .runs import gradients, outputs
 from .trace import Trace
 from .validate import validate
 
@@ -62,11 +60,7 @@ def moe_lora(
     if any(map(is_dtensor, given)):
         eagerly = torch.compiler.disable(across_ranks) if torch.compiler.is_compiling() else across_ranks
         return eagerly(given, lora_alpha, moe_lora)
-    x, alphas = validate(given, lora_alpha)
-    refuse_tangents("moe_lora", x)
-    if torch.is_grad_enabled() and any(each is not None and each.requires_grad for each in x):
-        return training_op(*x, *alphas)[0]
-    return inference_op(*x, *alphas)
+    return call(*validate(given, lora_alpha))
 
 
 @torch.no_grad()
@@ -83,11 +77,12 @@ def moe_lora_stages(
     """
     given = Operands(*tensors, **named)
     x, alphas = validate(given, lora_alpha, dy)
-    trace, saved = Trace(x, dy is not None), new_saved(x, keep=True, dtype=torch.float32)
-    results = {"y": forward(x, alphas, saved, trace)}
+    trace = Trace(x, dy is not None)
+    y, gate_up, *lows = outputs(x, alphas, True, trace)
+    results = {"y": y}
     if dy is not None:
         present = {name: each for name, each in given._asdict().items() if each is not None and name != "expert_ids"}
         wanted = [name for name, each in present.items() if each.requires_grad or not name.endswith("_proj")]
-        saved = saved._replace(gate_up=saved.gate_up.to(x.inner_dtype))
-        results |= {f"d{name}": each for name, each in backward(x, alphas, saved, dy, wanted, trace).items()}
+        found = gradients(x, alphas, (gate_up.to(x.inner_dtype), *lows), dy, wanted, trace)
+        results |= {f"d{name}": each for name, each in zip(wanted, found, strict=True)}
     return trace.stages | results

@@ -2,8 +2,8 @@
 
 import triton
 import triton.language as tl
-from torch import Tensor
 
+from ..buffers import Array
 from ..launch import ceil_div, strided, tile_for
 
 
@@ -38,11 +38,12 @@ def combine_kernel(
     tl.store(out + t[:, None] * row_stride + d, total.to(out.dtype.element_ty), mask=(t[:, None] < T) & (d < H))
 
 
-def combine(per_pair: Tensor, ids: Tensor, weights: Tensor | None, E: int, out: Tensor) -> None:
+def combine(per_pair: Array, ids: Array, weights: Array | None, E: int, out: Array) -> None:
     """out [T, H] = the sum of the dense rows [P, H] of each token's routed pairs, weighted if there are weights."""
     (T, slots), H = ids.shape, out.shape[1]
     BH = tile_for(H, 512)
     BT = 2048 // BH
-    combine_kernel[(ceil_div(T, BT) * ceil_div(H, BH),)](
-        per_pair, ids, None if weights is None else strided(weights), out, out.stride(0), T, slots, E, H, BT, BH
-    )
+    out.plan.launch(
+        combine_kernel, ceil_div(T, BT) * ceil_div(H, BH),
+        per_pair, ids, None if weights is None else strided(weights), out, out.stride(0), T, slots, E, H, BT, BH,
+    )  # fmt: skip

@@ -4,9 +4,8 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 import torch
-from torch import Tensor
 
-from ..launch import on_device_of
+from ..buffers import Array
 from .combine import combine
 from .grouped import Grouped, new_low
 from .operands import PROJECTIONS, Operands
@@ -16,10 +15,10 @@ from .trace import Trace
 class Saved(NamedTuple):
     """What the backward needs beside the operands, by place."""
 
-    gate_up: Tensor  # [2, P, I], or [2, 0, I] if there will be no backward
-    gate_low: Tensor
-    up_low: Tensor
-    down_low: Tensor
+    gate_up: Array  # [2, P, I], or [2, 0, I] if there will be no backward
+    gate_low: Array
+    up_low: Array
+    down_low: Array
 
 
 def new_saved(x: Operands, keep: bool, dtype: torch.dtype | None = None) -> Saved:
@@ -28,21 +27,19 @@ def new_saved(x: Operands, keep: bool, dtype: torch.dtype | None = None) -> Save
     return Saved(x.input_data.new_empty(shape, dtype=dtype or x.inner_dtype), *(new_low(x, rank) for rank in ranks))
 
 
-def forward(x: Operands, alphas: Sequence[float], saved: Saved, trace: Trace | None = None) -> Tensor:
+def forward(x: Operands, alphas: Sequence[float], saved: Saved, trace: Trace | None = None) -> Array:
     """y [T, H]. It fills `saved`."""
     data, P, (E, I, H) = x.input_data, x.expert_ids.numel(), x.gate_proj.shape
+    y = data.new_empty(data.shape)
     if P == 0:
-        return data.new_zeros(data.shape)
-    with on_device_of(data):
-        grouped, (gate, up, down) = Grouped(x), x.projections(alphas)
-        hidden = data.new_empty((P, I), dtype=x.inner_dtype)
-        grouped.project(grouped.by_token(data), [gate, up], saved[1:3], hidden, kept=saved.gate_up)
-        per_pair = data.new_empty((P, H), dtype=x.inner_dtype)
-        grouped.project(grouped.by_place(hidden[None]), [down], saved[3:], per_pair, by_pair=True)
-        if trace is not None:
-            trace.by_place(grouped.routing, gate=saved.gate_up[0], up=saved.gate_up[1], hidden=hidden)
-            trace.by_pair(down=per_pair)
-        del hidden
-        y = data.new_empty(data.shape)
-        combine(per_pair, grouped.ids, x.weights, E, y)
+        y.plan.clear(y)
+        return y
+    grouped, (gate, up, down) = Grouped(x), x.projections(alphas)
+    hidden, per_pair = (data.new_empty((P, width), dtype=x.inner_dtype) for width in (I, H))
+    grouped.project(grouped.by_token(data), [gate, up], saved[1:3], hidden, kept=saved.gate_up)
+    grouped.project(grouped.by_place(hidden[None]), [down], saved[3:], per_pair, by_pair=True)
+    if trace is not None:
+        trace.by_place(grouped.routing, gate=saved.gate_up[0], up=saved.gate_up[1], hidden=hidden)
+        trace.by_pair("down", per_pair)
+    combine(per_pair, grouped.ids, x.weights, E, y)
     return y

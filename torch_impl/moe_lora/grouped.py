@@ -5,9 +5,9 @@ from typing import Any, NamedTuple
 
 import torch
 import triton.language as tl
-from torch import Tensor
 from triton.tools.tensor_descriptor import TensorDescriptor
 
+from ..buffers import Array
 from ..launch import MMA_SYNC, card, ceil_div, dot_precision, stages_that_fit, strided, tile_for
 from .instructions import is_pipelined
 from .low_rank import low_rank_kernel
@@ -24,9 +24,9 @@ _SPARE_BYTES = 8192  # of shared memory, beside the loop's stages
 class Rows(NamedTuple):
     """A GEMM's input. A place's row is values[way, sources[place]] * scales[place], without what is None."""
 
-    values: Tensor  # [ways, rows, D]
-    sources: Tensor | None = None
-    scales: Tensor | None = None
+    values: Array  # [ways, rows, D]
+    sources: Array | None = None
+    scales: Array | None = None
 
 
 class _Argument(NamedTuple):
@@ -36,12 +36,12 @@ class _Argument(NamedTuple):
     A: Any
     B: Any
     scaling: float
-    low: Tensor
+    low: Array
     R: tl.constexpr
     BR: tl.constexpr
 
 
-def _arguments(projections: Sequence[Projection], lows: Sequence[Tensor]) -> list[_Argument | None]:
+def _arguments(projections: Sequence[Projection], lows: Sequence[Array]) -> list[_Argument | None]:
     found: list[_Argument | None] = [None, None]
     for i, (p, low) in enumerate(zip(projections, lows, strict=True)):
         # With no adapter, W stands in for the factors and is not read: triton 3.6 cannot compile a None here.
@@ -50,7 +50,7 @@ def _arguments(projections: Sequence[Projection], lows: Sequence[Tensor]) -> lis
     return found
 
 
-def _bulk(weights: Sequence[Tensor], BN: int, BD: int) -> list[TensorDescriptor] | None:
+def _bulk(weights: Sequence[Array], BN: int, BD: int) -> list[TensorDescriptor] | None:
     """For bulk copies of the tiles of aligned weights, if the same axis is dense in all of them."""
     if weights[0].stride(2) != 1:
         weights, BN, BD = [W.mT for W in weights], BD, BN
@@ -59,11 +59,11 @@ def _bulk(weights: Sequence[Tensor], BN: int, BD: int) -> list[TensorDescriptor]
     return [TensorDescriptor.from_tensor(W, [1, BN, BD]) for W in weights]
 
 
-def _first_factors(projections: Sequence[Projection]) -> list[Tensor]:
+def _first_factors(projections: Sequence[Projection]) -> list[Array]:
     return [p.A for p in projections if p.A is not None]
 
 
-def new_low(x: Operands, rank: int) -> Tensor:
+def new_low(x: Operands, rank: int) -> Array:
     """Room for scaling * x A^T by place, padded with zeros to a tile's width."""
     return x.input_data.new_empty((x.expert_ids.numel(), rank and tile_for(rank)), dtype=x.inner_dtype)
 
@@ -72,22 +72,23 @@ class Grouped:
     """One call's routing, and the GEMMs on it."""
 
     def __init__(self, x: Operands) -> None:
-        self.ids, self.E, self.dtype = x.expert_ids.contiguous(), len(x.gate_proj), x.input_data.dtype
+        self.ids, self.E, self.dtype = x.expert_ids, x.gate_proj.shape[0], x.input_data.dtype
+        self.plan = self.ids.plan
         self.tiling = tiling_for(self.ids.numel(), self.E, self.dtype == torch.float32)
         self.routing = route(self.ids, x.weights, self.E, self.tiling.rows)
         self.precision = dot_precision(self.dtype) if self.dtype == torch.float32 else "tf32"
 
-    def by_token(self, x: Tensor) -> Rows:
+    def by_token(self, x: Array) -> Rows:
         return Rows(x[None], self.routing.tokens)
 
-    def by_place(self, x: Tensor) -> Rows:
+    def by_place(self, x: Array) -> Rows:
         """x is [ways, P, D], in the inner dtype."""
         if x.dtype == self.dtype:
             return Rows(x)
         narrow, scales = rescale(x)
         return Rows(narrow, None, scales)
 
-    def low_rank(self, rows: Rows, projections: Sequence[Projection], lows: Sequence[Tensor]) -> None:
+    def low_rank(self, rows: Rows, projections: Sequence[Projection], lows: Sequence[Array]) -> None:
         """Fill each projection's low, in a pass of its own."""
         if not (ranks := sum(low.shape[1] for low in lows)):
             return
@@ -95,7 +96,8 @@ class Grouped:
         BD = tile_for(D, 128 // self.dtype.itemsize if ranks <= 64 else 32)
         per_stage = (ways * BM + ranks) * BD * lows[0].element_size()
         options = {} if is_pipelined(rows.values, _first_factors(projections), D) else MMA_SYNC
-        low_rank_kernel[(len(self.routing.tiles),)](
+        self.plan.launch(
+            low_rank_kernel, self.routing.tiles.shape[0],
             strided(rows.values), rows.sources, rows.scales, *_arguments(projections, lows), self.routing,
             D, BM, BD, ways == 2, self.precision,
             num_warps=4 if ranks <= 64 else 8, num_stages=stages_that_fit(self.ids.device, 3, per_stage), **options,
@@ -105,11 +107,11 @@ class Grouped:
         self,
         rows: Rows,
         projections: Sequence[Projection],
-        lows: Sequence[Tensor],
-        out: Tensor,
+        lows: Sequence[Array],
+        out: Array,
         *,
         by_pair: bool = False,
-        kept: Tensor | None = None,
+        kept: Array | None = None,
         lows_ready: bool = False,
     ) -> None:
         """Fill out [P, N], by place or by pair, and each projection's low. Gate and up go to `kept` if it has room."""
@@ -129,7 +131,8 @@ class Grouped:
             BD = tile_for(BD // 2)
         stages = stages_that_fit(out.device, 4 if item == 2 else 2, step * BD, _SPARE_BYTES)
         keep, descriptors = kept is not None and kept.numel() > 0, [*(bulk or ()), None, None][:2]
-        project_kernel[(len(self.routing.tiles) * ceil_div(N, BN),)](
+        self.plan.launch(
+            project_kernel, self.routing.tiles.shape[0] * ceil_div(N, BN),
             strided(rows.values), rows.sources, rows.scales, *_arguments(projections, lows), *descriptors,
             strided(out[None]), self.routing.pairs if by_pair else None, None if kept is None else strided(kept),
             int(keep), self.routing, N, D, tiling.rows, BN, BD, in_loop, ways == 2, self.precision,

@@ -7,12 +7,12 @@ operand in buffers of its own, so wgmma is for those loops, and any other kernel
 
 from collections.abc import Sequence
 
-from torch import Tensor
+from ..buffers import Array
 
 _SHORTEST = 256  # A shorter sum may leave no loop.
 
 
-def _is_copied_whole(x: Tensor, grain: int) -> bool:
+def _is_copied_whole(x: Array, grain: int) -> bool:
     """Whether Triton copies the tiles of the stack x in the background, 16 bytes at a time."""
     outer, *strides = x.stride()
     dense = 2 if strides[1] == 1 else 1
@@ -20,6 +20,6 @@ def _is_copied_whole(x: Tensor, grain: int) -> bool:
     return rows_line_up and x.element_size() == 2 and (x.data_ptr() | outer) % 16 == 0
 
 
-def is_pipelined(rows: Tensor, others: Sequence[Tensor], depth: int = _SHORTEST) -> bool:
+def is_pipelined(rows: Array, others: Sequence[Array], depth: int = _SHORTEST) -> bool:
     """Of a loop over `depth` that multiplies the stack `rows` with others, whose strides are compiled in."""
     return depth >= _SHORTEST and _is_copied_whole(rows, 16) and all(_is_copied_whole(x, 8) for x in others)

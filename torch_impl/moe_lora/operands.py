@@ -1,10 +1,11 @@
-"""The arguments of `moe_lora`, as its launchers see them."""
+"""The arguments of `moe_lora`, as tensors or as the buffers of a plan."""
 
 from collections.abc import Sequence
 from typing import NamedTuple
 
 import torch
-from torch import Tensor
+
+from ..buffers import Array
 
 PROJECTIONS = ("gate", "up", "down")
 
@@ -12,9 +13,9 @@ PROJECTIONS = ("gate", "up", "down")
 class Projection(NamedTuple):
     """x -> x W^T + scaling (x A^T) B^T, for each expert. A and B are None if it has no adapter."""
 
-    W: Tensor  # [E, N, D]
-    A: Tensor | None  # [E, r, D]
-    B: Tensor | None  # [E, N, r]
+    W: Array  # [E, N, D]
+    A: Array | None  # [E, r, D]
+    B: Array | None  # [E, N, r]
     scaling: float
 
     @property
@@ -33,25 +34,25 @@ class Projection(NamedTuple):
 
 
 class Operands(NamedTuple):
-    input_data: Tensor
-    expert_ids: Tensor
-    weights: Tensor
-    gate_proj: Tensor
-    up_proj: Tensor
-    down_proj: Tensor
-    gate_lora_a: Tensor | None
-    gate_lora_b: Tensor | None
-    up_lora_a: Tensor | None
-    up_lora_b: Tensor | None
-    down_lora_a: Tensor | None
-    down_lora_b: Tensor | None
+    input_data: Array
+    expert_ids: Array
+    weights: Array
+    gate_proj: Array
+    up_proj: Array
+    down_proj: Array
+    gate_lora_a: Array | None
+    gate_lora_b: Array | None
+    up_lora_a: Array | None
+    up_lora_b: Array | None
+    down_lora_a: Array | None
+    down_lora_b: Array | None
 
     @property
     def inner_dtype(self) -> torch.dtype:
         """Of what passes between kernels. fp16 would overflow where the results fit, so it gives way to fp32."""
         return torch.bfloat16 if self.input_data.dtype == torch.bfloat16 else torch.float32
 
-    def factors(self, name: str) -> tuple[Tensor | None, Tensor | None]:
+    def factors(self, name: str) -> tuple[Array | None, Array | None]:
         return getattr(self, f"{name}_lora_a"), getattr(self, f"{name}_lora_b")
 
     def projections(self, alphas: Sequence[float]) -> list[Projection]:
@@ -62,7 +63,7 @@ class Operands(NamedTuple):
             found.append(Projection(getattr(self, f"{name}_proj"), A, B, 0.0 if A is None else alpha / A.shape[1]))
         return found
 
-    def _readable(self, factor: Tensor) -> Tensor:
+    def _readable(self, factor: Array) -> Array:
         """A factor in place, or a copy for this call where every tile would otherwise pay for its dtype or layout.
 
         PEFT's B has the expert as its innermost axis, so each element of one expert lies in a sector of its own.
@@ -70,4 +71,5 @@ class Operands(NamedTuple):
         dtype = torch.bfloat16 if self.inner_dtype == torch.bfloat16 else factor.dtype
         if factor.dtype == dtype and 1 in factor.stride()[1:]:
             return factor
-        return factor.new_empty(factor.shape, dtype=dtype).copy_(factor)
+        factor.plan.call(torch.Tensor.copy_, copy := factor.new_empty(factor.shape, dtype=dtype), factor)
+        return copy

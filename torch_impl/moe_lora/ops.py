@@ -1,15 +1,19 @@
-"""The launchers as `torch.library` ops. Their first arguments are the fields of `Operands`, in order."""
+"""MoE-LoRA in torch's autograd and dispatcher. A plain eager call skips the `torch.library` ops.
 
-import math
+The ops' first arguments are the fields of `Operands`, in order.
+"""
+
+from collections.abc import Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from ..eager import needs_gradient, unobserved
 from ..no_backward import refuse_tangents
-from .backward import backward
-from .forward import Saved, forward, new_saved
+from .forward import Saved, new_saved
 from .operands import Operands
+from .runs import gradients, outputs
 
 _COUNT = len(Operands._fields)
 _OPERANDS = ", ".join(f"Tensor{'?' if '_lora_' in name else ''} {name}" for name in Operands._fields)
@@ -20,8 +24,6 @@ _SAVED = ", ".join(f"Tensor {name}" for name in Saved._fields)
 def _unpacked(args: tuple[Any, ...]) -> tuple[Operands, list[float]]:
     """The operands, and each projection's alpha. One that is not given is the first."""
     alphas = [args[_COUNT] if alpha is None else alpha for alpha in (*args[_COUNT:], None, None)[:3]]
-    if not all(map(math.isfinite, alphas)):
-        raise ValueError(f"lora_alpha: expected a finite number, got {next(x for x in alphas if not math.isfinite(x))}")
     return Operands(*args[:_COUNT]), alphas
 
 
@@ -31,8 +33,7 @@ def _unpacked(args: tuple[Any, ...]) -> tuple[Operands, list[float]]:
     schema=f"({_OPERANDS}, float lora_alpha, float? up_alpha=None, float? down_alpha=None) -> Tensor",
 )
 def inference_op(*args: Any) -> Tensor:
-    x, alphas = _unpacked(args)
-    return forward(x, alphas, new_saved(x, keep=False))
+    return outputs(*_unpacked(args), keep=False)[0]
 
 
 @torch.library.custom_op(
@@ -42,9 +43,13 @@ def inference_op(*args: Any) -> Tensor:
 )
 def training_op(*args: Any) -> tuple[Tensor, ...]:
     """y, and then the fields of `Saved`."""
-    x, alphas = _unpacked(args)
-    saved = new_saved(x, keep=True)
-    return forward(x, alphas, saved), *saved
+    return tuple(outputs(*_unpacked(args), keep=True))
+
+
+def _needed_gradients(*args: Any) -> list[Tensor]:
+    *alphas, dy, needed = args[-5:]
+    wanted = [name for name, asked in zip(Operands._fields, needed, strict=True) if asked]
+    return gradients(Operands(*args[:_COUNT]), alphas, args[_COUNT:-5], dy, wanted)
 
 
 @torch.library.custom_op(
@@ -54,10 +59,7 @@ def training_op(*args: Any) -> tuple[Tensor, ...]:
 )
 def backward_op(*args: Any) -> list[Tensor]:
     """The gradients of the operands that are `needed`, in order."""
-    x, saved, (*alphas, dy, needed) = Operands(*args[:_COUNT]), Saved(*args[_COUNT:-5]), args[-5:]
-    wanted = [name for name, asked in zip(Operands._fields, needed, strict=True) if asked]
-    found = backward(x, alphas, saved, dy, wanted)
-    return [found[name] for name in wanted]
+    return _needed_gradients(*args)
 
 
 @inference_op.register_fake
@@ -90,8 +92,23 @@ def _gradients(ctx: Any, dy: Tensor | None, *unused: Tensor | None) -> tuple[Ten
     tensors = ctx.saved_tensors
     if len(tensors) == _COUNT:  # A graph that was traced for inference is being trained.
         tensors += training_op(*tensors, *ctx.alphas)[1:]
-    found = iter(backward_op(*tensors, *ctx.alphas, dy, ctx.needs_input_grad[:_COUNT]))
+    # With gradients on, the op is what makes a second derivative raise.
+    run = _needed_gradients if unobserved((dy, *tensors)) and not torch.is_grad_enabled() else backward_op
+    found = iter(run(*tensors, *ctx.alphas, dy, ctx.needs_input_grad[:_COUNT]))
     return tuple(next(found) if asked else None for asked in ctx.needs_input_grad)
+
+
+class _MoeLora(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, *args: Any) -> Tensor:
+        *tensors, ctx.alphas = args
+        y, *saved = outputs(Operands(*tensors), ctx.alphas, keep=True)
+        ctx.save_for_backward(*tensors, *saved)
+        return y
+
+    @staticmethod
+    def backward(ctx: Any, *cotangents: Tensor) -> tuple[Tensor | None, ...]:
+        return _gradients(ctx, *cotangents)
 
 
 def _no_second_derivative(ctx: Any, *cotangents: Any) -> None:
@@ -101,3 +118,12 @@ def _no_second_derivative(ctx: Any, *cotangents: Any) -> None:
 inference_op.register_autograd(_gradients, setup_context=_save)
 training_op.register_autograd(_gradients, setup_context=_save)
 backward_op.register_autograd(_no_second_derivative)
+
+
+def call(x: Operands, alphas: Sequence[float]) -> Tensor:
+    """y, for operands that have been checked."""
+    refuse_tangents("moe_lora", x)
+    training = needs_gradient(x)
+    if unobserved(x):
+        return _MoeLora.apply(*x, alphas) if training else outputs(x, alphas, keep=False)[0]
+    return training_op(*x, *alphas)[0] if training else inference_op(*x, *alphas)

@@ -3,8 +3,8 @@
 import torch
 import triton
 import triton.language as tl
-from torch import Tensor
 
+from ..buffers import Array
 from ..launch import ceil_div, strided, tile_for
 from .views import below, load_tile, store_tile
 
@@ -29,10 +29,10 @@ def rescale_kernel(
             store_tile(out, way, rows, rows < P, first + d, below(first, BD, D), b_x * inverse[:, None])
 
 
-def rescale(x: Tensor) -> tuple[Tensor, Tensor]:
+def rescale(x: Array) -> tuple[Array, Array]:
     """For x [ways, P, D]: the same in fp16, and the scales [P] to multiply it by. The ways share them."""
     ways, P, D = x.shape
-    out, scales, BD = x.new_empty(x.shape, dtype=torch.float16), x.new_empty(P), tile_for(D, 256)
+    out, scales, BD = x.new_empty(x.shape, dtype=torch.float16), x.new_empty((P,)), tile_for(D, 256)
     BM = 2048 // BD
-    rescale_kernel[(ceil_div(P, BM),)](strided(x), strided(out), scales, P, ways, D, BM, BD)
+    x.plan.launch(rescale_kernel, ceil_div(P, BM), strided(x), strided(out), scales, P, ways, D, BM, BD)
     return out, scales

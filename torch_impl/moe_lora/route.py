@@ -9,8 +9,8 @@ from typing import NamedTuple
 import torch
 import triton
 import triton.language as tl
-from torch import Tensor
 
+from ..buffers import Array
 from ..launch import ceil_div, strided, tile_for
 
 _BLOCK = 128  # pairs that are placed at a time
@@ -20,12 +20,12 @@ _MOST_SPANS = 128  # Each span's program reads the counts of all of them.
 class Routing(NamedTuple):
     """Pairs with an id outside 0..E-1 have no place, so the last places may be unwritten."""
 
-    pairs: Tensor  # [P], by place: token * k + slot
-    tokens: Tensor  # [P], by place
-    weights: Tensor  # [P], by place, in fp32
-    bounds: Tensor  # [E, 2]: each expert's first place, and the end of its places
-    tiles: Tensor  # [tiles, 3]: an expert, a first place, and that expert's end.
-    tiles_used: Tensor  # [1]. The others are spare, and unwritten.
+    pairs: Array  # [P], by place: token * k + slot
+    tokens: Array  # [P], by place
+    weights: Array  # [P], by place, in fp32
+    bounds: Array  # [E, 2]: each expert's first place, and the end of its places
+    tiles: Array  # [tiles, 3]: an expert, a first place, and that expert's end.
+    tiles_used: Array  # [1]. The others are spare, and unwritten.
 
 
 @triton.jit
@@ -117,22 +117,23 @@ def place_kernel(
         tl.store(out.weights + places, weight.to(tl.float32), mask=routed)
 
 
-def route(ids: Tensor, weights: Tensor, E: int, height: int) -> Routing:
+def route(ids: Array, weights: Array, E: int, height: int) -> Routing:
     """For dense ids [T, k] with at least one element, and tiles of `height` places."""
     P, ALL_E = ids.numel(), tile_for(max(E, 32))
     span = _BLOCK * ceil_div(P, _BLOCK * _MOST_SPANS)
     spans, tiles = ceil_div(P, span), P // height + min(E, P)  # Each expert in use can end in one partial tile.
 
-    def new(*shape: int, dtype: torch.dtype = torch.int32) -> Tensor:
+    def new(*shape: int, dtype: torch.dtype = torch.int32) -> Array:
         return ids.new_empty(shape, dtype=dtype)
 
     counts = new(spans, ALL_E)
     out = Routing(new(P), new(P), new(P, dtype=torch.float32), new(E, 2), new(tiles, 3), new(1))
     if spans > 1:
-        count_kernel[(spans,)](ids, counts, P, span, E, ALL_E, _BLOCK)
-    place_kernel[(spans,)](
-        ids, strided(weights), counts, out, P, span, E, ids.shape[1], height, ALL_E, max(1, 4096 // ALL_E), _BLOCK
-    )
+        ids.plan.launch(count_kernel, spans, ids, counts, P, span, E, ALL_E, _BLOCK)
+    ids.plan.launch(
+        place_kernel, spans,
+        ids, strided(weights), counts, out, P, span, E, ids.shape[1], height, ALL_E, max(1, 4096 // ALL_E), _BLOCK,
+    )  # fmt: skip
     return out
 
 

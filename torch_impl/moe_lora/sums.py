@@ -5,8 +5,8 @@ from typing import Any, NamedTuple
 
 import torch
 import triton.language as tl
-from torch import Tensor
 
+from ..buffers import Array
 from ..launch import MMA_SYNC, ceil_div, stages_that_fit, strided, tile_for
 from .activation import activation_back_kernel
 from .grouped import Grouped
@@ -20,8 +20,8 @@ _WIDEST = 128  # of a term's tile. Every rank fits.
 class Term(NamedTuple):
     """out[expert] = the sum over its places of the outer product of some row and low[place]."""
 
-    low: Tensor  # [P, R or more], dense
-    out: Tensor  # [E, the row's length, R]
+    low: Array  # [P, R or more], dense
+    out: Array  # [E, the row's length, R]
 
 
 class _Argument(NamedTuple):
@@ -41,7 +41,7 @@ def _argument(term: Term | None) -> _Argument | None:
     )
 
 
-def outer(grouped: Grouped, x: Tensor, *terms: Term | None) -> None:
+def outer(grouped: Grouped, x: Array, *terms: Term | None) -> None:
     """The terms whose row is x[token]: any one, or two of LoRA's factors."""
     if not (live := [term for term in terms if term is not None]):
         return
@@ -51,15 +51,16 @@ def outer(grouped: Grouped, x: Tensor, *terms: Term | None) -> None:
     # The tokens' indices take a stage of their own.
     stages = stages_that_fit(x.device, 5 if R > _WIDEST and item == 2 else 3, BM * (BH + width) * item)
     options = {} if is_pipelined(x[None], [term.low[None] for term in live]) else MMA_SYNC
-    outer_kernel[(ceil_div(H, BH) * E * ceil_div(R, _WIDEST),)](
+    grouped.plan.launch(
+        outer_kernel, ceil_div(H, BH) * E * ceil_div(R, _WIDEST),
         strided(x[None]), *map(_argument, (*live, None)[:2]), grouped.routing, E, H, BM, BH, grouped.precision,
         num_warps=8 if width > 64 else 4, num_stages=stages, **options,
     )  # fmt: skip
 
 
 def activation_back(
-    grouped: Grouped, gate_up: Tensor, d: Tensor, weighted: Tensor | None, terms: Sequence[Term | None]
-) -> Tensor:
+    grouped: Grouped, gate_up: Array, d: Array, weighted: Array | None, terms: Sequence[Term | None]
+) -> Array:
     """Launch `activation_back_kernel`, with the terms of gate's B, up's B and down's A.
 
     Returns the shares [column tiles, P] of the routing weights' gradient, by pair.
@@ -69,8 +70,9 @@ def activation_back(
     if sum(term.low.shape[1] for term in terms if term) > 96:  # The sums would crowd the tiles out of the registers.
         BM, BN, warps = 16, 32, 4
     BN, stages = tile_for(I, BN), 3 if d.element_size() == 2 else 2
-    shares = d.new_zeros((ceil_div(I, BN), P), dtype=torch.float32)
-    activation_back_kernel[(grouped.E * len(shares),)](
+    grouped.plan.clear(shares := d.new_empty((ceil_div(I, BN), P), dtype=torch.float32))
+    grouped.plan.launch(
+        activation_back_kernel, grouped.E * shares.shape[0],
         *gate_up, *d, weighted, shares, *map(_argument, terms), grouped.routing, P, I, BM, BN, stages,
         grouped.precision, num_warps=warps, **MMA_SYNC,
     )  # fmt: skip

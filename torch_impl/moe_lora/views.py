@@ -4,12 +4,12 @@ from typing import Any
 
 import triton
 import triton.language as tl
-from torch import Tensor
 
+from ..buffers import Array
 from ..tile_math import dot
 
 
-def fixed_view(x: Tensor) -> tuple[Any, ...]:
+def fixed_view(x: Array) -> tuple[Any, ...]:
     """A weight's view. Its matrices' strides are compiled in: Triton would not see that a stride of 8 is aligned."""
     return (x, x.stride(0), tl.constexpr(x.stride(1)), tl.constexpr(x.stride(2)))
 
