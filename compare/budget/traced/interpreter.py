@@ -43,6 +43,13 @@ def _literal(v: Any) -> Array:
     return jnp.asarray(v.val, v.aval.dtype)
 
 
+def _platform() -> str:
+    """Where the program that is being traced will run. On a machine with a GPU, that may still be the CPU."""
+    device = jax.config.values["jax_default_device"] or jax.default_backend()
+    name = getattr(device, "platform", device)
+    return {"gpu": "cuda"}.get(name, name)
+
+
 class Interpreter:
     def __init__(
         self, noise: Mapping[str, Rounding | None], working: torch.dtype, saved: Rounding | None, rankings: bool = True
@@ -138,7 +145,7 @@ class Interpreter:
 
         branches = [branch(jaxpr) for jaxpr in eqn.params["branches"]]
         if platforms := eqn.params.get("branches_platforms"):  # The other platforms' branches may not compile here.
-            here = {"gpu": "cuda"}.get(jax.default_backend(), jax.default_backend())
+            here = _platform()
             return next(run for run, names in zip(branches, platforms, strict=True) if names is None or here in names)()
         return lax.switch(operands[0](LEAD), branches)
 
