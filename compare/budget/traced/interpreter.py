@@ -25,7 +25,7 @@ from .facts import Facts
 from .logarithms import kept_as_logarithms
 from .rounding import Rounding
 from .rules import Jaxpr, Rule, callee, is_float, loop_of, opened, rule_of
-from .steps import Site, exactly, noisily, wide
+from .steps import Site, exactly, is_chunked_product, noisily, wide
 
 MAIN, LEAD, SAVED = "main", "lead", "saved"
 Lanes = dict[str, Array]  # A lane that is missing has the value of MAIN.
@@ -69,7 +69,7 @@ class Interpreter:
         known = dict(zip(jaxpr.constvars, (Value({MAIN: x}) for x in constants), strict=True))
         known.update(zip(jaxpr.invars, inputs, strict=True))
         summed = {id(eqn.invars[0]) for eqn in jaxpr.eqns if eqn.primitive.name == "reduce_sum"}
-        logarithms = kept_as_logarithms(jaxpr)
+        logarithms, products = kept_as_logarithms(jaxpr), set[int]()
 
         def read(v: Any) -> Value:
             return Value({MAIN: _literal(v)}) if isinstance(v, core.Literal) else known[v]
@@ -87,7 +87,11 @@ class Interpreter:
             elif rule is Rule.LOOP:
                 out = self._loop(eqn, operands, facts, in_recurrence)
             elif eqn.outvars:
-                site = Site(eqn, [x.facts for x in operands], facts[0], in_recurrence, id(eqn.outvars[0]) in summed)
+                is_summed = id(eqn.outvars[0]) in summed
+                ends_a_product = eqn.primitive.name == "reduce_sum" and id(eqn.invars[0]) in products
+                site = Site(eqn, [x.facts for x in operands], facts[0], in_recurrence, is_summed, ends_a_product)
+                if is_chunked_product(site):
+                    products.add(id(eqn.outvars[0]))
                 out = self._step(site, operands)
             else:
                 continue  # a debug print

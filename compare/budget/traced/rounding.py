@@ -32,6 +32,11 @@ class Level(NamedTuple):
     def rounds_results(self) -> bool:
         return self.eager or self.everything
 
+    @property
+    def rounds_operands(self) -> bool:
+        """Whether those of a matmul have fewer digits than fp32."""
+        return half_ulp_of(self.working, self.tf32) > SINGLE
+
     def held_in(self, dtype: torch.dtype | None) -> torch.dtype | None:
         """The dtype narrower than fp32, if any, that a result with this dtype in eager code is rounded to."""
         dtype = self.working if self.everything else dtype if self.eager else None

@@ -28,6 +28,7 @@ class Site(NamedTuple):
     result: Facts
     in_recurrence: bool  # inside a loop that carries floats
     is_summed: bool  # Its result feeds a reduce_sum.
+    ends_a_product: bool  # It is the reduce_sum that makes a matmul of a chunked product.
 
 
 def _widest(dtype: Any) -> Any:
@@ -81,7 +82,7 @@ def _operands_of_a_product(site: Site, noise: Rounding, operands: Sequence[Any],
     ]
 
 
-def _is_chunked_product(site: Site) -> bool:
+def is_chunked_product(site: Site) -> bool:
     """An outer product that a recurrence adds up, or a product that it sums, is a matmul in its chunked form."""
     eqn = site.eqn
     if not site.in_recurrence or eqn.primitive.name not in ("mul", "dot_general"):
@@ -115,11 +116,12 @@ def _summed(site: Site, noise: Rounding, operands: Sequence[Any], matmul: bool) 
         counts = exactly(eqn, jnp.zeros_like(operands[0]), operands[1], jnp.ones_like(operands[2]))[0]
         terms = jnp.abs(counts).max(initial=0)  # type: ignore[assignment]
     bound = of_terms = noise.sum_bound(terms, matmul)
-    if name == "reduce_sum" and terms > _STEPS_TO_A_BIAS:
+    if name == "reduce_sum" and terms > _STEPS_TO_A_BIAS and not site.ends_a_product:
         bound += _share_of_repeats(eqn, operands[0]) * terms / _STEPS_TO_A_BIAS * SINGLE
     if name in ("cumprod", "reduce_prod"):  # There, the terms' relative errors add up by themselves.
         of_terms = SINGLE
-    operands = _with_noisy_terms(site, noise, list(operands), of_terms, matmul)
+    if not (site.ends_a_product and noise.level.rounds_operands) or noise.level.narrow_sums:  # Or those err far more.
+        operands = _with_noisy_terms(site, noise, list(operands), of_terms, matmul)
     return _on_floats(lambda y: noise.result(y, site.result.dtype, bound), exactly(eqn, *operands))
 
 
@@ -140,8 +142,9 @@ def noisily(site: Site, noise: Rounding, operands: Sequence[Any]) -> list[Array]
     if rule is Rule.CAST:
         return [_cast(site, noise, *operands)]
 
-    if rule is Rule.ARITHMETIC and _is_chunked_product(site):
-        operands = _operands_of_a_product(site, noise, operands, chunked=True)
+    if rule is Rule.ARITHMETIC and is_chunked_product(site):
+        if noise.level.rounds_operands or not site.is_summed:  # In fp32, the sum's noise on its terms covers this.
+            operands = _operands_of_a_product(site, noise, operands, chunked=True)
     elif rule is Rule.ARITHMETIC and (narrow := noise.level.held_in(site.result.dtype)):
         # Eager code casts a table of constants, such as RoPE's cosines, to the dtype of what it meets.
         is_table = [
