@@ -1,0 +1,18 @@
+"""torch's three implementations of AdamW, as ops for `kerntwin alarms`. docs/measurements.md has the results."""
+
+import dataclasses
+import functools
+
+import torch
+
+from compare.ops.optimizers.declarations import ADAMW
+
+
+def form(name, plain=None, **how):
+    op = ADAMW.with_kernel(functools.partial(torch.optim.AdamW, **how))
+    return dataclasses.replace(op, name=f"adamw, {name}", plain=plain)
+
+
+LOOP = form("for-loop", ADAMW.plain, foreach=False)
+FOREACH = form("foreach", foreach=True)
+FUSED = form("fused", fused=True)
