@@ -19,6 +19,7 @@ SHARED = [
     "safetensors==0.8.0",
     "jinja2==3.1.6",
     "psutil==7.2.2",
+    "filelock==4.7.0",
     "optax==0.2.9",
 ]
 GPU_PYTHON, GPU_DRIVER = "3.12", 580

@@ -38,9 +38,7 @@ def require_backends(device: str) -> None:
         # Left alone, JAX takes memory on every card of the node. It reads this when it first starts.
         if jax.config.read("jax_cuda_visible_devices") == "all":
             jax.config.update("jax_cuda_visible_devices", str(torch.cuda.current_device()))
-        if (
-            platforms := jax.config.values["jax_platforms"]
-        ) and "cpu" not in platforms:  # for small cases
+        if (platforms := jax.config.values["jax_platforms"]) and "cpu" not in platforms:  # for small cases
             jax.config.update("jax_platforms", f"{platforms},cpu")
         try:
             jax.devices("cuda")
@@ -89,4 +87,5 @@ def worker_environment(device: str) -> dict[str, str]:
         settings |= {"JAX_PLATFORMS": "cpu", "XLA_FLAGS": f"--xla_backend_optimization_level=0 {one_piece}{older}"}
     else:  # JAX's own pool never gives memory back, and other workers need it.
         settings |= {"XLA_PYTHON_CLIENT_ALLOCATOR": "platform", "XLA_FLAGS": f"--xla_gpu_autotune_level=0 {one_piece}"}
+        settings["TRITON_CACHE_MANAGER"] = f"{__package__}.patches.compiling:OneAtATime"
     return {name: value for name, value in settings.items() if name not in os.environ}

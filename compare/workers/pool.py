@@ -1,9 +1,11 @@
 """Spreading tasks over worker processes, within the GPU's memory and a time limit."""
 
 import contextlib
+import functools
 import math
 import multiprocessing
 import os
+import re
 import signal
 import time
 from collections import Counter, defaultdict
@@ -32,6 +34,12 @@ class Finished(NamedTuple):
     seconds: float
 
 
+@functools.cache
+def _family(case: str) -> str:
+    """Cases whose names differ only from the dtype on have the same shapes, and so share most of their compiling."""
+    return re.sub(r"-(bf16|fp16|fp32|tf32)\b.*", "", case)
+
+
 def _free_gib(device: str) -> float:
     """What the workers may take."""
     if device != "cuda":
@@ -54,7 +62,7 @@ class _Worker:
         processes.start(self.process)
         theirs.close()
         self.task: Task | None = None
-        self.cases: set[str] = set()  # for which it has compiled the reference
+        self.families: set[tuple[str, str]] = set()  # for which it has compiled the reference
         self.rows: list[Row] = []
         self.started = self._since = 0.0
         self._where, self._loading = Says.IN_JUDGE, False
@@ -63,7 +71,7 @@ class _Worker:
     def give(self, task: Task) -> None:
         self.task, self.rows, self.started = task, [], time.monotonic()
         self._loading, self._since, self._spent = True, self.started, defaultdict(float)
-        self.cases.add(task.case)
+        self.families.add((task.op, _family(task.case)))
         with contextlib.suppress(ConnectionError):  # `poll` finds out how it ended.
             self.connection.send(task)
 
@@ -188,9 +196,11 @@ class Pool:
             if len(busy) == len(self._workers):
                 self._workers.append(_Worker(self._device))
             worker = next(worker for worker in self._workers if not worker.task)
-            # The first, except that a case's other seeds and kernels stay with the worker that has compiled its
-            # reference, while the others have other cases to take.
-            taken = {task.case for task in busy}
-            task = min(fitting, key=lambda x: -1 if x.case in worker.cases else x.case in taken)
+            # The first, except that a family, with its other seeds and kernels, stays with the worker that has compiled
+            # its reference, while the others have other cases to take.
+            taken = {(task.op, _family(task.case)) for task in busy}
+            task = min(
+                fitting, key=lambda x: -1 if (key := (x.op, _family(x.case))) in worker.families else key in taken
+            )
             worker.give(task)
             self._waiting.remove(task)
