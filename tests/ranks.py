@@ -10,15 +10,16 @@ import traceback
 import torch
 import torch.distributed as dist
 
+from compare.harness.ranks import gloo
 from compare.harness.ranks.process import Done, Rank, decode, encode
-from compare.harness.ranks.team import GLOO
 
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 
 
 def _rank(rank, count, folder, call, kept):
     os.environ["GLOO_SOCKET_IFNAME"] = "lo"
-    backend = GLOO if DEVICE == "cuda" else "gloo"
+    backend = gloo.BACKEND if DEVICE == "cuda" else "gloo"
+    gloo.mend_gathering(DEVICE)  # On a CPU too, which tests it.
     dist.init_process_group(backend, init_method=f"file://{folder}/store", rank=rank, world_size=count)
     try:
         return True, decode(call, None)()

@@ -20,12 +20,11 @@ from ...row import Kind
 from ..conditions import observed
 from ..device import require_dtype
 from ..failure import KernelFailure
-from . import torchrun
+from . import gloo, torchrun
 from .process import WHERE, Broke, Busy, Died, Done, Rank, decode, encode
 
 _START_SECONDS = 300
 _ASK_SECONDS = 1.0  # how long a rank gets to say where it is
-GLOO = "cpu:gloo,cuda:gloo"  # Given plain "gloo" on a machine with a GPU, DeviceMesh may bring in NCCL.
 Order = Callable[[dict[Any, Any]], Any]
 
 
@@ -62,7 +61,9 @@ def _join(
         torch.cuda.set_device(int(os.environ["LOCAL_RANK"]) % torch.cuda.device_count())
         torch.cuda.init()  # Otherwise DeviceMesh would choose a card itself.
     patience = datetime.timedelta(seconds=min(launch.timeout, 1e6) + _START_SECONDS)  # The judge gives up first.
-    named = GLOO if backend == "gloo" and device == "cuda" else backend
+    named = gloo.BACKEND if backend == "gloo" and device == "cuda" else backend
+    if named == gloo.BACKEND:
+        gloo.mend_gathering(device)
     dist.init_process_group(named, store=store, rank=rank, world_size=ranks, timeout=patience)
     require_dtype(device, torch.float32)
     here = f"cuda:{torch.cuda.current_device()}" if device == "cuda" else device
