@@ -18,6 +18,7 @@ from compare import Case, Op, Report, Sharding
 from compare.cli import main
 from compare.harness.ranks.pieces import Placed
 from compare.harness.ranks.team import backend_for
+from compare.op.drawn import Drawn
 from compare.ops import OPS
 
 TESTS = os.pathsep.join([str(ROOT), str(ROOT / "tests"), os.environ.get("PYTHONPATH", "")])
@@ -164,6 +165,14 @@ def test_every_sharded_case_of_the_full_suite_passes(op):
 def test_one_rank_has_a_card_of_its_own_and_so_takes_nccl(op):
     report = compare.assert_matches(op, ranks=1)
     assert {row.reason.split(",")[0] for row in report.rows if row.check == "ranks"} == {"1 on nccl"}
+
+
+@pytest.mark.parametrize("ranks", [1, 2, 7])
+def test_the_packs_of_our_sharded_cases_fit_any_count_of_ranks(ranks):
+    op = OPS["kda_chunk"].on_ranks(ranks)
+    for case in (case for case in op.cases if not case.gpu_gib):
+        inputs = Drawn(op, case, "cpu", 0).inputs
+        assert inputs["cu_seqlens"].diff().min() >= 0 and inputs["cu_seqlens"][-1] == inputs["q"].shape[1]
 
 
 def test_the_backend_is_nccl_only_with_a_card_for_each_rank():

@@ -29,7 +29,8 @@ def _lengths(layout: str, part: int, ranks: int) -> tuple[int, ...]:
     if layout == "one":
         return (total,)
     if layout == "crossing":  # One sequence has a single token on the first rank, and goes on to the last.
-        return (part - 1, 0, total - part + 1 - part // 3, part // 3)
+        last = part // 3 if ranks > 1 else 0
+        return (part - 1, 0, total - part + 1 - last, last)
     # One ends with the first rank, and each later rank both ends a sequence and starts one.
     inner = [part, *(rank * part + part // 2 for rank in range(1, ranks))]
     return tuple(end - start for start, end in zip([0, *inner], [*inner, total], strict=True))
