@@ -88,8 +88,6 @@ def rule_of(eqn: Any) -> Rule:
         to = eqn.outvars[0].aval
         # Rounding to an integer or to fp8 is quantization, which is part of the maths.
         return Rule.THRESHOLD if not is_float(to) or to.dtype.itemsize == 1 else rule
-    if rule is Rule.SUM and eqn.params.get("unique_indices"):  # A scatter that adds one term to each place
-        return Rule.ARITHMETIC
     return Rule.ARITHMETIC if rule is Rule.MATMUL and terms_of(eqn) == 1 else rule
 
 

@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
+import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
@@ -125,6 +126,13 @@ def _summed(site: Site, noise: Rounding, operands: Sequence[Any], matmul: bool) 
     return _on_floats(lambda y: noise.result(y, site.result.dtype, bound), exactly(eqn, *operands))
 
 
+def _added_in_place(site: Site, noise: Rounding, x: Array, indices: Array, terms: Array) -> list[Array]:
+    """A scatter with one term for each place rounds those places, and leaves the rest of x as it is."""
+    (y,) = exactly(site.eqn, x, indices, terms)
+    (sums,) = jax.linear_transpose(lambda z: exactly(site.eqn, jnp.zeros_like(y), indices, z)[0], wide(terms))(y)
+    return exactly(site.eqn, y, indices, jnp.nan_to_num(noise.result(sums, site.result.dtype) - sums))
+
+
 def _cast(site: Site, noise: Rounding, x: Any) -> Array:
     """A cast to 16 bits says that a kernel rounds there. The truth does not."""
     eqn, (y,) = site.eqn, exactly(site.eqn, x)
@@ -141,6 +149,8 @@ def noisily(site: Site, noise: Rounding, operands: Sequence[Any]) -> list[Array]
         return exactly(eqn, *operands)
     if rule is Rule.CAST:
         return [_cast(site, noise, *operands)]
+    if rule is Rule.SUM and eqn.params.get("unique_indices"):
+        return _added_in_place(site, noise, *operands)
 
     if rule is Rule.ARITHMETIC and is_chunked_product(site):
         if noise.level.rounds_operands or not site.is_summed:  # In fp32, the sum's noise on its terms covers this.
