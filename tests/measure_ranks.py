@@ -48,13 +48,16 @@ def playing(rank, ranks):
     dist.destroy_process_group()
 
 
-def cost(call):
-    """The median times as `kerntwin bench` takes them, and the peak memory with the inputs."""
+def cost(call, waits=False):
+    """The median times as `kerntwin bench` takes them, and the peak memory with the inputs.
+
+    A call that `waits` for the GPU has only a wall time.
+    """
     if DEVICE == "cpu":
         return call() and {}
     torch.cuda.reset_peak_memory_stats()
     found = {"wall ms": clock.wall_ms(call), "peak MiB": torch.cuda.max_memory_allocated() / MIB}
-    return found | {"GPU ms": clock.device_ms(call)}
+    return found | ({} if waits else {"GPU ms": clock.device_ms(call)})
 
 
 def kda(tokens, **options):
@@ -87,7 +90,7 @@ def psgd(place=lambda x: x):
     return optimizer, sum(x.untyped_storage().nbytes() for x in state) / MIB
 
 
-def one_psgd_rank(rank, ranks):
+def one_psgd_rank(rank, ranks, all_ready, alone):
     skipped = mock.patch.multiple(sharded, run_batch=lambda _, grads, *rest: grads, _advance_momentum=lambda *_: None)
     with playing(rank, ranks) as sent, skipped if DEVICE == "cpu" else contextlib.nullcontext():
         mesh, by_rows = dist.init_device_mesh(DEVICE, (ranks,)), [Shard(0)]
@@ -98,21 +101,29 @@ def one_psgd_rank(rank, ranks):
 
         optimizer, state = psgd(place)
         optimizer.step()
-        return {"state MiB": state, "MiB sent": sum(sent) / MIB} | (cost(optimizer.step) if DEVICE == "cuda" else {})
+        all_ready.wait()
+        with alone:
+            return {"state MiB": state, "MiB sent": sum(sent) / MIB} | (
+                cost(optimizer.step, waits=True) if DEVICE == "cuda" else {}
+            )
 
 
 def measure_psgd():
     optimizer, whole = psgd()
     print(
-        f"PSGDQuad on GPT-2 small, unsharded: state {whole:.1f} MiB", cost(optimizer.step) if DEVICE == "cuda" else ""
+        f"PSGDQuad on GPT-2 small, unsharded: state {whole:.1f} MiB",
+        cost(optimizer.step, waits=True) if DEVICE == "cuda" else "",
     )
     del optimizer
     os.environ["PYTORCH_NVML_BASED_CUDA_CHECK"] = "1"  # Otherwise an import could start CUDA before the fork.
     forks = multiprocessing.get_context("forkserver")
     forks.set_forkserver_preload(["torch._dynamo", "torch.distributed.tensor", "jax"])
-    for ranks in COUNTS:  # Rank 0 owns the embedding, and has the largest shards.
-        with ProcessPoolExecutor(1, forks, max_tasks_per_child=1) as fresh:  # DTensor's caches remember the rank.
-            found = list(fresh.map(one_psgd_rank, (0, 1), (ranks, ranks)))
+    # Rank 0 owns the embedding, and has the largest shards. Each has a process, since DTensor's caches remember it.
+    with forks.Manager() as shared, ProcessPoolExecutor(2 * len(COUNTS), forks) as fresh:
+        turns = shared.Barrier(2 * len(COUNTS), timeout=600), shared.Lock()
+        played = {ranks: [fresh.submit(one_psgd_rank, rank, ranks, *turns) for rank in (0, 1)] for ranks in COUNTS}
+    for ranks in COUNTS:
+        found = [each.result() for each in played[ranks]]
         worst = {name: round(max(each[name] for each in found), 2) for name in found[0]}
         print(ranks, worst | {"of an even share": round(worst["state MiB"] * ranks / whole, 3)})
 
