@@ -79,7 +79,7 @@ class Row:
     kind: Kind | None = None
     location: str | None = None  # the user's own file and line, if something was raised
     traceback: str | None = None
-    precision: str | None = None  # "fused" or "eager": the level that it was judged at, unless the reference has marks
+    precision: str | None = None  # such as "fused": the level that it was judged at, unless the reference has marks
     explanation: str | None = None  # of an error that is over its budget
     choice: dict[str, str] | None = None  # of a generated case: the value that was judged, by dimension
     refused: dict[str, str] | None = None  # and those that it was to have, but the kernel refused

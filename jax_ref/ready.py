@@ -1,11 +1,15 @@
 """The references of the ready ops. They mark nothing, as a user's would not, and expect fp64 arrays with x64 on."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from functools import partial
 from itertools import pairwise
 
 import jax
 import jax.numpy as jnp
 from jax import Array
+
+from .marks import EXACT
+from .solve import inverse_of_identity_plus
 
 
 def attention(
@@ -66,6 +70,37 @@ def matmul(a: Array, b: Array) -> Array:
     return a @ b
 
 
+def _token_by_token(S: Array, tokens: Sequence[Array]) -> tuple[Array, Array]:
+    """From the state [B, H, K, V] and tokens [T, B, H, ...]: the last state, and o."""
+
+    def token(S: Array, x: Sequence[Array]) -> tuple[Array, Array]:
+        q, k, v, g, beta = x
+        S = jnp.exp(g)[..., None, None] * S
+        S += k[..., None] * (beta[..., None] * (v - jnp.einsum("bhk,bhkv->bhv", k, S)))[..., None, :]
+        return S, jnp.einsum("bhk,bhkv->bhv", q, S)
+
+    return jax.lax.scan(jax.checkpoint(token), S, tokens)
+
+
+def _in_chunks(S: Array, tokens: Sequence[Array]) -> tuple[Array, Array]:
+    """The same, 64 tokens at a time. A token of zeros leaves the state as it is."""
+    T, C = len(tokens[0]), max(1, min(64, len(tokens[0])))
+
+    def chunked(x: Array) -> Array:  # [chunk, B, H, C, ...]
+        return jnp.moveaxis(jnp.pad(x, [(0, -T % C)] + [(0, 0)] * (x.ndim - 1)).reshape(-1, C, *x.shape[1:]), 1, 3)
+
+    def chunk(S: Array, x: Sequence[Array]) -> tuple[Array, Array]:
+        q, k, v, G, beta = *x[:3], jnp.cumsum(x[3], -1)[..., None], x[4][..., None]
+        between = jnp.tril(jnp.exp(jnp.tril(G - G.mT, -1)))
+        inverse = inverse_of_identity_plus(beta * (k @ k.mT) * between, EXACT)
+        D = inverse @ (beta * v) - (inverse @ (beta * k * jnp.exp(G))) @ S
+        o = (q * jnp.exp(G)) @ S + (q @ k.mT * between) @ D
+        return jnp.exp(G[..., -1:, :]) * S + (k * between[..., -1, :, None]).mT @ D, o
+
+    S, o = jax.lax.scan(jax.checkpoint(chunk), S, [*map(chunked, tokens)])
+    return S, jnp.moveaxis(o, 3, 1).reshape(-1, *tokens[2].shape[1:])[:T]
+
+
 def gated_delta_rule(
     q: Array,
     k: Array,
@@ -77,23 +112,21 @@ def gated_delta_rule(
     output_final_state: bool = False,
     use_qk_l2norm_in_kernel: bool = False,
     cu_seqlens: Sequence[int] | None = None,
+    walk: Callable[[Array, Sequence[Array]], tuple[Array, Array]] = _token_by_token,
 ) -> tuple[Array, Array | None]:
     """KDA with one log decay for each head: g and beta are [B, T, H], and the state is [N, H, K, V]."""
-
-    def token(S: Array, x: Sequence[Array]) -> tuple[Array, Array]:
-        q, k, v, g, beta = x
-        S = jnp.exp(g)[..., None, None] * S
-        S += k[..., None] * (beta[..., None] * (v - jnp.einsum("bhk,bhkv->bhv", k, S)))[..., None, :]
-        return S, jnp.einsum("bhk,bhkv->bhv", q, S)
-
     if use_qk_l2norm_in_kernel:
         q, k = (x * jax.lax.rsqrt((x * x).sum(-1, keepdims=True) + 1e-6) for x in (q, k))
     (B, _, H, K), bounds = q.shape, cu_seqlens or (0, q.shape[1])
     tokens = [x.swapaxes(0, 1) for x in (q * (K**-0.5 if scale is None else scale), k, v, g, beta)]
     states = jnp.zeros((B * (len(bounds) - 1), H, K, v.shape[3])) if initial_state is None else initial_state
     runs = [
-        jax.lax.scan(jax.checkpoint(token), S, [x[start:end] for x in tokens])
+        walk(S, [x[start:end] for x in tokens])
         for S, (start, end) in zip(jnp.split(states, len(bounds) - 1), pairwise(bounds), strict=True)
     ]
     final, o = (jnp.concatenate(parts) for parts in zip(*runs, strict=True))
     return o.swapaxes(0, 1), final if output_final_state else None
+
+
+# Its errors add up over a chunk, where the recurrence corrects its own with each token. Kernels take this form.
+gated_delta_rule_in_chunks = partial(gated_delta_rule, walk=_in_chunks)

@@ -100,14 +100,16 @@ class Marked(NamedTuple):
 class Traced(NamedTuple):
     problem: Problem
     level: Level
+    chunked: bool = False
 
     @property
     def name(self) -> str:
-        return "eager" if self.level.eager else "fused"
+        return "chunked" if self.chunked else "eager" if self.level.eager else "fused"
 
     @property
     def program(self) -> Program:
-        return self.problem.program(self.problem.reference.kernel_form)
+        reference = self.problem.reference
+        return self.problem.program((self.chunked and reference.op.chunked) or reference.kernel_form)
 
     def truth(self) -> Arrays:
         p = self.problem
@@ -130,9 +132,9 @@ def models_for(problem: Problem, fused: Level, precision: str | None) -> list[Ro
     """Those that a kernel may meet, the strictest first."""
     if "marks" in inspect.signature(problem.reference.kernel_form).parameters:
         return [Marked(problem, fused)]
-    levels = {"fused": fused, "eager": fused._replace(eager=True)}
-    if precision:
-        return [Traced(problem, levels[precision])]
     dtypes = (fused.working, *(dtype for _, dtype in problem.dtypes.inputs))
     differ = any(dtype.is_floating_point and dtype.itemsize < 4 for dtype in dtypes)
-    return [Traced(problem, level) for level in levels.values() if differ or not level.eager]
+    eager = Traced(problem, fused._replace(eager=True))
+    first = eager if precision == "eager" else Traced(problem, fused)
+    chunked = [first._replace(chunked=True)] if problem.reference.op.chunked else []
+    return [first, *chunked, *([eager] if differ and not precision else [])]

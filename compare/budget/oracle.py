@@ -63,7 +63,7 @@ class Oracle:
             16 if largest < 2**22 else 4,
         )  # A small tensor needs many, and can afford them.
         self._arrays = {n: self.array(x, n not in narrow, share) for n, x in inputs.items() if n not in constants}
-        self._allowances: dict[tuple[type, Level], Allowance] = {}
+        self._allowances: dict[tuple[str | None, Level], Allowance] = {}
         with self.tracing():
             self._reference, outputs = traceable(drawn, constants, self._arrays)
         declared = {**op.output_dtypes, **drawn.case.output_dtypes}
@@ -88,7 +88,7 @@ class Oracle:
     def tracing(self) -> Iterator[None]:
         """The context in which to use a model."""
         op = self._drawn.op
-        references = (op.reference, op.rounding_model, op.stages.reference if op.stages else None)
+        references = (op.reference, op.rounding_model, op.chunked, op.stages.reference if op.stages else None)
         with in_fp64_on(self._drawn.judged_on), current(*references):
             yield
 
@@ -156,7 +156,7 @@ class Oracle:
         return {name: x.long() if name in self.exact else x for name, x in truths.items()}
 
     def _allowance(self, model: RoundingModel) -> Allowance:
-        if (key := (type(model), model.level)) not in self._allowances:
+        if (key := (model.name, model.level)) not in self._allowances:
             tiling = functools.partial(tiling_for, self._drawn, pooled=not self._drawn.op.fully_marked)
             with self.tracing():
                 self._allowances[key] = Allowance(model, self.truths, tiling, self._draws)

@@ -55,6 +55,7 @@ class Op:
     carry: Carry | None = None
     space: Space | None = None  # for `--where` and for a search. A Space in `cases` is put here.
     sharding: Any = ()  # a Sharding, several, or the placements of one
+    chunked: Callable[..., Any] | None = None  # a recurrence's chunked form, whose rounding is accepted too
 
     def __post_init__(self) -> None:
         given: list[Any] = [self.cases] if isinstance(self.cases, Space) else list(self.cases)

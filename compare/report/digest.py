@@ -14,6 +14,7 @@ INTERPRETER_LIMITS = (
 _WITH_CAVEATS = ("accuracy", "gradients", "determinism", "trajectory")
 _LEVELS = {
     "fused": "met the fused level",
+    "chunked": "met the chunked level, whose errors add up over a chunk",
     "eager": "met the eager level, which rounds after every step",
     "ring": "met the ring level, which also rounds a sum on every rank",
 }

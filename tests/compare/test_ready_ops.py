@@ -77,6 +77,25 @@ def test_a_quick_case_passes_honest_code_and_catches_a_usual_fault(name, case, f
     assert {row.kind for row in compare.verify(op, faulty, forward_only=True).failures} & {"over_budget", "not_finite"}
 
 
+@pytest.mark.slow
+def test_a_chunked_delta_rule_may_round_as_chunks_do_and_the_report_says_when_it_needed_to():
+    """Under a saturated decay, the differences of running sums cost the gate's gradient most of its digits."""
+    op, options = READY["gated_delta_rule"], {"suite": "full", "pattern": "regime=saturated-decay-fp32"}
+    (alarm,) = compare.verify(dataclasses.replace(op, chunked=None), **options).failures
+    report = compare.verify(op, **options)
+    levels = {row.tensor: row.precision for row in report.rows if row.check in ("accuracy", "gradients")}
+    assert (alarm.tensor, report.failures, levels.pop("dg"), set(levels.values())) == ("dg", [], "chunked", {"fused"})
+
+
+def test_the_delta_rule_in_chunks_is_the_recurrence():
+    op = READY["gated_delta_rule"]
+    inputs = Drawn(op, op.case("packed-fp32"), "cpu", 0).inputs
+    arrays = to_numpy(inputs) | {"cu_seqlens": tuple(inputs["cu_seqlens"].tolist())}
+    with jax.enable_x64(True):
+        for got, truth in zip(op.chunked(**arrays), op.reference(**arrays), strict=True):
+            np.testing.assert_allclose(got, truth, atol=1e-12)
+
+
 def test_a_kernel_that_lacks_an_option_has_refused_the_case_and_torchs_own_signatures_work():
     (row,) = compare.verify("attention", lambda q, k, v, is_causal: q, pattern="grouped-bf16").rows
     assert (row.status, row.reason) == ("unsupported", "the kernel has no argument `enable_gqa`")

@@ -45,6 +45,7 @@ GATED_DELTA_RULE = ready(
     functools.partial(_as_kda, plain.kda_chunk),
     summary="gated_delta_rule(q, k, v, g, beta, scale, initial_state, ...), as fla's chunk_gated_delta_rule",
     reference=reference.gated_delta_rule,
+    chunked=reference.gated_delta_rule_in_chunks,
     plain=functools.partial(_as_kda, plain.kda_recurrent),
     outputs=("o", "final_state"),
     output_dtypes={"final_state": FP32},

@@ -162,6 +162,5 @@ GATED_DELTA_RULE = Space(
     },
     regimes={"regime": (*_VALUES, *_DECAYS)},
     calls=tuple(CALLS),
-    # A chunked kernel subtracts running sums of g. The recurrence's budget lacks that error, which shows in fp32.
-    allows=lambda c: (c["B"] == 1 or not c["cu_seqlens"]) and (c["regime"], c["dtype"]) != ("saturated-decay", FP32),
+    allows=lambda c: c["B"] == 1 or not c["cu_seqlens"],
 )
