@@ -10,7 +10,7 @@ from jax import lax
 
 import compare
 from compare.budget.bridge import in_fp64_on
-from compare.budget.traced import interpreter
+from compare.budget.traced import steps
 from compare.checks.function.trial import FunctionTrial
 from compare.commands.tasks import CaseTask
 from compare.harness.patches.compiling import OneAtATime
@@ -52,8 +52,8 @@ def test_a_case_in_another_dtype_waits_for_the_worker_that_has_its_shapes(monkey
 def test_a_traced_reference_takes_the_hosts_branch_when_it_runs_there(monkeypatch):
     monkeypatch.setattr("jax.default_backend", lambda: "gpu")
     with in_fp64_on("cpu"):
-        assert interpreter._platform() == "cpu"
-    assert interpreter._platform() == "cuda"
+        assert steps.platform() == "cpu"
+    assert steps.platform() == "cuda"
 
 
 @pytest.mark.gpu

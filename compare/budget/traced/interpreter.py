@@ -13,7 +13,6 @@ Each value is computed in up to three lanes, and XLA drops whatever the results 
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
-import jax
 import jax.numpy as jnp
 import torch
 from jax import Array, lax
@@ -25,7 +24,7 @@ from .facts import Facts
 from .logarithms import kept_as_logarithms
 from .rounding import Rounding
 from .rules import Jaxpr, Rule, callee, is_float, loop_of, opened, rule_of
-from .steps import Site, exactly, is_chunked_product, noisily, wide
+from .steps import Site, exactly, is_chunked_product, noisily, platform, wide
 
 MAIN, LEAD, SAVED = "main", "lead", "saved"
 Lanes = dict[str, Array]  # A lane that is missing has the value of MAIN.
@@ -41,13 +40,6 @@ class Value(NamedTuple):
 
 def _literal(v: Any) -> Array:
     return jnp.asarray(v.val, v.aval.dtype)
-
-
-def _platform() -> str:
-    """Where the program that is being traced will run. On a machine with a GPU, that may still be the CPU."""
-    device = jax.config.values["jax_default_device"] or jax.default_backend()
-    name = getattr(device, "platform", device)
-    return {"gpu": "cuda"}.get(name, name)
 
 
 class Interpreter:
@@ -149,7 +141,7 @@ class Interpreter:
 
         branches = [branch(jaxpr) for jaxpr in eqn.params["branches"]]
         if platforms := eqn.params.get("branches_platforms"):  # The other platforms' branches may not compile here.
-            here = _platform()
+            here = platform()
             return next(run for run, names in zip(branches, platforms, strict=True) if names is None or here in names)()
         return lax.switch(operands[0](LEAD), branches)
 

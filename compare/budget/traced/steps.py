@@ -18,6 +18,7 @@ _SCATTERS = ("scatter-add", "scatter-sub", "scatter-mul", "scatter-max", "scatte
 # Adding the same term again and again rounds the same way each time. torch's CPU sum of 50,257 equal terms, in the
 # backward of a smoothed cross entropy, errs far more than a random walk. So this many equal terms add a half-ulp.
 _STEPS_TO_A_BIAS = 32
+_WORTH_A_PASS = 2**16  # elements of a result. With fewer, compiling a further pass takes longer than it saves.
 _DTYPE_PARAMS = ("dtype", "new_dtype", "out_dtype", "preferred_element_type")
 
 
@@ -38,6 +39,28 @@ def _widest(dtype: Any) -> Any:
 
 def wide(x: Any) -> Any:
     return jnp.asarray(x, _widest(x.dtype)) if is_float(x) and (x.dtype != "float64" or not isinstance(x, Array)) else x
+
+
+def platform() -> str:
+    """Where the program that is being traced will run. On a machine with a GPU, that may still be the CPU."""
+    device = jax.config.values["jax_default_device"] or jax.default_backend()
+    name = getattr(device, "platform", device)
+    return {"gpu": "cuda"}.get(name, name)
+
+
+def _computed_once(x: Array) -> Array:
+    """x itself, through a remainder. The halving and doubling bring infinities through it.
+
+    XLA's CPU compiler takes a hash for cheap, so it would compute all the noise that led to x again for each element
+    that x is broadcast to. It does not repeat a remainder.
+    """
+    return 2 * lax.rem(lax.clamp(-(2.0**1023), x / 2, 2.0**1023), jnp.inf)
+
+
+def _ready_to_spread(eqn: Any, operands: Sequence[Any]) -> list[Any]:
+    size = eqn.outvars[0].aval.size
+    most = size // 8 if size >= _WORTH_A_PASS and platform() == "cpu" else 0
+    return [_computed_once(x) if is_float(x) and x.dtype == "float64" and 1 < x.size <= most else x for x in operands]
 
 
 def bind(eqn: Any, *operands: Any, **changed: Any) -> list[Array]:
@@ -171,9 +194,11 @@ def noisily(site: Site, noise: Rounding, operands: Sequence[Any]) -> list[Array]
 
     if rule in (Rule.MATMUL, Rule.SUM, Rule.SOLVE):
         return _summed(site, noise, operands, matmul=rule is not Rule.SUM)
-    out = exactly(eqn, *operands)
-    if site.is_summed and rule is Rule.ARITHMETIC and not noise.level.held_in(site.result.dtype):
-        return out  # The sum puts noise on its terms, and these are often the largest arrays.
+    out = exactly(eqn, *_ready_to_spread(eqn, operands))
+    # A sum puts noise on its terms, and rounded operands err far more than their product. These are the largest arrays.
+    hidden = site.is_summed or (is_chunked_product(site) and noise.level.rounds_operands)
+    if hidden and rule is Rule.ARITHMETIC and not noise.level.held_in(site.result.dtype):
+        return out
     if rule is Rule.RUNNING_SUM:
         out = [noise.running(out[0], lambda errors: exactly(eqn, errors)[0])]
     return _on_floats(lambda y: noise.result(y, site.result.dtype), out)
