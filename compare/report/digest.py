@@ -65,13 +65,18 @@ def summaries(report: Report) -> list[Summary]:
     return lines
 
 
+def _shortened(case: str) -> str:
+    """A generated case's name can be wider than the table."""
+    return case if len(case) <= 56 else f"{case[:36]}...{case[-16:]}"
+
+
 def summary_cells(s: Summary) -> list[str]:
     unjudged, worst = s.inconclusive + s.unsupported, ["-", "-", ""]
     if s.worst:
         worst = [
             number(s.worst.relative_error),
             percent(s.worst.budget_used),
-            plain(f"{s.worst.case}, {s.worst.tensor}"),
+            plain(f"{_shortened(s.worst.case)}, {s.worst.tensor}"),
         ]
     cases, judged, _ = s.coverage
     counted = cases if judged == cases else f"{judged} of {cases}"
@@ -112,7 +117,7 @@ def detail(row: Row) -> str:
     return plain(f"{label}: {'; '.join(parts)}")
 
 
-def notes(report: Report) -> list[str]:
+def notes(report: Report, with_coverage: bool = True) -> list[str]:
     """What a reader must know beside the failures: rows that were not judged, passes with a caveat, and measures."""
     found: dict[tuple[str, str], list[str]] = {}
     measures: dict[tuple[str, str], Row] = {}
@@ -142,7 +147,7 @@ def notes(report: Report) -> list[str]:
     if shards := sum(row.check == "shards" and row.status == "pass" for row in report.rows):
         lines.append(f"partition check: {shards} shards are bit-equal to their slices")
     lines += ["No gradient was judged, since the run was forward only."] * bool(report.run.get("forward_only"))
-    lines += [*coverage_lines(report), *report.run.get("notes", [])]
+    lines += [*(coverage_lines(report) if with_coverage else ()), *report.run.get("notes", [])]
     return [plain(line) for line in lines] + [INTERPRETER_LIMITS] * (
         report.run.get("device") == "cpu" and bool(report.rows)
     )
