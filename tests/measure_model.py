@@ -76,7 +76,7 @@ def main(names):
         print(
             f"{name}: {len(traced)} tensors; traced spread over marked: median {statistics.median(ratios):.2f}, from "
             f"{ratios[0]:.2f} to {ratios[-1]:.3g}; {sum(row.precision == 'eager' for row in traced.values())} eager; "
-            f"CPU seconds {cost[0]:.0f} marked, {its_cost[0]:.0f} traced; GiB {cost[1]:.2f}, {its_cost[1]:.2f}"
+            f"CPU seconds {cost[0]:.1f} marked, {its_cost[0]:.1f} traced; GiB {cost[1]:.2f}, {its_cost[1]:.2f}"
         )
         sys.stdout.flush()
         for key, row in traced.items():

@@ -47,20 +47,24 @@ def _by_parts(change: Callable[[Array], Array], x: Array) -> Array:
     return lax.complex(change(x.real), change(x.imag)) if jnp.iscomplexobj(x) else change(x)
 
 
+def _hashed(x: Array, seed: Array, by_place: bool) -> Array:
+    """From -1 to 1. As with real rounding, equal values err alike, unless it is `by_place`, which costs more."""
+    if by_place:
+        return uniform(x, seed)
+    bits = (lax.bitcast_convert_type(x, jnp.uint64) >> np.uint64(29)).astype(jnp.uint32)
+    return 2.0**-31 * lax.bitcast_convert_type((bits ^ seed) * np.uint32(0x9E3779B1), jnp.int32).astype(jnp.float64)
+
+
 # These three are jitted so that each is traced once for each shape, and not once for each of a reference's steps.
 @functools.partial(jax.jit, static_argnames="by_place")
 def _relative(x: Array, seed: Array, bound: Any, by_place: bool) -> Array:
-    """As with real rounding, equal values err alike, unless it is `by_place`. Most steps get the cheaper hash here."""
-    if by_place:
-        return x * (1 + bound * uniform(x, seed))
-    bits = (lax.bitcast_convert_type(x, jnp.uint64) >> np.uint64(29)).astype(jnp.uint32)
-    return x * (1 + bound * 2.0**-31 * lax.bitcast_convert_type((bits ^ seed) * np.uint32(0x9E3779B1), jnp.int32))
+    return x * (1 + bound * _hashed(x, seed, by_place))
 
 
-@functools.partial(jax.jit, static_argnames=("half_ulp", "tiny", "gain"))
-def anywhere(x: Array, seed: Array, half_ulp: float, tiny: float, gain: float) -> Array:
-    """Moved within half an ulp, each element on its own."""
-    return jnp.where(jnp.isfinite(x), x + gain * rounding_bound(x, half_ulp, tiny) * uniform(x, seed), x)
+@functools.partial(jax.jit, static_argnames=("half_ulp", "tiny", "gain", "by_place"))
+def anywhere(x: Array, seed: Array, half_ulp: float, tiny: float, gain: float, by_place: bool = True) -> Array:
+    """Moved within half an ulp."""
+    return jnp.where(jnp.isfinite(x), x + gain * rounding_bound(x, half_ulp, tiny) * _hashed(x, seed, by_place), x)
 
 
 @functools.partial(jax.jit, static_argnames=("half_ulp", "tiny", "gain"))
@@ -102,6 +106,11 @@ class Rounding:
     def operand(self, x: Array, even_exact: bool) -> Array:
         """On its way into a tensor core."""
         return self.stored(x, self.level.working, even_exact, self.level.tf32)
+
+    def term(self, x: Array) -> Array:
+        """As `operand`, for one that has an element for each term of the sum. Such arrays are the largest."""
+        half_ulp, tiny = half_ulp_of(self.level.working, self.level.tf32), torch.finfo(self.level.working).tiny
+        return _by_parts(lambda y: anywhere(y, self._next_seed(), half_ulp, tiny, self._gain, self._seeks_ties), x)
 
     def read_back(self, x: Array) -> Array:
         """Computed, saved in the working dtype, and read again."""

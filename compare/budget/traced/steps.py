@@ -97,9 +97,9 @@ def _on_floats(change: Any, values: Sequence[Any]) -> list[Any]:
 
 def _operands_of_a_product(site: Site, noise: Rounding, operands: Sequence[Any], chunked: bool) -> list[Any]:
     """A recurrence is computed in chunks, which scale even an exact operand before they round it."""
-    level = noise.level
+    level, terms = noise.level, site.eqn.outvars[0].aval.size if site.eqn.primitive.name == "mul" else None
     return [
-        noise.operand(wide(x), chunked)
+        (noise.term(wide(x)) if x.size == terms else noise.operand(wide(x), chunked))
         if is_float(x) and (chunked or level.held_in(facts.dtype) is not level.working)
         else x
         for x, facts in zip(operands, site.operands, strict=True)
@@ -124,7 +124,8 @@ def _share_of_repeats(eqn: Any, terms: Array) -> Array:
 
 def _with_noisy_terms(site: Site, noise: Rounding, operands: list[Any], bound: Any, matmul: bool) -> list[Any]:
     if not matmul:  # They have the noise of the step that made them too.
-        return _on_floats(lambda x: noise.relative(x, (bound**2 + (SINGLE_STEP * SINGLE) ** 2) ** 0.5, True), operands)
+        both = (bound**2 + (SINGLE_STEP * SINGLE) ** 2) ** 0.5
+        return _on_floats(lambda x: noise.relative(x, both, not site.ends_a_product), operands)
     if noise.level.working.itemsize >= 4:
         return _on_floats(lambda x: noise.relative(x, bound / 2**0.5, True), operands)
     if noise.level.narrow_sums or not site.in_recurrence:  # This counts only if no operand is rounded, so be cheap.
