@@ -18,6 +18,7 @@ _SCATTERS = ("scatter-add", "scatter-sub", "scatter-mul", "scatter-max", "scatte
 # Adding the same term again and again rounds the same way each time. torch's CPU sum of 50,257 equal terms, in the
 # backward of a smoothed cross entropy, errs far more than a random walk. So this many equal terms add a half-ulp.
 _STEPS_TO_A_BIAS = 32
+_SAMPLED_PAIRS = 128
 _WORTH_A_PASS = 2**16  # elements of a result. With fewer, compiling a further pass takes longer than it saves.
 _DTYPE_PARAMS = ("dtype", "new_dtype", "out_dtype", "preferred_element_type")
 
@@ -116,10 +117,12 @@ def is_chunked_product(site: Site) -> bool:
 
 
 def _share_of_repeats(eqn: Any, terms: Array) -> Array:
-    """For each sum, how many of its terms equal the one before them. Zeros do not count."""
+    """For each sum, how many of its terms equal the one before them. Zeros do not count. A long sum is sampled."""
     axes = eqn.params["axes"]
     longest = max(axes, key=lambda axis: terms.shape[axis])
-    return ((terms == jnp.roll(terms, 1, longest)) & (terms != 0)).mean(axes, dtype=jnp.float64)
+    n = terms.shape[longest]
+    before, later = (lax.slice_in_dim(terms, i, n - 1 + i, n // _SAMPLED_PAIRS | 1, longest) for i in (0, 1))
+    return ((later == before) & (later != 0)).mean(axes, dtype=jnp.float64)
 
 
 def _with_noisy_terms(site: Site, noise: Rounding, operands: list[Any], bound: Any, matmul: bool) -> list[Any]:
