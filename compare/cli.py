@@ -117,10 +117,10 @@ def _on_ranks(command: Any) -> Any:
             raise BadInput(f"--ranks: expected the {started} that torchrun started, got {ranks}")
         from .harness.device import choose_device
 
-        device = choose_device(options["device"])
+        choose_device(options["device"])  # The ranks inherit what it sets.
         from .harness.ranks.torchrun import hosting
 
-        with hosting(device) as judges:
+        with hosting() as judges:
             return command(ranks=started, hosted=True, **options) if judges else None
 
     return start

@@ -35,9 +35,9 @@ class Finished(NamedTuple):
 
 
 @functools.cache
-def _family(case: str) -> str:
+def _family(op: str, case: str) -> tuple[str, str]:
     """Cases whose names differ only from the dtype on have the same shapes, and so share most of their compiling."""
-    return re.sub(r"-(bf16|fp16|fp32|tf32)\b.*", "", case)
+    return op, re.sub(r"-(bf16|fp16|fp32|tf32)\b.*", "", case)
 
 
 def _free_gib(device: str) -> float:
@@ -71,7 +71,7 @@ class _Worker:
     def give(self, task: Task) -> None:
         self.task, self.rows, self.started = task, [], time.monotonic()
         self._loading, self._since, self._spent = True, self.started, defaultdict(float)
-        self.families.add((task.op, _family(task.case)))
+        self.families.add(_family(task.op, task.case))
         with contextlib.suppress(ConnectionError):  # `poll` finds out how it ended.
             self.connection.send(task)
 
@@ -198,9 +198,7 @@ class Pool:
             worker = next(worker for worker in self._workers if not worker.task)
             # The first, except that a family, with its other seeds and kernels, stays with the worker that has compiled
             # its reference, while the others have other cases to take.
-            taken = {(task.op, _family(task.case)) for task in busy}
-            task = min(
-                fitting, key=lambda x: -1 if (key := (x.op, _family(x.case))) in worker.families else key in taken
-            )
+            taken = {_family(task.op, task.case) for task in busy}
+            task = min(fitting, key=lambda x: -1 if (key := _family(x.op, x.case)) in worker.families else key in taken)
             worker.give(task)
             self._waiting.remove(task)

@@ -65,7 +65,7 @@ def next_team(store: dist.Store) -> int:
     return store.add("team", 1)
 
 
-def _host(device: str, rank: int) -> None:
+def _host(rank: int) -> None:
     store = connect()
     while not store.check(["over"]):
         team, child = store.add("team", 0), None
@@ -82,15 +82,15 @@ def _host(device: str, rank: int) -> None:
 
 
 @contextlib.contextmanager
-def hosting(device: str) -> Iterator[bool]:
+def hosting() -> Iterator[bool]:
     """Yields whether this process is to run the judge. The others get here once that is done."""
     store, rank, _ = next(dist.rendezvous("env://"))  # Unless torchrun has a store, rank 0 serves one while this lives.
     if rank:
         with contextlib.suppress(dist.DistError):  # The store may go as soon as the judge is done.
-            _host(device, rank)
+            _host(rank)
         yield False
         return
-    thread = threading.Thread(target=_host, args=(device, rank), daemon=True)
+    thread = threading.Thread(target=_host, args=(rank,), daemon=True)
     thread.start()
     try:
         yield True

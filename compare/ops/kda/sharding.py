@@ -56,9 +56,8 @@ CONTEXT_PARALLEL = Sharding(
     cases=(
         _case("crossing", FP32, KdaInputs("bend", 9, 1, 16, 24, group=2), quick=True),
         _case("edges", BF16, KdaInputs("model", 20, 2, 16, 16, v_first=True), quick=True),
-        _case(
-            "one", BF16, KdaInputs("repeated", 70, 4, 128, 128, group=2)
-        ),  # With fewer heads, dA_log is mostly noise.
+        # With fewer heads, dA_log is mostly noise on repeated keys.
+        _case("one", BF16, KdaInputs("repeated", 70, 4, 128, 128, group=2)),
         _case("crossing", FP16, KdaInputs("plain", 35, 2, 60, 40)),
         _case("one", BF16, KdaInputs("steep", 3, 1, 16, 16)),
         _case("crossing", BF16, KdaInputs("model", 2048, 4, 128, 128), gpu_gib=6),
