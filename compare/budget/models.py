@@ -8,6 +8,7 @@ from typing import Any, NamedTuple, Protocol
 import jax
 import numpy as np
 
+from . import kept
 from .noise import Noise, noise_draws
 from .reference import Arrays, Reference, epoch
 from .traced.program import Dtypes, Program
@@ -45,7 +46,9 @@ def _program(
 
 @functools.lru_cache(_COMPILED_KEPT)
 def _compiled(reference: Reference, function: Any, wanted: tuple[str, ...]) -> Callable[..., Arrays]:
-    return jax.jit(functools.partial(reference.results, function, wanted))
+    return kept.jit(
+        functools.partial(reference.results, function, wanted), "results", reference.named(function), wanted
+    )
 
 
 class RoundingModel(Protocol):

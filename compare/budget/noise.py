@@ -5,6 +5,7 @@ same when a checkpointed vjp computes a value again, and a value that repeats at
 """
 
 import dataclasses
+import functools
 import math
 from typing import Any
 
@@ -59,7 +60,10 @@ class Noise:
     low_bits: Any  # the bits of an fp64 significand that it lacks
 
     def _error(self, x: Array, terms: int, working: bool, skip_exact: bool = False) -> Array:
-        x = lax.stop_gradient(x)
+        return self._error_of(lax.stop_gradient(x), terms, working, skip_exact)
+
+    @functools.partial(jax.jit, static_argnums=(2, 3, 4))  # It is then traced once for each shape, not for each mark.
+    def _error_of(self, x: Array, terms: int, working: bool, skip_exact: bool) -> Array:
         bits, size = lax.bitcast_convert_type(x, jnp.uint64), jnp.abs(x)
         # A long sum errs like a random walk.
         bound = jnp.where(size < _SINGLE_TINY, size, size * (SINGLE * (SINGLE_STEP + math.sqrt(terms))))

@@ -14,6 +14,7 @@ from torch import Tensor
 
 from ..op.drawn import Drawn
 from ..op.names import check_ranks
+from . import kept
 from .allowance import Allowance
 from .bridge import in_fp64_on, to_jax, to_torch
 from .exact import Exact
@@ -47,7 +48,7 @@ def _stages(reference: Reference, function: Callable[..., Arrays]) -> Callable[.
         stages = function(**reference.constants, **arrays, **extra, **({} if noise is None else {"marks": noise}))
         return {name: stages[name] for name in extra["given"]}
 
-    return jax.jit(evaluate)
+    return kept.jit(evaluate, "stages", reference.named(function))
 
 
 class Oracle:

@@ -2,6 +2,7 @@
 
 import dataclasses
 import itertools
+import sys
 from collections.abc import Callable, Hashable
 from contextlib import AbstractContextManager
 from typing import Any
@@ -26,13 +27,21 @@ def forget_references() -> None:
     _epoch = next(_epochs)
 
 
-def _is_ours(function: Callable[..., Any]) -> bool:
-    return str(getattr(function, "__module__", "")).startswith(("jax_ref.", __name__.partition(".")[0] + "."))
+def is_ours(function: Callable[..., Any] | None) -> bool:
+    """Whether it is absent, or a function of ours. A wrapper of the user's may bear the name of one."""
+    module, name = (str(getattr(function, part, "")) for part in ("__module__", "__name__"))
+    inside = module.startswith(("jax_ref.", __name__.partition(".")[0] + "."))
+    return function is None or (inside and getattr(sys.modules.get(module), name, None) is function)
+
+
+def name_of(*functions: Callable[..., Any]) -> str | None:
+    """What identifies these in any process. None for a user's, of which we cannot tell what they read."""
+    return " ".join(f"{x.__module__}:{x.__name__}" for x in functions) if all(map(is_ours, functions)) else None
 
 
 def epoch(*functions: Callable[..., Any] | None) -> int:
     """What changes when these references must be traced anew. Ours read nothing but their arguments."""
-    return 0 if all(_is_ours(function) for function in functions if function) else _epoch
+    return 0 if all(map(is_ours, functions)) else _epoch
 
 
 def current(*functions: Callable[..., Any] | None) -> AbstractContextManager[Any]:
@@ -54,6 +63,11 @@ class Reference:
         plain = all(isinstance(x, bool | int | float | str | torch.dtype) for x in jax.tree.leaves(constants))
         key = (id(op.reference), id(op.rounding_model), tuple(op.outputs), repr(constants)) if plain else object()
         return cls(key, op, constants)
+
+    def named(self, function: Callable[..., Any]) -> str | None:
+        """What identifies this reference and one of its functions in any process, if anything does."""
+        functions = name_of(self.op.reference, function)
+        return repr((functions, self.key[2:])) if functions and isinstance(self.key, tuple) else None
 
     @property
     def kernel_form(self) -> Callable[..., Any]:

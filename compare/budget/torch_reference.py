@@ -17,6 +17,7 @@ from ..errors import describe, is_out_of_room, origin
 from ..op import Inputs
 from ..op.calling import by_name, call
 from ..op.drawn import Drawn
+from . import kept
 from .bridge import to_torch
 from .reference import Arrays, Reference
 
@@ -77,7 +78,9 @@ def _in_torch(drawn: Drawn, constants: Inputs, arrays: Arrays) -> dict[str, Tens
 
 
 def _shapes(reference: Reference, arrays: Arrays) -> Arrays:
-    return jax.eval_shape(lambda x: reference.results(reference.op.reference, (), x, {}), arrays)
+    outputs = functools.partial(reference.results, reference.op.reference, (), cotangents={})
+    key = ("shapes", reference.named(reference.op.reference), kept.signature(arrays))
+    return kept.traced(lambda: jax.eval_shape(outputs, arrays), *key)
 
 
 def _translated(

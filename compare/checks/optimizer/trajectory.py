@@ -13,9 +13,10 @@ import jax.numpy as jnp
 import torch
 from torch import Tensor
 
+from ...budget import kept
 from ...budget.bridge import in_fp64_on, to_jax, to_torch
 from ...budget.oracle import noise_for, tiling_for
-from ...budget.reference import current
+from ...budget.reference import current, name_of
 from ...budget.verdict import Budget, Verdict
 from ...row import Kind, Row
 from .training import Step, Training
@@ -34,7 +35,8 @@ def _compiled(reference: Callable[..., Any]) -> tuple[Callable[..., Any], Callab
         new, state = reference(param, grad, state, draws, settings, **({} if noise is None else {"marks": noise}))
         return {"update": (param - new) / lr, **state}
 
-    return jax.jit(step), jax.jit(jax.vmap(step, (None, None, None, None, 0, 0, 0)))
+    name, steps = name_of(reference), jax.vmap(step, (None, None, None, None, 0, 0, 0))
+    return kept.jit(step, "step", name), kept.jit(steps, "steps", name)
 
 
 @jax.jit
