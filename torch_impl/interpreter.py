@@ -114,6 +114,14 @@ def _correct_launches() -> None:
         patched.add(id(fn.__globals__))
         return original(fn)
 
+    numpy_dtypes: dict[str, Any] = {}
+
+    @replaces(stock, "_get_np_dtype")
+    def numpy_dtype(original: Any, dtype: Any) -> Any:  # It builds its table anew in every call.
+        if (name := dtype.scalar.name) not in numpy_dtypes:
+            numpy_dtypes[name] = original(dtype)
+        return numpy_dtypes[name]
+
     builder = stock.interpreter_builder  # These overflow checks are computed, but only reported in debug mode.
     builder.options = dataclasses.replace(builder.options, sanitize_overflow=False)
 
