@@ -1,5 +1,6 @@
 """One `kerntwin run`: select the cases, run them in workers, and gather the report."""
 
+import contextlib
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
@@ -12,6 +13,7 @@ from ..ops.selection import find_ops, select
 from ..result import Report, held_to_own_backward
 from ..row import Row
 from ..workers.gather import gather
+from ..workers.worker import nursery_for
 from .tasks import CaseTask, Pins, as_asked
 
 
@@ -48,6 +50,16 @@ def _gpu_gib(case: Case, device: str, hosted: bool) -> float:
     return case.gpu_gib + (case.ranks if device == "cuda" and not hosted else 0)
 
 
+def _effort(op: Op, case: Case) -> int:
+    """Roughly how much a case compiles. One that differs from the usual case in its values alone compiles nothing."""
+    if op.space and case.choice and (unusual := op.space.unusual(case.choice).keys() - {"dtype"}):
+        if unusual <= {*op.space.regimes, "calls"}:
+            return 0
+    return (
+        1 + 2 * bool(op.differentiable and case.gradients) + sum(name in case.checks for name in ("configs", "stages"))
+    )
+
+
 def run_suite(
     specs: Sequence[str],
     *,
@@ -68,35 +80,54 @@ def run_suite(
 ) -> Report:
     """With `hosted`, the ranks are torchrun's, so cases take turns."""
     device, pins = choose_device(device), tuple(where.items())
-    found = {spec: op for spec, op in find_ops(specs, kernel).items() if specs or op.sharding or not ranks}
-    ops = {spec: op.where(where).on_ranks(ranks) for spec, op in found.items()}
-    if len({(op.name, case.name) for op in ops.values() for case in op.cases}) < sum(
-        len(x.cases) for x in ops.values()
-    ):
-        raise BadInput(f"two of {', '.join(ops)} have the same op name and case name")
-    spec_of = {id(op): spec for spec, op in ops.items()}
-    options = run_command(device, pins, sanitize=sanitize, strict=strict, forward_only=forward_only)
-    options += ("--ranks", str(ranks)) if ranks else ()
-    common = (device, seed, ("run", "--suite", suite, *options), forward_only, sanitize, pins, ranks, timeout, hosted)
-    tasks = [
-        RunTask(spec_of[id(op)], kernel, op.name, case.name, _gpu_gib(case, device, hosted), *common)
-        for op, case in select(list(ops.values()), suite, pattern)
-    ]
-    # A pattern may leave an op out. One that was named, and has no case to run, was not judged.
-    asked = list(dict.fromkeys(op.name for op in ops.values()))
-    names = expected = asked if specs else list(dict.fromkeys(task.op for task in tasks))
-    run = {"suite": suite, "seed": seed, "pattern": pattern, "kernel": kernel, "asked": asked, "shard": None}
-    run |= {"strict": strict, "forward_only": forward_only, **describe_machine(device)}
-    run |= {"where": dict(where)} if where else {}
-    run |= {"ranks": ranks} if ranks else {}
-    if shard:  # `merge` needs to know what the whole run covers, and of which code.
-        modules = {spec.partition(":")[0].partition(".")[0] for spec in (*specs, kernel or "") if ":" in spec}
-        dumps = [split_dump(spec)[1] for spec in specs if is_dump(spec)]
-        source = source_digest({"torch_impl", "jax_ref", *modules}, dumps)
-        run |= {"shard": list(shard), "expected": expected, "source": source}
-        selected, tasks = bool(tasks), tasks[shard[0] - 1 :: shard[1]]
-        names = names if not selected else list(dict.fromkeys(task.op for task in tasks))
-    report = Report(names, run=run)
-    gather(report, [(tasks, 1 if hosted else jobs)], timeout)
+    with contextlib.closing(nursery_for(device)) as nursery:
+        found = {spec: op for spec, op in find_ops(specs, kernel).items() if specs or op.sharding or not ranks}
+        ops = {spec: op.where(where).on_ranks(ranks) for spec, op in found.items()}
+        if len({(op.name, case.name) for op in ops.values() for case in op.cases}) < sum(
+            len(x.cases) for x in ops.values()
+        ):
+            raise BadInput(f"two of {', '.join(ops)} have the same op name and case name")
+        spec_of = {id(op): spec for spec, op in ops.items()}
+        options = run_command(device, pins, sanitize=sanitize, strict=strict, forward_only=forward_only)
+        options += ("--ranks", str(ranks)) if ranks else ()
+        common = (
+            device,
+            seed,
+            ("run", "--suite", suite, *options),
+            forward_only,
+            sanitize,
+            pins,
+            ranks,
+            timeout,
+            hosted,
+        )
+        tasks = [
+            RunTask(
+                spec_of[id(op)],
+                kernel,
+                op.name,
+                case.name,
+                _gpu_gib(case, device, hosted),
+                *common,
+                effort=_effort(op, case),
+            )
+            for op, case in select(list(ops.values()), suite, pattern)
+        ]
+        # A pattern may leave an op out. One that was named, and has no case to run, was not judged.
+        asked = list(dict.fromkeys(op.name for op in ops.values()))
+        names = expected = asked if specs else list(dict.fromkeys(task.op for task in tasks))
+        run = {"suite": suite, "seed": seed, "pattern": pattern, "kernel": kernel, "asked": asked, "shard": None}
+        run |= {"strict": strict, "forward_only": forward_only, **describe_machine(device)}
+        run |= {"where": dict(where)} if where else {}
+        run |= {"ranks": ranks} if ranks else {}
+        if shard:  # `merge` needs to know what the whole run covers, and of which code.
+            modules = {spec.partition(":")[0].partition(".")[0] for spec in (*specs, kernel or "") if ":" in spec}
+            dumps = [split_dump(spec)[1] for spec in specs if is_dump(spec)]
+            source = source_digest({"torch_impl", "jax_ref", *modules}, dumps)
+            run |= {"shard": list(shard), "expected": expected, "source": source}
+            selected, tasks = bool(tasks), tasks[shard[0] - 1 :: shard[1]]
+            names = names if not selected else list(dict.fromkeys(task.op for task in tasks))
+        report = Report(names, run=run)
+        gather(report, [(tasks, 1 if hosted else jobs)], timeout, nursery=nursery)
     report.rows = held_to_own_backward(report.rows)
     return report

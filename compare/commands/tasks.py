@@ -33,6 +33,7 @@ class CaseTask:
     device: str
     seed: int
     command: tuple[str, ...]  # the subcommand, and its options that repeating this case needs too
+    effort: int = dataclasses.field(default=0, kw_only=True)
 
     def load(self) -> Op:
         return find_op(self.spec, self.kernel)

@@ -72,9 +72,10 @@ def require_dtype(device: str, dtype: torch.dtype) -> str | None:
 
 def worker_environment(device: str) -> dict[str, str]:
     """Settings for a process that does nothing but check cases. The user's own settings win."""
-    cache = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "kerntwin" / "jax"
+    cache = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "kerntwin"
     settings = {
-        "JAX_COMPILATION_CACHE_DIR": str(cache),
+        "KERNTWIN_COMPILED_DIR": str(cache / "references"),
+        "JAX_COMPILATION_CACHE_DIR": str(cache / "jax"),
         "JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS": "0",
         "TF_CPP_MIN_LOG_LEVEL": "3",
         "OMP_NUM_THREADS": "1",

@@ -1,12 +1,10 @@
-"""Starting the processes that run kernels, and leaving none behind."""
+"""Helpers for the processes that run kernels, so that they find this package and none is left behind."""
 
 import contextlib
 import os
 import signal
 import sys
-from multiprocessing.process import BaseProcess
 from pathlib import Path
-from unittest import mock
 
 import psutil
 
@@ -23,11 +21,6 @@ def path_to_this_package() -> list[str]:
     return sorted(sys.path, key=lambda folder: shadows(Path(folder).resolve()))
 
 
-def start(process: BaseProcess) -> None:
-    with mock.patch.object(sys, "path", path_to_this_package()):
-        process.start()
-
-
 def kill_descendants(pid: int) -> None:
     with contextlib.suppress(psutil.NoSuchProcess):
         for child in psutil.Process(pid).children(recursive=True):
@@ -35,13 +28,12 @@ def kill_descendants(pid: int) -> None:
                 child.kill()
 
 
-def kill(process: BaseProcess) -> None:
+def kill(pid: int) -> None:
     """A process that leads its own group, and all that it has started."""
-    assert process.pid is not None
-    kill_descendants(process.pid)
-    with contextlib.suppress(ProcessLookupError):  # Its group also has those whose parent is gone.
-        os.killpg(process.pid, signal.SIGKILL)
-    process.kill()
+    kill_descendants(pid)
+    for send in (os.killpg, os.kill):  # Its group also has those whose parent is gone.
+        with contextlib.suppress(ProcessLookupError):
+            send(pid, signal.SIGKILL)
 
 
 def end_own_group() -> None:

@@ -57,5 +57,6 @@ class Progress:
         self.say(what)
 
     def waiting_for(self, running: Sequence[str]) -> None:
-        if running and time.monotonic() - self._last_said > _QUIET_SECONDS:
-            self.say(f"running {running[0]}" + f" and {len(running) - 1} more" * (len(running) > 1))
+        if time.monotonic() - self._last_said > _QUIET_SECONDS:
+            first, more = running[0] if running else "the workers' imports", len(running) - 1
+            self.say(f"running {first}" + f" and {more} more" * (more > 0))

@@ -1,13 +1,16 @@
 """The one loop that runs a command's tasks, shows their progress, and stops on an interrupt."""
 
+import contextlib
 from collections.abc import Callable, Sequence
 
+from ..harness.nursery import Nursery
 from ..report.progress import Progress
 from ..result import Report
 from ..row import Row
 from .interrupts import INTERRUPTS
 from .pool import Pool, default_jobs
 from .task import Task
+from .worker import nursery_for
 
 Phase = tuple[Sequence[Task], int | None]  # tasks, and how many workers they get; None leaves that to the machine
 Steer = Callable[
@@ -16,20 +19,22 @@ Steer = Callable[
 
 
 def gather(
-    report: Report, phases: Sequence[Phase], timeout: float, steer: Steer | None = None
+    report: Report, phases: Sequence[Phase], timeout: float, steer: Steer | None = None, nursery: Nursery | None = None
 ) -> dict[Task, list[Row]]:
     """Run one phase after the other on the report's device. Returns the rows of the tasks that ended, in their order.
 
-    The report gets those rows, the time that each case took, and whether the run was interrupted.
+    The report gets those rows, the time that each case took, and whether the run was interrupted. A caller that
+    has slow imports of its own may have started the `nursery` before those.
     """
     device, tasks = report.run["device"], [task for phase, _ in phases for task in phase]
     done: dict[Task, list[Row]] = {}
     durations: dict[str, dict[str, float]] = report.run.setdefault("durations", {})
     left = len(tasks)
     INTERRUPTS.defer()
-    with Progress(len(tasks)) as progress:
+    with contextlib.ExitStack() as stack, Progress(len(tasks)) as progress:
+        nursery = nursery or stack.enter_context(contextlib.closing(nursery_for(device)))
         for phase, jobs in phases:
-            with Pool(phase, device, jobs or default_jobs(device), timeout) as pool:
+            with Pool(phase, nursery, device, jobs or default_jobs(device), timeout) as pool:
                 progress.say(f"starting {pool.jobs} worker(s) on {report.run['device_name']}")
                 while pool.pending and not INTERRUPTS.received:
                     for task, rows, seconds in pool.step():

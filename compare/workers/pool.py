@@ -3,7 +3,6 @@
 import contextlib
 import functools
 import math
-import multiprocessing
 import os
 import re
 import signal
@@ -16,8 +15,8 @@ from typing import NamedTuple
 import torch
 
 from ..harness import processes
-from ..harness.device import worker_environment
-from ..row import Kind, Row
+from ..harness.nursery import Child, Nursery, NurseryGone
+from ..row import Kind, Row, trouble_row
 from .task import Task
 from .worker import Says, serve
 
@@ -55,12 +54,9 @@ def default_jobs(device: str) -> int:
 
 
 class _Worker:
-    def __init__(self, device: str) -> None:
-        context = multiprocessing.get_context("spawn")
-        self.connection, theirs = context.Pipe()
-        self.process = context.Process(target=serve, args=(theirs, device, worker_environment(device)))
-        processes.start(self.process)
-        theirs.close()
+    def __init__(self, nursery: Nursery, device: str, room_gib: float) -> None:
+        self.process = Child(nursery, serve, device, room_gib)
+        self.connection = self.process.connection
         self.task: Task | None = None
         self.families: set[tuple[str, str]] = set()  # for which it has compiled the reference
         self.rows: list[Row] = []
@@ -75,10 +71,6 @@ class _Worker:
         with contextlib.suppress(ConnectionError):  # `poll` finds out how it ended.
             self.connection.send(task)
 
-    def kill(self) -> None:
-        processes.kill(self.process)
-        self.connection.close()
-
     def _lost(self, kind: Kind, reason: str) -> Says:
         """The kernel is at fault only if it was running."""
         assert self.task is not None
@@ -89,8 +81,7 @@ class _Worker:
         return Says.SPOILED
 
     def _died(self) -> Says:
-        self.process.join(5)
-        code = self.process.exitcode or 0
+        code = self.process.last_code()
         if code == -signal.SIGKILL:
             return self._lost(Kind.OUT_OF_ROOM, f"the process {processes.how_it_ended(code)}")
         return self._lost(Kind.CRASHED, f"the process {processes.how_it_ended(code)} during this case")
@@ -131,19 +122,19 @@ class _Worker:
 
 
 def _in_order(tasks: Sequence[Task]) -> list[Task]:
-    """Large cases first. Then the ops take turns, so that no op's slow cases are all left for the end."""
+    """Large cases first, then slow ones, so that quick ones fill the end. Among equals, the ops take turns."""
     turns, keys = Counter[str](), {}
     for task in tasks:
         turns[task.op] += 1
-        keys[task] = (-task.gpu_gib, turns[task.op])
+        keys[task] = (-task.gpu_gib, -task.effort, turns[task.op])
     return sorted(tasks, key=keys.__getitem__)
 
 
 class Pool:
     """Use it as a context manager, and call `step` for as long as it is `pending`."""
 
-    def __init__(self, tasks: Sequence[Task], device: str, jobs: int, timeout: float) -> None:
-        self.jobs = min(jobs, len(tasks))
+    def __init__(self, tasks: Sequence[Task], nursery: Nursery, device: str, jobs: int, timeout: float) -> None:
+        self.jobs, self._nursery = min(jobs, len(tasks)), nursery
         self._waiting, self._device, self._timeout = _in_order(tasks), device, timeout
         self._room = max(0, _free_gib(device) - self.jobs * _GIB_PER_WORKER)
         self._workers: list[_Worker] = []
@@ -153,9 +144,9 @@ class Pool:
 
     def __exit__(self, *exception: object) -> None:
         for worker in self._workers:
-            worker.kill()
+            worker.process.kill()
         for worker in self._workers:
-            worker.process.join()
+            worker.process.close()
 
     @property
     def running(self) -> list[Task]:
@@ -177,14 +168,19 @@ class Pool:
             reason = f"it needs {task.gpu_gib:g} GiB of GPU memory, and {free}"
             row = Row(task.op, task.case, "accuracy", "", "unsupported", reason, kind=Kind.UNAVAILABLE)
             yield Finished(self._waiting.pop(0), [row], 0)
-        self._start_what_fits()
+        try:
+            if self._nursery.is_ready(_POLL_SECONDS):
+                self._start_what_fits()
+        except NurseryGone as error:
+            while self._waiting:
+                task = self._waiting.pop(0)
+                yield Finished(task, [trouble_row(task.op, task.case, "process", error)], 0)
         wait([worker.connection for worker in self._workers if worker.task], _POLL_SECONDS)
         for worker in list(self._workers):
             if worker.task and (ending := worker.poll(self._timeout)):
                 task, worker.task = worker.task, None
                 if ending is Says.SPOILED:
-                    worker.kill()
-                    worker.process.join()  # Its GPU memory must be back before another task counts on it.
+                    worker.process.close()  # Its GPU memory must be back before another task counts on it.
                     self._workers.remove(worker)
                 yield Finished(task, worker.rows, time.monotonic() - worker.started)
 
@@ -194,7 +190,7 @@ class Pool:
             if not (fitting := [task for task in self._waiting if not task.gpu_gib or task.gpu_gib <= left]):
                 return
             if len(busy) == len(self._workers):
-                self._workers.append(_Worker(self._device))
+                self._workers.append(_Worker(self._nursery, self._device, self._room))
             worker = next(worker for worker in self._workers if not worker.task)
             # The first, except that a family, with its other seeds and kernels, stays with the worker that has compiled
             # its reference, while the others have other cases to take.

@@ -19,6 +19,10 @@ class Task(Protocol):
     def gpu_gib(self) -> float:
         """The GPU memory to keep free for it."""
 
+    @property
+    def effort(self) -> int:
+        """Tasks with more of it start sooner."""
+
     def load(self) -> Any:
         """In the worker: import what it needs. This does not count towards the timeout."""
 

@@ -2,17 +2,21 @@
 
 import enum
 import gc
-import os
 import threading
 from multiprocessing import parent_process
 from multiprocessing.connection import Connection
 
+import torch
+
 from ..errors import BadInput, CannotJudge
+from ..harness.device import is_usable, require_backends, worker_environment
+from ..harness.nursery import Nursery
 from ..harness.processes import end_own_group
 from ..row import trouble_row
 from .task import Task
 
 _KEPT_BYTES = 2**27  # Collecting takes longer than a small case does.
+_PRELOADED = ["torch._dynamo", "torch.distributed.tensor", "compare.checks.runner", "compare.ops.registry"]
 
 
 class Says(enum.Enum):
@@ -33,26 +37,38 @@ def _end_with_parent() -> None:
 
 
 def _free_memory(device: str) -> None:
-    import torch
-
     if device == "cuda" and torch.cuda.memory_reserved() > _KEPT_BYTES:
         gc.collect()
         torch.cuda.empty_cache()
 
 
-def serve(connection: Connection, device: str, environment: dict[str, str]) -> None:
-    os.setsid()  # Ctrl-C is the parent's to handle, and what a kernel starts can be stopped as one group.
-    threading.Thread(target=_end_with_parent, daemon=True).start()
-    os.environ.update(environment)
-    from ..harness import conditions
-    from ..harness.device import is_usable, require_backends
+def nursery_for(device: str) -> Nursery:
+    """It imports while its caller goes on. Close it."""
+    hashing = ["compare.harness.patches.compiling"] * (device == "cuda")
+    return Nursery.importing([*_PRELOADED, *hashing], worker_environment(device))
 
+
+def _limit_memory(device: str, gib: float | None) -> None:
+    """torch holds on to freed blocks until it meets a limit, which would otherwise be the whole card."""
+    if device == "cuda":
+        total = torch.cuda.get_device_properties(torch.cuda.current_device()).total_memory
+        torch.cuda.set_per_process_memory_fraction(1.0 if gib is None else min(1.0, gib * 2**30 / total))
+
+
+def serve(connection: Connection, device: str, room_gib: float) -> None:
+    """`room_gib` is the GPU memory that the large cases share."""
+    from ..harness import conditions  # These import triton, which must wait for the device.
+    from ..harness.ranks.process import Rank
+
+    Rank.nursery = Nursery.copy_of_this_process()
+    threading.Thread(target=_end_with_parent, daemon=True).start()
     says = {True: Says.IN_KERNEL, False: Says.IN_JUDGE, None: Says.ON_RANKS}
     conditions.observers.append(lambda inside: connection.send(says[inside]))
     while True:
         task: Task = connection.recv()
         try:
             require_backends(device)
+            _limit_memory(device, room_gib if task.gpu_gib else None)
             loaded = task.load()
             connection.send(Says.STARTED)
             for row in task.rows(loaded):

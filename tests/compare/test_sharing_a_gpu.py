@@ -34,12 +34,12 @@ def test_a_kernel_that_many_need_at_once_is_compiled_once(tmp_path, monkeypatch)
 
 def test_a_case_in_another_dtype_waits_for_the_worker_that_has_its_shapes(monkeypatch):
     class Worker(pool._Worker):
-        def __init__(self, device):
+        def __init__(self, *args):
             self.task, self.families, self.connection = None, set(), SimpleNamespace(send=lambda task: None)
 
     monkeypatch.setattr(pool, "_Worker", Worker)
     names = ["long-bf16", "long-fp32", "short-bf16", "wide-bf16", "long-fp16-ranks2"]
-    workers = pool.Pool([CaseTask("", None, "op", x, 0, "cpu", 0, ()) for x in names], "cpu", 2, 1)
+    workers = pool.Pool([CaseTask("", None, "op", x, 0, "cpu", 0, ()) for x in names], None, "cpu", 2, 1)
     started = []
     for ended in (None, 1, 0, 0):
         if ended is not None:

@@ -45,6 +45,7 @@ class Mutant:
     reached: bool = True  # whether any case runs its line
     excuse: Excuse | None = None
     gpu_gib: float = 0
+    effort: int = 0
 
     @property
     def name(self) -> str:

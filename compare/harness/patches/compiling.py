@@ -3,9 +3,11 @@
 import contextlib
 
 import filelock
-from triton.runtime.cache import FileCacheManager
+from triton.runtime.cache import FileCacheManager, triton_key
 
 _PATIENCE_SECONDS = 120  # After that a process compiles the kernel itself, which is wasteful but safe.
+
+triton_key()  # It hashes Triton's whole library, and keeps the result. Here that happens once for all workers.
 
 
 class OneAtATime(FileCacheManager):

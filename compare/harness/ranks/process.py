@@ -2,21 +2,19 @@
 
 import contextlib
 import io
-import multiprocessing
-import os
 import queue
 import sys
 import threading
 import traceback
 from multiprocessing.connection import Connection
 from typing import Any, NamedTuple
-from unittest import mock
 
 import torch
 
 from ...errors import describe, is_library
 from .. import processes
 from ..failure import KernelFailure
+from ..nursery import Child, Nursery
 
 WHERE = b"?"  # asks a busy rank what it is doing
 _PRELOADED = ["torch._dynamo", "torch.distributed.tensor", "triton", "jax", "scipy.special"]
@@ -62,10 +60,8 @@ def _busy() -> Busy:
     return Busy(location, waiting_in)
 
 
-def _serve(connection: Connection, environment: dict[str, str]) -> None:
+def _serve(connection: Connection) -> None:
     """Each order is a function of the dict in which this rank keeps things."""
-    os.setsid()
-    os.environ.update(environment)
     orders, sending, kept = queue.SimpleQueue[bytes](), threading.Lock(), dict[Any, Any]()
 
     def reply(message: Any) -> None:
@@ -90,16 +86,12 @@ def _serve(connection: Connection, environment: dict[str, str]) -> None:
 
 
 class Rank:
+    nursery: Nursery | None = None  # A worker brings one that has imported the judge too.
+
     def __init__(self) -> None:
-        context = multiprocessing.get_context("forkserver")  # A fork spares each rank its imports.
-        context.set_forkserver_preload(_PRELOADED)
-        self._connection, theirs = context.Pipe()
-        self._process = context.Process(target=_serve, args=(theirs, dict(os.environ)))
-        # No fork can use CUDA once an import has started it, as torch does by default to see if there is a GPU.
-        with mock.patch.dict(os.environ, PYTORCH_NVML_BASED_CUDA_CHECK="1"):
-            processes.start(self._process)
-        theirs.close()
-        self._mourned = False
+        Rank.nursery = Rank.nursery or Nursery.importing(_PRELOADED, {})
+        self._process = Child(Rank.nursery, _serve)
+        self._connection, self._mourned = self._process.connection, False
 
     def send(self, data: bytes) -> None:
         with contextlib.suppress(ConnectionError):  # `receive` finds out how it ended.
@@ -115,11 +107,8 @@ class Rank:
                 return self._connection.recv_bytes()
             if alive:
                 return None
-        self._process.join(5)
         self._mourned = True
-        return encode(Died(processes.how_it_ended(self._process.exitcode or 0)))
+        return encode(Died(processes.how_it_ended(self._process.last_code())))
 
     def close(self) -> None:
-        processes.kill(self._process)
-        self._process.join()
-        self._connection.close()
+        self._process.close()

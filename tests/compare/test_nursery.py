@@ -1,0 +1,46 @@
+"""Forked workers: how they end, and what a run does without the process that forks them."""
+
+import contextlib
+import os
+import signal
+
+import psutil
+import pytest
+
+from compare.commands.tasks import CaseTask
+from compare.harness.nursery import Child, Nursery
+from compare.row import Kind
+from compare.workers.pool import Pool
+
+
+def obeys(connection):
+    connection.send((os.getcwd(), os.environ.get("ORDER"), os.getppid()))
+    if (code := connection.recv()) < 0:
+        os.kill(os.getpid(), -code)
+    os._exit(code)
+
+
+@pytest.fixture
+def nursery():
+    with contextlib.closing(Nursery.importing([], {})) as made:
+        yield made
+
+
+def test_a_child_starts_where_its_caller_is_now_and_tells_how_it_ended(nursery, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    for code in (7, -signal.SIGTERM):
+        monkeypatch.setenv("ORDER", str(code))
+        child = Child(nursery, obeys)
+        assert child.connection.recv()[:2] == (str(tmp_path), str(code))
+        assert child.is_alive()
+        child.connection.send(code)
+        assert (child.last_code(), child.is_alive()) == (code, False)
+
+
+def test_cases_that_can_get_no_worker_are_the_judges_trouble(nursery):
+    child = Child(nursery, obeys)
+    psutil.Process(child.connection.recv()[2]).kill()
+    with Pool([CaseTask("", None, "op", name, 0, "cpu", 0, ()) for name in "ab"], nursery, "cpu", 2, 1) as pool:
+        assert [row.kind for ended in pool.step() for row in ended.rows] == [Kind.JUDGE_BROKE] * 2
+        assert not pool.pending
+    assert child.close() == -signal.SIGKILL
