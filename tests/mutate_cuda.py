@@ -40,11 +40,11 @@ def fails(trial, backward):
 
 
 def cases():
-    """The gate's small cases that take the CUDA kernels. Two are cut down, or they would take minutes."""
+    """The gate's small cases that take the CUDA kernels. Three are cut down, or they would take minutes."""
     for op in (KDA_CHUNK, KDA_PREFILL):
         yield from ((op, case) for case in op.cases if case.name.startswith("tuned-") and not case.gpu_gib)
     for case in KDA_CHUNK.cases:
-        if case.name in ("steep-ragged-bf16", "negative-eigenvalues-bf16"):
+        if case.name in ("steep-ragged-bf16", "steep-ragged-fp16", "negative-eigenvalues-bf16"):
             yield KDA_CHUNK, dataclasses.replace(case, draw=dataclasses.replace(case.draw, T=40, H=1, lengths=None))
 
 

@@ -81,6 +81,9 @@ inline u32 max_or_nan_fp16(u32 x, u32 y) {
 inline u32 multiply_pairs(u32 x, u32 y) {
   return pair(from_bf16(x) * from_bf16(y), from_bf16(x >> 16) * from_bf16(y >> 16));
 }
+inline u32 multiply_pairs_fp16(u32 x, u32 y) {
+  return pair_fp16(from_fp16(x) * from_fp16(y), from_fp16(x >> 16) * from_fp16(y >> 16));
+}
 
 inline void prefetch(const void*) {}
 inline void start_copy(void* to, const void* from, bool present) {

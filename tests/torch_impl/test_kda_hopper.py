@@ -15,6 +15,7 @@ from helpers import on, one_case, relative_error
 import compare
 from compare.ops.kda.inputs import KdaInputs
 from torch_impl import chunk_kda, nvrtc
+from torch_impl.kda import hopper
 from torch_impl.kda.hopper import launch
 from torch_impl.launch import forcing
 from torch_impl.plan import Plan
@@ -61,9 +62,38 @@ def test_they_pass_the_gate(launched):
 
 
 @pytest.mark.slow
-def test_the_forward_keeps_the_range_of_the_state_in_fp16(launched):
+@pytest.mark.parametrize("regime", ["steep", "repeated", "huge", "small", "outliers", "tiny-rows"])
+def test_they_pass_the_gate_in_fp16(launched, regime):
+    if regime in ("steep", "repeated"):
+        compare.assert_matches(one_case("kda_chunk", KdaInputs(regime, 85, 1, 128, 128), torch.float16))
+    else:
+        compare.assert_matches("kda_chunk", pattern=f"T=65,K=128,V=128,H=1,regime={regime}-fp16")
+    assert set(names(launched)) == {"forward", "prepare", "grad_keys"}
+
+
+@pytest.mark.slow
+def test_both_passes_keep_the_range_of_the_state_in_fp16(launched):
     compare.assert_matches("kda_chunk", suite="full", pattern="tuned-large-state-fp16")
-    assert {dict(call.args[0].kernel.defines)["SLICE"] for call in launched} == {64, 128}
+    assert {dict(call.args[0].kernel.defines).get("SLICE") for call in launched} == {64, 128, None}
+    assert set(names(launched)) == {"forward", "prepare", "grad_keys"}
+
+
+@pytest.mark.parametrize("power", [pytest.param(-60, marks=pytest.mark.slow), 60])
+def test_fp16_blocks_carry_a_state_and_its_gradient_of_any_size(launched, draw, device, power):
+    """With no values and no cotangent of o, both are linear in what they start from, and a power of two is exact."""
+    inputs = on(device, KdaInputs("bend", 70, 1, 128, 128)(draw(torch.float16)))
+    gains = 2.0 ** (power * (torch.arange(128, device=device) % 2))  # Neighbouring channels of V are far apart.
+
+    def ends(gain):
+        start = (inputs["initial_state"] * gain).requires_grad_()
+        with mock.patch.object(hopper, "takes_forward", lambda p: False):
+            _, final = chunk_kda(**inputs | {"v": 0 * inputs["v"], "initial_state": start})
+        return final / gain, torch.autograd.grad(final, start, start.detach())[0] / gain
+
+    with mock.patch.dict("torch_impl.plan._kept", clear=True):
+        for scaled, plain in zip(ends(gains), ends(1), strict=True):
+            assert plain.abs().mean() > 1e-6 and torch.equal(scaled, plain)
+    assert names(launched) == ["prepare", "prepare", "grad_keys"] * 2
 
 
 @pytest.mark.slow

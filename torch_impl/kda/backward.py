@@ -11,7 +11,8 @@ from .grad_keys import grad_keys_kernel
 from .grad_values import grad_values_kernel
 from .prepare import FOR_BACKWARD, prepare
 from .problem import Problem
-from .scan import scan_both_ways, scan_map_back
+from .scaled import shares_kernel
+from .scan import Walk, scan_both_ways, scan_map_back
 from .sequences import Chunks
 from .tilings import tiling
 
@@ -48,6 +49,15 @@ def _grad_inputs(p: Problem, chunks: Chunks, dq_heads: Array, dk_heads: Array, d
     return [dq, dk, dbeta]
 
 
+def _shares(p: Problem, ahead: Walk, back: Walk) -> Array | None:
+    if not p.scaled:
+        return None
+    chunks, HV, V, _ = ahead.states.shape
+    shares = p.q.new_empty((chunks, HV, 4, V + 2), dtype=torch.float32)
+    p.plan.launch(shares_kernel, chunks * HV, ahead.units, back.units, shares, V=V, ALL_V=tile_for(V), num_warps=1)
+    return shares
+
+
 def backward(p: Problem, do: Array, d_final: Array | None, sent: Array | None = None) -> list[Array]:
     """Gradients of q, k, v, g, beta, A_log, dt_bias and the initial state; no elements for an absent input.
 
@@ -64,19 +74,21 @@ def backward(p: Problem, do: Array, d_final: Array | None, sent: Array | None = 
     if sent is not None:
         scan_map_back(p, chunks, x, do, sent)
         p.plan.pause()
-    states, D, d_states, dD, d_initial = scan_both_ways(p, chunks, x, do, d_final)
+    ahead, back, d_initial = scan_both_ways(p, chunks, x, do, d_final)
 
-    dR, dv, dAqk, dAkk = p.scratch(chunks, V), p.new_like(p.v), p.scratch(chunks, C), p.scratch(chunks, C)
+    dR, dv = p.scratch(chunks, V), p.new_like(p.v)
+    dAqk, dAkk = (p.scratch(chunks, C, p.unbounded) for _ in range(2))
     dbeta_parts = p.scratch(chunks, slices + 1, single)
     p.plan.launch(
         grad_values_kernel, chunks.slots * HV,
-        strided(p.v), strided(do), x.scalars, x.Akk, x.inverse, D, dD, dR, dv, dAqk, dAkk, dbeta_parts, *where,
-        **shared, BV=tile_for(V, values.values), **values.options,
+        strided(p.v), strided(do), x.scalars, x.Akk, x.inverse, ahead.D, back.D, ahead.units, back.units,
+        dR, dv, dAqk, dAkk, dbeta_parts, *where, **shared, BV=tile_for(V, values.values), **values.options,
     )  # fmt: skip
-    blocks = {"states": states, "d_states": d_states, "D": D, "dR": dR, "dAqk": dAqk, "dAkk": dAkk}
+    blocks = {"states": ahead.states, "d_states": back.states, "D": ahead.D, "dR": dR, "dAqk": dAqk, "dAkk": dAkk}
 
     if fused:
         blocks |= {"scalars": x.scalars, "decay": x.decay, "dbeta_so_far": dbeta_parts}
+        blocks |= {"units": ahead.units, "d_units": back.units, "shares": _shares(p, ahead, back)}
         dq, dk, dg, dbeta, gate_sums = hopper.grad_keys(p, chunks, do, d_final, blocks)
     else:
         dq_heads, dk_heads, dG = (p.scratch(chunks, K, single) for _ in range(3))

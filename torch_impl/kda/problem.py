@@ -33,6 +33,7 @@ class Problem(NamedTuple):
     accepted: Array | None = None  # [N]
     out: Array | None = None  # [B, T, HV, V]
     in_place: bool = False  # the final state overwrites the initial one
+    scaled: bool = False  # whether its blocks are those of scaled.py, which `hopper.fitted` decides
 
     @staticmethod
     def of(tensors: Sequence[Any], options: Sequence[Any]) -> "Problem":
@@ -45,7 +46,7 @@ class Problem(NamedTuple):
 
     @property
     def options(self) -> tuple[Any, ...]:
-        return self[9:16] + self[19:]
+        return self[9:16] + self[19:20]
 
     @property
     def serving(self) -> bool:
@@ -72,8 +73,13 @@ class Problem(NamedTuple):
 
     @property
     def operands(self) -> torch.dtype:
-        """The dtype of the chunkwise form's products. fp16 takes tf32, which is as fine and has the state's range."""
-        return torch.bfloat16 if self.q.dtype == torch.bfloat16 else torch.float32
+        """The dtype of the blocks. Unless `scaled`, fp16 takes tf32, which is as fine and has the state's range."""
+        return self.q.dtype if self.scaled or self.q.dtype == torch.bfloat16 else torch.float32
+
+    @property
+    def unbounded(self) -> torch.dtype:
+        """The dtype of the blocks that have neither a bound nor units."""
+        return torch.float32 if self.scaled else self.operands
 
     @property
     def precision(self) -> str:

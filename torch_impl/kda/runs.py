@@ -20,14 +20,14 @@ from .sequences import check_bounds
 from .validate import check_tensors
 
 
-def planner(launcher: Callable[..., Sequence[Any]], chunked: bool = True) -> Planner:
+def planner(launcher: Callable[..., Sequence[Any]], chunked: bool = True, may_scale: bool = True) -> Planner:
     """`launcher` takes a checked problem, and then any further tensors."""
 
     @functools.wraps(launcher)
     def plan(buffers: Sequence[Any], options: Any) -> Sequence[Any]:
         p = Problem.of(buffers, options)
         check_tensors(p, chunked)
-        return launcher(p, *buffers[len(p.tensors) :])
+        return launcher(hopper.fitted(p) if chunked and may_scale else p, *buffers[len(p.tensors) :])
 
     return plan
 
@@ -90,7 +90,7 @@ def gradients(
     meanwhile: Callable[[], None] | None = None,
 ) -> list[Tensor]:
     """Of q, k, v, g, beta, A_log, dt_bias and the initial state; no elements for an absent input."""
-    if not aligned(do) and hopper.takes_grad_keys(p):
+    if not aligned(do) and hopper.takes_grad_keys(hopper.fitted(p)):
         do = do.clone(memory_format=torch.contiguous_format)
     tensors = [*_tensors(p), do, d_final, sent]
     found = plan_for(_BACKWARD, tensors, p.options).run(tensors, meanwhile)

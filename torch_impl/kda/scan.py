@@ -4,7 +4,7 @@ Columns of the state are independent, so each program takes one sequence, one he
 state transposed, [V, K]: as the left operand of every product, it goes from one to the next without leaving registers.
 """
 
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 import triton
@@ -12,16 +12,16 @@ import triton.language as tl
 
 from ..buffers import Array
 from ..launch import card, ceil_div, pick, stages_that_fit, strided, tile_for
-from ..tile_math import dot
 from .pools import pool_arguments, slot_of
 from .prepare import Prepared
 from .problem import Problem
+from .scaled import in_units, times_block, unit_pointers
 from .sequences import Chunks, chunk_of, locate_sequence
 from .streams import fetch, put, stream
 from .tiles import load_tokens, state_pointers, store_tokens
 from .tilings import Tile, tiling
 
-_DTYPES = {torch.bfloat16: tl.bfloat16, torch.float32: tl.float32}
+_DTYPES = {torch.bfloat16: tl.bfloat16, torch.float16: tl.float16, torch.float32: tl.float32}
 
 
 @triton.jit(do_not_specialize=["pool_size", "N", "T"])
@@ -37,6 +37,7 @@ def scan_kernel(
     o: tl.tensor,
     states: tl.tensor,
     D: tl.tensor,
+    units: tl.tensor,
     slots: tl.tuple,
     pool_size: tl.tensor,
     IN_PLACE: tl.constexpr,
@@ -71,18 +72,26 @@ def scan_kernel(
         S = tl.load(state_pointers(initial, source, i_head, d_k, d_v), mask=m_state, other=0.0).to(tl.float32)
     for n in range(tl.cdiv(length, C).to(tl.int32)):
         i_block = (first + n) * HV + i_head
-        b_S = S.to(DTYPE)
-        recalled = dot(b_S, tl.trans(fetch(W, i_block, 0, C, K, ALL_K)), None, PRECISION)
-        b_D = (-recalled if U is None else tl.trans(fetch(U, i_block, first_v, C, V, BV)) - recalled).to(DTYPE)
+        b_S, S_unit = in_units(S, DTYPE)
+        b_S = b_S.to(DTYPE)
+        recalled = times_block(b_S, S_unit, tl.trans(fetch(W, i_block, 0, C, K, ALL_K)), None, PRECISION)
+        b_D = -recalled if U is None else tl.trans(fetch(U, i_block, first_v, C, V, BV)) - recalled
+        b_D, D_unit = in_units(b_D, DTYPE)
+        b_D = b_D.to(DTYPE)
         if o is not None:
-            b_o = dot(b_S, tl.trans(fetch(q_in, i_block, 0, C, K, ALL_K)), None, PRECISION)
-            b_o = dot(b_D, tl.trans(fetch(Aqk, i_block, 0, C, C, C)), b_o, PRECISION)
-        S = dot(b_D, fetch(k_out, i_block, 0, C, K, ALL_K), S * fetch(decay, i_block, 0, 1, K, ALL_K), PRECISION)
+            b_o = times_block(b_S, S_unit, tl.trans(fetch(q_in, i_block, 0, C, K, ALL_K)), None, PRECISION)
+            b_o = times_block(b_D, D_unit, tl.trans(fetch(Aqk, i_block, 0, C, C, C)), b_o, PRECISION)
+        b_k = fetch(k_out, i_block, 0, C, K, ALL_K)
+        S = times_block(b_D, D_unit, b_k, S * fetch(decay, i_block, 0, 1, K, ALL_K), PRECISION)
         if o is not None:
             store_tokens(o, chunk_of(i_batch, start, length, n, C), T, i_head, HV, d_v, V, tl.trans(b_o.to(DTYPE)))
         if states is not None:
             put(states, i_block, first_v, 0, V, K, b_S)
             put(D, i_block, 0, first_v, C, V, tl.trans(b_D))
+        if units is not None:
+            p_S, p_D = unit_pointers(units, i_block, d_v, V)
+            tl.store(p_S, S_unit)
+            tl.store(p_D, D_unit)
     if final is not None:
         target = state_pointers(final, source if IN_PLACE else i_seq, i_head, d_k, d_v)
         tl.store(target, S.to(final[0].dtype.element_ty), mask=m_state)
@@ -100,6 +109,7 @@ def scan_back_kernel(
     d_initial: tl.tuple,
     d_states: tl.tensor,
     dD: tl.tensor,
+    units: tl.tensor,
     table: tl.tensor,
     N: tl.tensor,
     T: tl.tensor,
@@ -123,21 +133,42 @@ def scan_back_kernel(
     dS = tl.zeros([BV, ALL_K], tl.float32)
     if d_final is not None:
         dS = tl.load(state_pointers(d_final, i_seq, i_head, d_k, d_v), mask=m_state, other=0.0)
-    count = tl.cdiv(length, C).to(tl.int32)
+    count, one = tl.cdiv(length, C).to(tl.int32), tl.full([BV], 1.0, tl.float32)
     for back in range(count):
         n = count - 1 - back
         i_block = (first + n) * HV + i_head
-        b_dS = dS.to(DTYPE)
+        b_dS, dS_unit = in_units(dS, DTYPE)
+        b_dS = b_dS.to(DTYPE)
         b_do = tl.trans(load_tokens(do, chunk_of(i_batch, start, length, n, C), i_head, d_v, V).to(DTYPE))
-        b_dD = dot(b_do, fetch(Aqk, i_block, 0, C, C, C), None, PRECISION)
-        b_dD = dot(b_dS, tl.trans(fetch(k_out, i_block, 0, C, K, ALL_K)), b_dD, PRECISION)
-        dS = dot(b_do, fetch(q_in, i_block, 0, C, K, ALL_K), dS * fetch(decay, i_block, 0, 1, K, ALL_K), PRECISION)
-        dS = dot((-b_dD).to(DTYPE), fetch(W, i_block, 0, C, K, ALL_K), dS, PRECISION)
+        b_dD = times_block(b_do, one, fetch(Aqk, i_block, 0, C, C, C), None, PRECISION)
+        b_dD = times_block(b_dS, dS_unit, tl.trans(fetch(k_out, i_block, 0, C, K, ALL_K)), b_dD, PRECISION)
+        b_dD, dD_unit = in_units(b_dD, DTYPE)
+        b_q = fetch(q_in, i_block, 0, C, K, ALL_K)
+        dS = times_block(b_do, one, b_q, dS * fetch(decay, i_block, 0, 1, K, ALL_K), PRECISION)
+        dS = times_block((-b_dD).to(DTYPE), dD_unit, fetch(W, i_block, 0, C, K, ALL_K), dS, PRECISION)
         if d_states is not None:
             put(d_states, i_block, first_v, 0, V, K, b_dS)
             put(dD, i_block, 0, first_v, C, V, tl.trans(b_dD.to(DTYPE)))
+        if units is not None:
+            p_dS, p_dD = unit_pointers(units, i_block, d_v, V)
+            tl.store(p_dS, dS_unit)
+            tl.store(p_dD, dD_unit)
     if d_initial is not None:
         tl.store(state_pointers(d_initial, i_seq, i_head, d_k, d_v), dS, mask=m_state)
+
+
+class Walk(NamedTuple):
+    """What a scan leaves of each chunk. The backward's has the gradients of the leaving state and of D."""
+
+    states: Array  # [chunks, HV, V, K]: the state that enters it
+    D: Array  # the rows U - W S
+    units: Array | None  # see scaled.py
+
+    @classmethod
+    def new(cls, p: Problem, chunks: Chunks, D: Array | None = None) -> "Walk":
+        _, _, _, HV, K, V = p.sizes
+        units = p.q.new_empty((chunks.slots, HV, 2, V), dtype=torch.float32) if p.scaled else None
+        return cls(p.q.new_empty((chunks.slots, HV, V, K), dtype=p.operands), D or p.scratch(chunks, V), units)
 
 
 class _Scan:
@@ -152,7 +183,8 @@ class _Scan:
         BV, wanted = tile_for(V, tile.values), tile.stages if p.precision == "tf32" and ALL_K * item <= 512 else 1
         while 2 * BV * ALL_K * item > card(p.q.device).shared_bytes:  # fp32 sends the state through it in two parts.
             BV //= 2
-        stages = stages_that_fit(p.q.device, wanted, C * (3 * ALL_K + C + BV) * item, (ALL_K + C) * BV * item)
+        per_stage = C * ((3 * ALL_K + C) * item + BV * p.unbounded.itemsize)
+        stages = stages_that_fit(p.q.device, wanted, per_stage, (ALL_K + C) * BV * item)
         self.tile: Tile = tile._replace(
             values=BV, warps=tile.warps if ALL_K * (2 if p.precision == "tf32" else 4) <= 256 else 8, stages=stages
         )
@@ -161,8 +193,9 @@ class _Scan:
     def by_token(self, x: Array) -> Any:
         return stream(x, self.chunks.size, self.tile.values, self.tile.hopper)
 
-    def by_value(self, states: Array) -> Any:
-        return stream(states, self.tile.values, tile_for(states.shape[-1]), self.tile.hopper)
+    def results(self, walk: Walk) -> tuple[Any, ...]:
+        states = stream(walk.states, self.tile.values, tile_for(walk.states.shape[-1]), self.tile.hopper)
+        return states, self.by_token(walk.D), walk.units
 
     def launch(self, kernel: Any, x: Prepared, *others: Any, one_sequence: bool = False) -> None:
         """With `one_sequence`, the forward scan takes only the last, and the backward scan only the first."""
@@ -178,27 +211,20 @@ class _Scan:
         )  # fmt: skip
 
 
-def _per_chunk_states(p: Problem, chunks: Chunks) -> Array:
-    _, _, _, HV, K, V = p.sizes
-    return p.q.new_empty((chunks.slots, HV, V, K), dtype=p.operands)
-
-
 def scan_outputs(p: Problem, chunks: Chunks, x: Prepared) -> tuple[Array, Array]:
     """o and the final state. No state is written per chunk."""
     scan, o, final, (slots, _, pool_size) = _Scan(p, chunks), p.output(p.q.dtype), p.final_state(), pool_arguments(p)
     if p.cu_seqlens is not None or slots is not None:  # No program writes padding.
         p.plan.clear(o)
     ends = (p.state_view(p.initial_state), p.state_view(final))
-    scan.launch(scan_kernel, x, scan.by_token(x.U), *ends, o, None, None, slots, pool_size, p.in_place)
+    scan.launch(scan_kernel, x, scan.by_token(x.U), *ends, o, None, None, None, slots, pool_size, p.in_place)
     return o, final
 
 
-def scan_states(p: Problem, chunks: Chunks, x: Prepared, paired: bool = False) -> tuple[Array, Array]:
-    """The state that enters each chunk [chunks, HV, V, K], and the rows D = U - W S."""
-    scan, states, D = _Scan(p, chunks, paired), _per_chunk_states(p, chunks), p.scratch(chunks, p.v.shape[3])
-    results = (scan.by_value(states), scan.by_token(D))
-    scan.launch(scan_kernel, x, scan.by_token(x.U), p.state_view(p.initial_state), None, None, *results, None, 0, False)
-    return states, D
+def scan_states(p: Problem, chunks: Chunks, x: Prepared, paired: bool = False) -> Walk:
+    scan, walk, initial = _Scan(p, chunks, paired), Walk.new(p, chunks), p.state_view(p.initial_state)
+    scan.launch(scan_kernel, x, scan.by_token(x.U), initial, None, None, *scan.results(walk), None, 0, False)
+    return walk
 
 
 def _room_for_two(p: Problem, sequences: int) -> bool:
@@ -213,7 +239,7 @@ def scan_map(p: Problem, chunks: Chunks, x: Prepared, added: Array, identity: Ar
 
     `carried` is what becomes of the identity when no values are written.
     """
-    paired, unused = carried is not None and _room_for_two(p, 1), (None, None, None, None, 0, False)
+    paired, unused = carried is not None and _room_for_two(p, 1), (None, None, None, None, None, 0, False)
     scan = _Scan(p, chunks, paired)
     scan.launch(scan_kernel, x, scan.by_token(x.U), None, strided(added), *unused, one_sequence=True)
     if carried is not None:
@@ -225,20 +251,21 @@ def scan_map(p: Problem, chunks: Chunks, x: Prepared, added: Array, identity: Ar
 
 def scan_map_back(p: Problem, chunks: Chunks, x: Prepared, do: Array, added: Array) -> None:
     """The gradient that the first sequence's own outputs give its initial state."""
-    _Scan(p, chunks).launch(scan_back_kernel, x, strided(do), None, strided(added), None, None, one_sequence=True)
+    unused = (None, None, None)
+    _Scan(p, chunks).launch(scan_back_kernel, x, strided(do), None, strided(added), *unused, one_sequence=True)
 
 
-def scan_both_ways(p: Problem, chunks: Chunks, x: Prepared, do: Array, d_final: Array | None) -> tuple[Array, ...]:
-    """The results of `scan_states`, and the gradients of the state that leaves each chunk, of D and of the first state.
+def scan_both_ways(
+    p: Problem, chunks: Chunks, x: Prepared, do: Array, d_final: Array | None
+) -> tuple[Walk, Walk, Array]:
+    """The walk each way, and the gradient of the first state.
 
     Neither scan needs the other, so they run at once if the card has room for both.
     """
-    V, paired = p.v.shape[3], _room_for_two(p, chunks.sequences)
-    states, D = scan_states(p, chunks, x, paired)
-    scan, d_states = _Scan(p, chunks, paired), _per_chunk_states(p, chunks)
-    dD, d_initial = p.scratch(chunks, V) if paired else x.U, p.new_state(p.initial_state is not None)
-    ends = (p.state_view(d_final), p.state_view(d_initial))
-    scan.launch(scan_back_kernel, x, strided(do), *ends, scan.by_value(d_states), scan.by_token(dD))
+    paired = _room_for_two(p, chunks.sequences)
+    ahead, scan = scan_states(p, chunks, x, paired), _Scan(p, chunks, paired)
+    back, d_initial = Walk.new(p, chunks, None if paired or p.scaled else x.U), p.new_state(p.initial_state is not None)
+    scan.launch(scan_back_kernel, x, strided(do), p.state_view(d_final), p.state_view(d_initial), *scan.results(back))
     if paired:
         p.plan.overlap_last_two()
-    return states, D, d_states, dD, d_initial
+    return ahead, back, d_initial

@@ -1,5 +1,6 @@
 """What the chunkwise kernels compute on the way: every stage for the judge, and the states for a caller."""
 
+import functools
 import inspect
 from typing import Any
 
@@ -17,17 +18,18 @@ from .validate import check_tensors, problem_of, validate
 
 _KEYWORDS = inspect.signature(problem_of).parameters
 _BLOCKS = ("q_in", "k_in", "k_out", "Aqk", "Akk", "inverse", "W", "U")
+_unscaled = functools.partial(planner, may_scale=False)  # No dtype could hand out the blocks of scaled.py as they are.
 
 
-@planner
+@_unscaled
 def _trace(p: Problem) -> list[Any]:
     chunks = p.chunks()
     x = prepare(p, chunks, FOR_TRACE)
     blocks = [getattr(x, name) for name in _BLOCKS]
-    return [*scan_outputs(p, chunks, x), *scan_states(p, chunks, x), x.scalars, x.decay, x.g, *blocks]
+    return [*scan_outputs(p, chunks, x), *scan_states(p, chunks, x)[:2], x.scalars, x.decay, x.g, *blocks]
 
 
-@planner
+@_unscaled
 def _states(p: Problem) -> tuple[Any, ...]:
     chunks = p.chunks()
     return scan_states(p, chunks, prepare(p, chunks, FOR_BACKWARD))[:1]

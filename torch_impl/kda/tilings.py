@@ -44,6 +44,7 @@ TUNED = Tiling(
     grad_values=Tile(values=128),
     grad_keys=Tile(keys=32, values=64, stages=2),
 )
+SCALED = TUNED._replace(grad_values=Tile(values=32, stages=2))  # the same heads in fp16: see scaled.py
 # For products in tf32, whose chunks of 32 tokens have work for two warps. These are the best of eight sets that
 # were timed on an H100, at K = V = 128. The second scan was not timed.
 TF32 = Tiling(
@@ -63,6 +64,8 @@ GENERAL = Tiling(
 
 
 def tiling(p: Problem) -> Tiling:
+    if p.scaled:
+        return SCALED
     if (p.operands, p.precision) == (torch.float32, "tf32") and p.sizes[4] <= 128:
         return TF32
     return TUNED if (p.q.dtype, p.sizes[4], p.sizes[5] % 128) == (torch.bfloat16, 128, 0) else GENERAL

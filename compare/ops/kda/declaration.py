@@ -44,12 +44,12 @@ def _quick(*args: Any) -> Case:
     return _case(*args, quick=True)
 
 
-def _large_state(name: str, inputs: X, *checks: str, quick: bool = False, gradients: bool = True) -> Case:
+def _large_state(name: str, inputs: X, *checks: str, quick: bool = False, gpu_gib: float = 0) -> Case:
     """It is judged as tf32, which is as fine as fp16 and has fp32's range: fp16's underflow would excuse the fault."""
     x = LargeState(inputs)
     return Case(
-        named(name, FP16), x, FP32, quick, checks, gradients, tf32=True, output_dtypes={"o": FP16},
-        cotangents=x.tiny_cotangents() if gradients else {},
+        named(name, FP16), x, FP32, quick, checks, tf32=True, gpu_gib=gpu_gib, output_dtypes={"o": FP16},
+        cotangents=x.tiny_cotangents(),
     )  # fmt: skip
 
 
@@ -132,15 +132,20 @@ KDA_CHUNK = Op(
         *_BOTH,
         _case("model-ragged", FP32, X("model", 470, 4, 128, 128, lengths=_RAGGED), tf32=True),
         # Hopper has kernels of its own for the heads of real models.
-        _case("tuned-spike", BF16, X("spike", 140, 1, 128, 128, group=2, v_first=True, scale=0.5)),
+        *(
+            _case("tuned-spike", x, X("spike", 140, 1, 128, 128, group=2, v_first=True, scale=0.5))
+            for x in (BF16, FP16)
+        ),
         _case("tuned-bare", BF16, X("model", 65, 2, 128, 128, B=2, state=False, negative=True, bare_gate=True)),
         _case("tuned-bounded", BF16, X("bounded", 90, 1, 128, 128, lengths=(67, 0, 20))),
         _case("tuned-bend", BF16, X("bend", 70, 1, 128, 128, lengths=(6, 64))),
         _case("tuned-whole-chunks", BF16, X("model", 64, 2, 128, 128, B=2)),
         _case("tuned-given", BF16, X("unnormed", 40, 2, 128, 128, B=2)),
         _case("tuned-saturated", BF16, X("saturated", 140, 1, 128, 128, group=2, v_first=True, scale=0.5)),
-        _case("tuned-V256", BF16, X("bounded", 70, 1, 128, 256)),
-        _large_state("tuned-large-state", X("model", 200, 1, 128, 128), "configs", gradients=False),
+        *(_case("tuned-V256", dtype, X("bounded", 70, 1, 128, 256)) for dtype in (BF16, FP16)),
+        _case("many-sequences", FP16, X("model", 65, 4, 128, 128, B=9)),
+        _large_state("large-state-T2048", X("model", 2048, 1, 128, 128), gpu_gib=3),
+        _large_state("tuned-large-state", X("model", 200, 1, 128, 128), "configs"),
         _case(
             "tuned-past-2-GiB", BF16, X("plain", 128, 32, 128, 128, B=2049, state=False), gpu_gib=44, window=_FAR_END
         ),

@@ -5,7 +5,7 @@
 // The running sums of the gates. Rows past the end do not decay.
 DEVICE void Warp::sum_gates(Floats* L, const Gate* gates) const {
   const auto log_decay = [&](int i) {
-    Floats x = widened(at<RawGates>(s.g.rows[top + i], lane()));
+    Floats x = widened<G_DTYPE>(at<RawGates>(s.g.rows[top + i], lane()));
     EACH(d, 4) x[d] = gates[d].log_decay(x[d]);
     return x;
   };
@@ -26,8 +26,8 @@ DEVICE void Warp::find_factors(float raw_strength) const {
   Block q, k;
   EACH(j, D / 16) {
     const Words b_q = load_matrices(s.q.down(top, 16 * j)), b_k = load_matrices(s.k.down(top, 16 * j));
-    q.add_row_products(b_q, b_q);
-    k.add_row_products(b_k, b_k);
+    q.add_row_products<QKV_DTYPE>(b_q, b_q);
+    k.add_row_products<QKV_DTYPE>(b_k, b_k);
   }
   const float squares[2][2] = {{q.diagonal(0), k.diagonal(0)}, {q.diagonal(1), k.diagonal(1)}};
   const auto norm = [&](int i) {
@@ -41,8 +41,15 @@ DEVICE void Warp::find_factors(float raw_strength) const {
   }
 }
 
+DEVICE void store_operand(Tile<C>& tile, Tile<C>& rest, int row, Floats x) {
+  const Pairs rounded = at<Pairs>(tile.rows[row], lane()) = packed(x);
+  EACH(d, 4) x[d] -= widened<BF16>(rounded)[d];
+  if (HALF) at<Pairs>(rest.rows[row], lane()) = packed(x);
+}
+
 // Write q_in, k_in, k_out and the three operands of the scores. Returns whether the block is steep in any channel.
-DEVICE bool Warp::decay_operands(const Floats* L) const {
+// For fp16 inputs, the tile of k_in is not free yet, and the lane's part of it is returned too.
+DEVICE bool Warp::decay_operands(const Floats* L, Pairs* k_in) const {
   Frame frames[4];
   Floats total = {}, after = {}, start, step, end;
   EACH(b, BLOCKS) {
@@ -64,8 +71,8 @@ DEVICE bool Warp::decay_operands(const Floats* L) const {
 
   EACH(i, 16) {
     const Factors f = s.factors[top + i];
-    Pairs &tile_q = at<Pairs>(s.q.rows[top + i], lane()), &tile_k = at<Pairs>(s.k.rows[top + i], lane());
-    Floats q = widened(tile_q), k = widened(tile_k), columns, in, out;
+    const auto raw = [&](Tile<C>& tile) { return widened<QKV_DTYPE>(at<Pairs>(tile.rows[top + i], lane())); };
+    Floats q = raw(s.q), k = raw(s.k), columns, in, out;
     EACH(d, 4) {
       const float decay = two_to(frames[d].row + L[i][d]), unit_k = k[d] * f.k;
       q[d] *= f.q * decay;
@@ -74,11 +81,11 @@ DEVICE bool Warp::decay_operands(const Floats* L) const {
       in[d] = k[d] * f.beta;
       out[d] = columns[d] * end[d];
     }
-    tile_q = packed(q), tile_k = packed(k);
-    at<Pairs>(s.decayed.columns.rows[top + i], lane()) = packed(columns);
-    at<Pairs>(scratch(args.q_in)[i], lane()) = times(packed(q), packed(start));
-    at<Pairs>(scratch(args.k_out)[i], lane()) = packed(out);
-    at<Pairs>(s.decayed.k_in.rows[top + i], lane()) = times(packed(in), packed(start));
+    store_operand(s.q, s.decayed.k_in, top + i, q), store_operand(s.k, rests().k, top + i, k);
+    store_operand(s.decayed.columns, rests().columns, top + i, columns);
+    at<Pairs>(scratch(args.q_in)[i], lane()) = times(q, start);
+    at<Pairs>(scratch(args.k_out)[i], lane()) = packed<QKV_DTYPE>(out, BLOCK_LIFT);
+    (HALF ? k_in[i] : at<Pairs>(s.decayed.k_in.rows[top + i], lane())) = times(in, start);
   }
   return in_any_lane(steep);
 }

@@ -61,7 +61,7 @@ struct Consumer {
     }
     EACH(m, ROWS) {
       EACH(e, 8) o[m][e] *= q_factor[e];
-      store_transposed(stage.v.across(0, top + 16 * m), as_input(o[m]));
+      store_transposed(stage.v.across(0, top + 16 * m), o[m].packed<QKV_DTYPE>());
     }
   }
 };

@@ -14,7 +14,7 @@ struct Gates {
     Block span, sum;
     EACH(e, 8) span[e] = covers(row_of(e), column_of(e)) ? 1 / UNIT : 0, sum[e] = start;
     EACH(h, PARTS)
-      EACH(n, 2) mma_fp16(sum.x + 4 * n, span.packed_fp16(), parts[h][n], parts[h][n + 2]);
+      EACH(n, 2) mma_fp16(sum.x + 4 * n, span.packed<FP16>(), parts[h][n], parts[h][n + 2]);
     return sum;
   }
   // Of the channels in this lane's two rows.
@@ -69,7 +69,7 @@ struct Scores {
     const auto least = [&](int e) { return column_of(e) < count ? FLOOR * LOG2_E * Gates::UNIT : 0; };
     Gates g;
     EACH(h, PARTS) {
-      EACH(w, 4) g.parts[h][w] = max_or_nan_fp16(x.packed_fp16()[w], pair_fp16(least(2 * w), least(2 * w + 1)));
+      EACH(w, 4) g.parts[h][w] = max_or_nan_fp16(x.packed<FP16>()[w], pair_fp16(least(2 * w), least(2 * w + 1)));
       EACH(e, 8) x[e] -= block_of<FP16>(g.parts[h])[e];
     }
     return g;

@@ -2,16 +2,19 @@
 #pragma once
 #include "grad_keys.cuh"
 
-// In fp16 a gate errs by 2^-11 of itself, which bf16 cannot see, and the running sum is a product.
+// In fp16 a gate errs by 2^-11 of itself, which bf16 cannot see, and the running sum is a product. fp16 inputs
+// would see it, and get the rest too.
 DEVICE Block Warp::running_sums(int b, float* total) const {
   const u32 ones = pair_fp16(1, 1), triangle = pair_fp16(column_of(0) <= row_of(0), column_of(1) <= row_of(0));
   Block x = raw_gates(b), sums;
   EACH(e, 8) x[e] = exponent_of(gates[half_holding(e)].log_decay(x[e]));
   EACH(e, 8) x[e] = exists(b, e) ? x[e] : 0;
-  const Words g = x.packed_fp16();
-  mma_fp16(sums.x, g, triangle, 0);
-  mma_fp16(sums.x + 4, g, ones, triangle);
-  mma_fp16(total, g, ones, ones);
+  EACH(part, HALF ? 2 : 1) {
+    const Words g = x.packed<FP16>();
+    sums.add_product<FP16>(g, {triangle, 0, ones, triangle});
+    mma_fp16(total, g, ones, ones);
+    EACH(e, 8) x[e] -= block_of<FP16>(g)[e];
+  }
   return sums;
 }
 
@@ -31,18 +34,22 @@ DEVICE void Warp::start_loading_values(int first) const {
   start_loading<THREADS, C>(s.dR, 0, c.scratch(args.dR, 2 * VALUES).right_of(first));
   start_loading<THREADS, C>(s.rows_D, 0, c.scratch(args.D, 2 * VALUES).right_of(first));
   end_copy_group();
+  if (!HALF) return;
+  const int sum = threadIdx.x / (D / 2), pair = threadIdx.x % (D / 2);
+  const auto x = at<Vec<float, 2>>(shares(sum) + first, pair);
+  s.shares[sum][pair] = pair_fp16(x[0], x[1]);
 }
 
 // In a short sequence S . dS is most of ddt_bias, and rounded states would be most of its error.
 DEVICE float Warp::exact_state_product(int key, int first) const {
-  const auto value = [&](State<FP32> exact, bool use, Tile<2 * C>& rounded, int v) {
-    if (!use || !exact.numbers.data) return rounded.number(v, key);
-    return exact.numbers[exact.index(c.sequence, c.head, key, first + v)];
+  const auto value = [&](State<FP32> exact, bool use, Tile<2 * C>& rounded, const float* units, int v) {
+    if (use && exact.numbers.data) return exact.numbers[exact.index(c.sequence, c.head, key, first + v)];
+    return rounded.number<QKV_DTYPE>(v, key) * (HALF ? units[c.block * 2 * VALUES + first + v] : 1);
   };
   float sum = 0;
   UNROLLED(4)
   for (int v = lane() % 4; v < D; v += 4) {
-    sum += value(args.initial, c.opens, s.S, v) * value(args.d_final, c.closes, s.dS, v);
+    sum += value(args.initial, c.opens, s.S, args.units, v) * value(args.d_final, c.closes, s.dS, args.d_units, v);
   }
   return sum_over_columns(sum);
 }
@@ -54,16 +61,29 @@ DEVICE void Warp::through_state(int first, float* state_product) {
   UNROLLED(2)
   for (int v = 0; v < D; v += 16) {
     const Words S = load_transposed(s.S.across(v, left)), dS = load_transposed(s.dS.across(v, left));
-    d_decay.add_row_products(S, dS);
+    const auto in = [&](int sum, Words x) {  // the sum's own unit
+      if (HALF)
+        EACH(w, 4) x[w] = multiply_pairs_fp16(x[w], s.shares[sum][(v + column_of(2 * w)) / 2]);
+      return x;
+    };
+    const Words for_do = in(S_DO, S), for_dR = in(S_DR, S), for_D = in(DS_D, dS);
+    d_decay.add_row_products<QKV_DTYPE>(in(S_DS, S), dS);
     EACH(b, BLOCKS) {
-      dq[b].add_product(S, load_matrices(s.d_o.across(16 * b, v)));
-      dk[b].add_product(S, load_matrices(s.dR.across(16 * b, v)));
-      dG[b].add_product(dS, load_matrices(s.rows_D.across(16 * b, v)));
+      dq[b].add_product<QKV_DTYPE>(for_do, load_matrices(s.d_o.across(16 * b, v)));
+      dk[b].add_product<QKV_DTYPE>(for_dR, load_matrices(s.dR.across(16 * b, v)));
+      dG[b].add_product<QKV_DTYPE>(for_D, load_matrices(s.rows_D.across(16 * b, v)));
     }
   }
+  if (HALF) d_decay = d_decay * shares(S_DS)[VALUES];
   const bool exact = (c.opens && args.initial.numbers.data) || (c.closes && args.d_final.numbers.data);
   EACH(h, 2) state_product[h] += exact ? exact_state_product(channel(h), first) : d_decay.diagonal(h);
   sync_warp();
+}
+
+DEVICE void Warp::leave_units() {
+  EACH(b, BLOCKS) {
+    dq[b] = dq[b] * shares(S_DO)[VALUES], dk[b] = dk[b] * shares(S_DR)[VALUES], dG[b] = dG[b] * shares(DS_D)[VALUES];
+  }
 }
 
 // Take those three back to q, k, beta and G, and make the operands of the scores.
@@ -81,14 +101,14 @@ DEVICE void Warp::through_decays() {
       steps[b][h] = two_to(frames[h].step);
     }
     steep |= u32(in_any_lane(frames[0].steep || frames[1].steep)) << b;
-    const Words raw_q = block_of(s.q, b), raw_k = block_of(s.k, b);
+    const Block raw_q = raw(s.q, b), raw_k = raw(s.k, b);
     const PerColumn beta(s.factors[BETA], b), q_factor(s.factors[Q], b), k_factor(s.factors[K], b);
     const PerColumn diagonal(s.factors[DIAGONAL], b);
     Block decay, growth, q, k, columns;
     EACH(e, 8) {
       const int h = half_holding(e);
       const Frame& f = frames[h];
-      const float unit_q = entry(raw_q, e) * q_factor[e], unit_k = entry(raw_k, e) * k_factor[e];
+      const float unit_q = raw_q[e] * q_factor[e], unit_k = raw_k[e] * k_factor[e];
       decay[e] = two_to(f.row + L[b][e]), growth[e] = two_to(f.column - L[b][e]);
       q[e] = unit_q * decay[e], k[e] = unit_k * decay[e], columns[e] = unit_k * growth[e];
 
@@ -102,7 +122,7 @@ DEVICE void Warp::through_decays() {
       dq[b][e] = dq_in + diagonal[e] * unit_k;
       dk[b][e] = dk_in * beta[e] + dk_out + diagonal[e] * unit_q;
     }
-    q_rows[b] = q.packed(), k_rows[b] = k.packed(), k_columns[b] = columns.packed();
+    q_rows[b] = Decayed(q), k_rows[b] = Decayed(k), k_columns[b] = Decayed(columns);
     set_aside(s.S, b, decay), set_aside(s.dS, b, growth);
     if (b % 2) share(BETA, b - 1, dbeta + 4 * (b - 1));
   }

@@ -7,7 +7,7 @@ DEVICE void Warp::through_gates() {
   float later[2] = {dG_last[0], dG_last[1]}, dA_log[2] = {}, ddt_bias[2] = {};
   EACH(done, BLOCKS) {
     const int b = BLOCKS - 1 - done;
-    const Block raw = raw_gates(b);
+    const Block g = raw_gates(b);
     Block dg;
     EACH(back, 4) {  // Four lanes hold eight tokens of a channel.
       const int e = 6 - 2 * back, h = half_holding(e);
@@ -19,11 +19,11 @@ DEVICE void Warp::through_gates() {
     }
     EACH(e, 8) {
       const int h = half_holding(e);
-      dg[e] = gates[h].backward(exists(b, e) ? dg[e] : 0, raw[e], dA_log[h]);
+      dg[e] = gates[h].backward(exists(b, e) ? dg[e] : 0, g[e], dA_log[h]);
       ddt_bias[h] += dg[e];
       if (WIDE_GATE) wide_gate(b, e) = dg[e];
     }
-    if (!WIDE_GATE) store_transposed(s.g.across(16 * b, left), dg.packed());
+    if (!WIDE_GATE) store_transposed(s.g.across(16 * b, left), dg.packed<G_DTYPE>());
   }
   EACH(h, 2) {
     const float sums[2] = {sum_over_columns(dA_log[h]), sum_over_columns(ddt_bias[h])};
@@ -35,8 +35,8 @@ DEVICE void Warp::through_gates() {
 DEVICE void Warp::share_for_norm(int which, Tile<C>& tile, const Block* gradient) const {
   float dots[4 * BLOCKS] = {};
   EACH(b, BLOCKS) {
-    const Words raw = block_of(tile, b);
-    EACH(e, 8) dots[4 * b + token_of(e)] += gradient[b][e] * entry(raw, e);
+    const Block input = raw(tile, b);
+    EACH(e, 8) dots[4 * b + token_of(e)] += gradient[b][e] * input[e];
     if (b % 2) share(which, b - 1, dots + 4 * (b - 1));
   }
 }
@@ -61,10 +61,10 @@ DEVICE void gather(const Arguments& args, const Chunk& c, Shared& s, int which, 
 // The gradient takes the place of the raw input in its tile.
 DEVICE void Warp::through_norm(int which, Tile<C>& tile, const Block* gradient) const {
   EACH(b, BLOCKS) {
-    const Words raw = block_of(tile, b);
+    const Block input = raw(tile, b);
     const PerColumn factor(s.factors[which], b), along(s.along[which], b);
     Block x;
-    EACH(e, 8) x[e] = gradient[b][e] * factor[e] - entry(raw, e) * along[e];
-    store_transposed(tile.across(16 * b, left), x.packed());
+    EACH(e, 8) x[e] = gradient[b][e] * factor[e] - input[e] * along[e];
+    store_transposed(tile.across(16 * b, left), x.packed<QKV_DTYPE>());
   }
 }

@@ -22,7 +22,7 @@ KERNEL(THREADS, TURNS) grad_keys(const Arguments args) {
   const auto which = [](int turn) { return int(turn * THREADS + threadIdx.x) / C; };
   float factors[TURNS];
   EACH(turn, TURNS) factors[turn] = args.scalars[(c.block * 3 + which(turn) % 3) * C + token];
-  const u16 diagonal = at<u16>(c.scratch(args.dAqk, 2 * C)[token], token);
+  const float diagonal = Numbers<SCORE_DTYPE>{c.scratch(args.dAqk, SCORE_BYTES)[token]}[token];
   const float raw_strength = raw_beta(p, c, token), dbeta = args.dbeta_so_far[c.block * C + token];
   EACH(h, 2) warp.dG_last[h] = args.decay[c.block * D + warp.channel(h)];
   sync_warp();  // ptxas would put those loads off until the copies have arrived.
@@ -30,12 +30,12 @@ KERNEL(THREADS, TURNS) grad_keys(const Arguments args) {
   finish_copies<1>();
   sync_block();
   warp.sum_gates();
-  EACH(turn, TURNS) s.factors[which(turn)][token] = which(turn) == DIAGONAL ? half_of(diagonal, 0) : factors[turn];
+  EACH(turn, TURNS) s.factors[which(turn)][token] = which(turn) == DIAGONAL ? diagonal : factors[turn];
 
   start_loading<THREADS, C>(s.q, 0, c.tokens(p.q, c.key_head));
   start_loading<THREADS, C>(s.k, 0, c.tokens(p.k, c.key_head));
-  start_loading<THREADS, C>(s.dAqk, 0, c.scratch(args.dAqk, 2 * C));
-  start_loading<THREADS, C>(s.dAkk, 0, c.scratch(args.dAkk, 2 * C));
+  start_loading<THREADS, C>(s.dAqk, 0, c.scratch(args.dAqk, SCORE_BYTES));
+  start_loading<THREADS, C>(s.dAkk, 0, c.scratch(args.dAkk, SCORE_BYTES));
   end_copy_group();
   finish_copies<1>();
   sync_block();
@@ -51,6 +51,7 @@ KERNEL(THREADS, TURNS) grad_keys(const Arguments args) {
     warp.through_state(first, state_product);
   }
   EACH(h, 2) warp.dG_last[h] *= state_product[h];
+  if (HALF) warp.leave_units();
   finish_copies<0>();
   sync_block();
   warp.through_decays();

@@ -1,7 +1,7 @@
 // What the stages of grad_keys.cu share: its arguments, its shared memory and a warp's registers.
 #pragma once
 #include "frames.cuh"
-#include "problem.cuh"
+#include "grad_operands.cuh"
 
 struct Arguments {
   Problem p;
@@ -10,20 +10,24 @@ struct Arguments {
   Numbers<BETA_DTYPE> dbeta;
   State<FP32> initial, d_final;
   char *states, *d_states, *D, *dR, *dAqk, *dAkk;  // The last two come mirrored about the diagonal.
-  float *scalars, *decay, *dbeta_so_far, *gate_sums;
+  float *scalars, *decay, *dbeta_so_far;
+  float *units, *d_units, *shares;  // for fp16 inputs: see scaled.py
+  float* gate_sums;
 };
 
 constexpr int WARPS = D / 16, THREADS = 32 * WARPS;
 constexpr int TURNS = 4 * C / THREADS;  // in which the threads go over four numbers of each token
 enum { BETA, Q, K, DIAGONAL };
+enum { S_DO, S_DR, DS_D, S_DS };  // the sums over V
 struct Shared {
   Tile<C> q, k, d_o, dR, rows_D;
   Tile<C, GATE_BYTES> g;  // and then dg
   Tile<2 * C> S, dS;      // D rows of each, and room for what `set_aside` keeps
-  Tile<C, 2 * C> dAqk, dAkk;
+  Tile<C, SCORE_BYTES> dAqk, dAkk;
   float factors[4][C];         // beta, the factors that scale q and k, and the diagonal of dAqk
   float partial[3][WARPS][C];  // a warp's share of dbeta, of q . dq and of k . dk
   float along[3][C];           // the multiples of raw q and k that the norm takes off their gradients
+  u32 shares[4][HALF ? D / 2 : 1];
 };
 static_assert(sizeof(Shared) <= SHARED_BYTES);
 
@@ -38,22 +42,25 @@ struct Warp {
 
   Gate gates[2];
   float totals[BLOCKS][2], steps[BLOCKS][2];
-  Block L[BLOCKS];                                          // see frames.cuh
-  Words q_rows[BLOCKS], k_rows[BLOCKS], k_columns[BLOCKS];  // q and k as they read, and k as it is read
-  Block dq[BLOCKS], dk[BLOCKS], dG[BLOCKS];                 // G is the running sum of the gates
-  float dG_last[2];                                         // what reaches G's last row through the next state
-  u32 steep;                                                // a bit for each block
+  Block L[BLOCKS];                                            // see frames.cuh
+  Decayed q_rows[BLOCKS], k_rows[BLOCKS], k_columns[BLOCKS];  // q and k as they read, and k as it is read
+  Block dq[BLOCKS], dk[BLOCKS], dG[BLOCKS];                   // G is the running sum of the gates
+  float dG_last[2];                                           // what reaches G's last row through the next state
+  u32 steep;                                                  // a bit for each block
 
   DEVICE int channel(int half) const { return left + row_of(2 * half); }
-  DEVICE Words block_of(Tile<C>& tile, int b) const { return load_transposed(tile.across(16 * b, left)); }
+  DEVICE Block raw(Tile<C>& tile, int b) const {
+    return block_of<QKV_DTYPE>(load_transposed(tile.across(16 * b, left)));
+  }
+  DEVICE const float* shares(int sum) const { return args.shares + (c.block * 4 + sum) * (VALUES + 2); }
   DEVICE bool exists(int b, int e) const { return 16 * b + column_of(e) < c.count; }
   DEVICE float& wide_gate(int b, int e) const {
     return at<float>(s.g.rows[16 * b + column_of(e)], channel(half_holding(e)));
   }
   DEVICE Block raw_gates(int b) const {
-    const Words narrow = WIDE_GATE ? Words{} : load_transposed(s.g.across(16 * b, left));
+    if (!WIDE_GATE) return block_of<G_DTYPE>(load_transposed(s.g.across(16 * b, left)));
     Block x;
-    EACH(e, 8) x[e] = WIDE_GATE ? wide_gate(b, e) : entry(narrow, e);
+    EACH(e, 8) x[e] = wide_gate(b, e);
     return x;
   }
 
@@ -79,6 +86,7 @@ struct Warp {
   DEVICE void start_loading_values(int first) const;
   DEVICE float exact_state_product(int key, int first) const;
   DEVICE void through_state(int first, float* state_product);
+  DEVICE void leave_units();
   DEVICE void through_decays();
 
   // grad_scores.cuh

@@ -17,7 +17,6 @@ _GATES = ("given", "softplus", "bounded")
 _DTYPES = (None, torch.float32, torch.bfloat16, torch.float16)
 FOLDER = Path(__file__).parent
 _FORWARD = nvrtc.Kernel(FOLDER / "forward.cu", threads=384, shared_bytes=226 * 1024)
-_PREPARE = nvrtc.Kernel(FOLDER / "prepare.cu", threads=128, shared_bytes=72 * 1024)
 
 
 def runs_on(device: torch.device) -> bool:
@@ -31,9 +30,17 @@ def _suits(p: Problem) -> bool:
     return pick((True, False), 0) and all(map(aligned, (p.q, p.k, p.v, p.g))) and runs_on(p.q.device)
 
 
+def fitted(p: Problem) -> Problem:
+    """With `scaled` set if the options bound its blocks, and the kernels here take it: no others know of units."""
+    K, V = p.sizes[4:]
+    bounded = p.l2norm and p.beta_max > 0 and p.gate != "given" and 2**-10 <= abs(p.scale) <= 2
+    narrow = p.q.dtype == torch.float16 and p.g.dtype != torch.float32
+    return p._replace(scaled=bool(bounded and narrow and (K, V % 128) == (128, 0) and _suits(p)))
+
+
 def takes_grad_keys(p: Problem) -> bool:
     K, V = p.sizes[4:]
-    return p.q.dtype == torch.bfloat16 and p.g.dtype != torch.float16 and V % K == 0 and _suits(p)
+    return p.scaled or (p.q.dtype == torch.bfloat16 and V % K == 0 and _suits(p))
 
 
 def takes_prepare(p: Problem) -> bool:
@@ -106,7 +113,9 @@ def prepare(p: Problem, chunks: Chunks, x: Any, keep: int) -> None:
     """Fill x, which is a `Prepared`, but for its gates and halvings."""
     names = ("q_in", "k_in", "k_out", "W", "U", "Aqk", "decay", "scalars", "Akk", "inverse", "g")
     own = {"table": chunks.table, **{name: getattr(x, name) for name in names}, "keep": keep}
-    _launch(_PREPARE, chunks.slots * p.sizes[3], p, own)
+    _launch(
+        nvrtc.Kernel(FOLDER / "prepare.cu", 128, (106 if p.scaled else 72) * 1024), chunks.slots * p.sizes[3], p, own
+    )
 
 
 def grad_keys(p: Problem, chunks: Chunks, do: Array, d_final: Array | None, blocks: Fields) -> list[Array]:
@@ -119,6 +128,6 @@ def grad_keys(p: Problem, chunks: Chunks, do: Array, d_final: Array | None, bloc
         **blocks, "gate_sums": gate_sums,
     }  # fmt: skip
     _, _, _, HV, K, _ = p.sizes
-    shared_bytes = {64: 113, 128: 200}[K] * 1024 + (p.g.element_size() - 2) * chunks.size * K
+    shared_bytes = ({64: 113, 128: 200}[K] + 16 * p.scaled) * 1024 + (p.g.element_size() - 2) * chunks.size * K
     _launch(nvrtc.Kernel(FOLDER / "grad_keys.cu", 2 * K, shared_bytes), chunks.slots * HV, p, own)
     return [dq, dk, dg, dbeta, gate_sums]

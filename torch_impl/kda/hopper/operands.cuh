@@ -3,16 +3,8 @@
 #pragma once
 #include "problem.cuh"
 
-constexpr bool TF32 = QKV_DTYPE == FP16;
+constexpr bool TF32 = HALF;
 constexpr int PARTS = TF32 ? 2 : 1;
-
-template <int DTYPE>
-DEVICE Block block_of(Words raw) {
-  Block x;
-  EACH(e, 8) x[e] = DTYPE == BF16 ? entry(raw, e) : from_fp16(u16(raw[e / 2] >> 16 * (e % 2)));
-  return x;
-}
-DEVICE Words as_input(const Block& x) { return TF32 ? x.packed_fp16() : x.packed(); }
 
 // The right operand of a product x y^T: y's words, with the middle two swapped.
 struct Right {

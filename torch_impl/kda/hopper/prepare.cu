@@ -8,7 +8,7 @@
 #include "scores.cuh"
 #include "values.cuh"
 
-KERNEL(128, 3) prepare(const Arguments args) {
+KERNEL(128, HALF ? 2 : 3) prepare(const Arguments args) {
   const Problem& p = args.p;
   const Chunk c(p, args.table, blockIdx.x);
   if (c.count <= 0) return;
@@ -37,12 +37,15 @@ KERNEL(128, 3) prepare(const Arguments args) {
   sync_block();
 
   if (lane() / 2 < v.count) prefetch(v[lane() / 2] + lane() % 2 * 128);
-  const bool steep = warp.decay_operands(L);
+  Pairs k_in[16];
+  const bool steep = warp.decay_operands(L, k_in);
   sync_block();
 
   UNROLLED(1)
-  for (int i = 0; i < 2; ++i) warp.score(i ? s.k : s.q);
+  for (int i = 0; i < 2; ++i) warp.score(i ? s.k : s.q, i ? warp.rests().k : s.decayed.k_in);
   sync_warp();
+  if (HALF)
+    EACH(i, 16) at<Pairs>(s.decayed.k_in.rows[top + i], lane()) = k_in[i];
   if (steep) warp.score_exactly();
   sync_warp();
   warp.finish_scores();
@@ -54,7 +57,7 @@ KERNEL(128, 3) prepare(const Arguments args) {
   sync_block();
 
   Words inverse[BLOCKS];
-  invert_row(inverse, s.k, block);
+  invert_row<QKV_DTYPE>(inverse, s.k, block, BLOCK_LIFT);
   if (args.keep >= FOR_BACKWARD) {
     const Rows out = warp.scratch(args.inverse, 2 * C);
     EACH(b, BLOCKS) {
@@ -64,9 +67,8 @@ KERNEL(128, 3) prepare(const Arguments args) {
   finish_copies<0>();
   warp.scale_values();
   sync_block();
-  const Rows W = warp.scratch(args.W), U = warp.scratch(args.U, 2 * VALUES);
-  UNROLLED(1)
-  for (int i = 0; i < 2; ++i) warp.apply_inverse(inverse, i ? s.q : s.decayed.k_in, i ? U : W);
+  warp.apply_inverse(inverse, s.decayed.k_in, warp.scratch(args.W));
+  warp.solve_values(inverse, 0);
   UNROLLED(1)
   for (int left = D; left < VALUES; left += D) {
     sync_block();
@@ -75,6 +77,6 @@ KERNEL(128, 3) prepare(const Arguments args) {
     finish_copies<0>();
     warp.scale_values();
     sync_block();
-    warp.apply_inverse(inverse, s.q, U.right_of(left));
+    warp.solve_values(inverse, left);
   }
 }

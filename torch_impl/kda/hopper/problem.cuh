@@ -5,7 +5,8 @@
 
 constexpr float LOG2_E = 1.4426950408889634f;
 enum { GIVEN, SOFTPLUS, BOUNDED };
-enum { ABSENT, FP32, BF16, FP16 };
+constexpr bool HALF = QKV_DTYPE == FP16;
+constexpr float BLOCK_LIFT = HALF ? 0x1p13f : 1;  // see scaled.py
 constexpr bool WIDE_GATE = G_DTYPE == FP32;
 constexpr int GATE_BYTES = (WIDE_GATE ? 4 : 2) * D;  // of one token and head
 
@@ -15,11 +16,11 @@ struct Numbers {
   DEVICE float operator[](i64 i) const {
     if (DTYPE == ABSENT) return 0;
     if (DTYPE == FP32) return ((float*)data)[i];
-    return DTYPE == BF16 ? half_of(((u16*)data)[i], 0) : from_fp16(((u16*)data)[i]);
+    return half_of<DTYPE>(((u16*)data)[i], 0);
   }
   DEVICE void set(i64 i, float x) const {
     if (DTYPE == FP32) ((float*)data)[i] = x;
-    else ((u16*)data)[i] = u16(DTYPE == BF16 ? pair(x, 0) : pair_fp16(x, 0));
+    else ((u16*)data)[i] = u16(pair_in<DTYPE>(x, 0));
   }
 };
 

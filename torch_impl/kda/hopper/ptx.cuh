@@ -101,6 +101,10 @@ DEVICE u32 multiply_pairs(u32 x, u32 y) {
   asm("mul.rn.bf16x2 %0, %0, %1;" : "+r"(x) : "r"(y));
   return x;
 }
+DEVICE u32 multiply_pairs_fp16(u32 x, u32 y) {
+  asm("mul.rn.f16x2 %0, %0, %1;" : "+r"(x) : "r"(y));
+  return x;
+}
 
 DEVICE void prefetch(const void* p) { asm volatile("prefetch.global.L2 [%0];" ::"l"(p)); }
 

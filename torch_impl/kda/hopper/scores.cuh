@@ -3,14 +3,19 @@
 #include "prepare.cuh"
 
 // Replace the warp's rows of q or k by their scores in fp32. What lies above the diagonal is meaningless.
-DEVICE void Warp::score(Tile<C>& tile) const {
-  Words rows[D / 16];
-  EACH(j, D / 16) rows[j] = load_matrices(tile.down(top, 16 * j));
+DEVICE void Warp::score(Tile<C>& tile, Tile<C>& rest) const {
+  Words rows[PARTS][D / 16];
+  EACH(part, PARTS)
+    EACH(j, D / 16) rows[part][j] = load_matrices((part ? rest : tile).down(top, 16 * j));
   sync_warp();
   UNROLLED(1)
   for (int b = block;; --b) {
     Block sums[2];
-    EACH(j, D / 16) sums[j % 2].add_product(rows[j], load_matrices(s.decayed.columns.across(16 * b, 16 * j)));
+    EACH(j, D / 16) {
+      const Words columns = load_matrices(s.decayed.columns.across(16 * b, 16 * j));
+      EACH(part, PARTS) sums[(j + part) % 2].add_product(rows[part][j], columns);
+      if (HALF) sums[j % 2].add_product(rows[0][j], load_matrices(rests().columns.across(16 * b, 16 * j)));
+    }
     EACH(w, 4) {
       const int e = 2 * w;
       const Vec<float, 2> x = {sums[0][e] + sums[1][e], sums[0][e + 1] + sums[1][e + 1]};
@@ -19,7 +24,11 @@ DEVICE void Warp::score(Tile<C>& tile) const {
     if (b == 0) break;
     EACH(j, D / 32) {
       const Words step = load_matrices(&s.steps[b][8 * j + lane() / 8 * 2]);
-      EACH(w, 8) rows[2 * j + w / 4][w % 4] = multiply_pairs(rows[2 * j + w / 4][w % 4], step[w / 2]);
+      EACH(part, PARTS)
+        EACH(w, 8) {
+          u32& x = rows[part][2 * j + w / 4][w % 4];
+          x = multiply_pairs(x, step[w / 2]);
+        }
     }
   }
 }
@@ -36,8 +45,9 @@ DEVICE void Warp::score_exactly() const {
   UNROLLED(1)
   for (int i = 0; i < 16; ++i) {
     const Factors f = s.factors[top + i];
-    const Floats b_k = widened(next_k), b_g = widened(next_g);
-    const Floats mine = widened(takes_k ? next_k : next_q), theirs = widened(takes_k ? next_q : next_k);
+    const Floats b_k = widened<QKV_DTYPE>(next_k), b_g = widened<G_DTYPE>(next_g);
+    const Floats mine = widened<QKV_DTYPE>(takes_k ? next_k : next_q);
+    const Floats theirs = widened<QKV_DTYPE>(takes_k ? next_q : next_k);
     next_q = channels<Pairs>(q, i + 1), next_k = channels<Pairs>(k, i + 1), next_g = channels<RawGates>(g, i + 1);
     EACH(d, 4) {
       const float decay = two_to(LOG2_E * gates[d].log_decay(b_g[d]));
@@ -64,7 +74,7 @@ DEVICE void Warp::finish_scores() const {
     const int i = 2 * step + lane() / 16, row = top + i;
     Floats Aqk = at<Floats>(s.q.rows[row], piece), Akk = at<Floats>(s.k.rows[row], piece);
     EACH(j, 4) Aqk[j] = 4 * piece + j <= row ? Aqk[j] : 0, Akk[j] = 4 * piece + j < row ? Akk[j] : 0;
-    at<Pairs>(scratch(args.Aqk, 2 * C)[i], piece) = packed(Aqk);
+    at<Pairs>(scratch(args.Aqk, 2 * C)[i], piece) = packed<QKV_DTYPE>(Aqk, BLOCK_LIFT);
     if (args.keep >= FOR_BACKWARD) at<Floats>(scratch(args.Akk, 4 * C)[i], piece) = Akk;
     EACH(j, 4) Akk[j] = to_tf32(Akk[j] * s.factors[row].beta);
     at<Floats>(s.k.rows[row], piece) = Akk;

@@ -34,8 +34,9 @@ DEVICE void add_in_tf32(Block& sum, const Block& left, Tile<C>& A, int row, int 
   }
 }
 
-// Row `block` of X in bf16, once all diagonal blocks are inverted: X (I + A) = I, from right to left.
-DEVICE void invert_row(Words* X, Tile<C>& A, int block) {
+// Row `block` of X times `lift`, once all diagonal blocks are inverted: X (I + A) = I, from right to left.
+template <int DTYPE>
+DEVICE void invert_row(Words* X, Tile<C>& A, int block, float lift) {
   Block rest[BLOCKS];  // of the identity, less the terms so far
   EACH(b, BLOCKS)
     EACH(e, 8) rest[b][e] = b == block && row_of(e) == column_of(e);
@@ -45,7 +46,7 @@ DEVICE void invert_row(Words* X, Tile<C>& A, int block) {
     if (b > block) continue;
     Block x;
     add_in_tf32(x, rest[b], A, b, b);
-    X[b] = x.packed();
+    X[b] = (x * lift).packed<DTYPE>();
     EACH(e, 8) x[e] = -x[e];
     EACH(earlier, b) add_in_tf32(rest[earlier], x, A, b, earlier);
   }

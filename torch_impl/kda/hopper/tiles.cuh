@@ -7,14 +7,26 @@ constexpr int D = KEYS;    // channels of a key, and of the values that are take
 constexpr int BLOCKS = 4;  // of 16 tokens
 
 DEVICE int lane() { return threadIdx.x % 32; }
-DEVICE float half_of(u32 pair, int which) { return as_float(which ? pair & 0xffff0000u : pair << 16); }
+
+enum { ABSENT, FP32, BF16, FP16 };
+template <int DTYPE = BF16>
+DEVICE float half_of(u32 pair, int which) {
+  return DTYPE == FP16 ? from_fp16(u16(pair >> 16 * which)) : as_float(which ? pair & 0xffff0000u : pair << 16);
+}
+template <int DTYPE>
+DEVICE u32 pair_in(float first, float second) {
+  return DTYPE == FP16 ? pair_fp16(first, second) : pair(first, second);
+}
 
 // Rows are 16 bytes longer than their data, so that eight of them cover all banks.
 template <int ROWS, int BYTES = 2 * D>
 struct alignas(16) Tile {
   char rows[ROWS][BYTES + 16];
 
-  DEVICE float number(int row, int column) const { return half_of(at<u16>(rows[row], column), 0); }
+  template <int DTYPE>
+  DEVICE float number(int row, int column) const {
+    return DTYPE == FP32 ? at<float>(rows[row], column) : half_of<DTYPE>(at<u16>(rows[row], column), 0);
+  }
 
   // What this lane gives `load_matrices` or `load_transposed` for the block at a row and a 16-bit column.
   // Its four quarters come down the rows first, or across the columns first.
@@ -61,18 +73,28 @@ struct Block {
   float x[8] = {};
   DEVICE float& operator[](int e) { return x[e]; }
   DEVICE float operator[](int e) const { return x[e]; }
-  DEVICE Words packed() const { return {pair(x[0], x[1]), pair(x[2], x[3]), pair(x[4], x[5]), pair(x[6], x[7])}; }
-  DEVICE Words packed_fp16() const {
-    return {pair_fp16(x[0], x[1]), pair_fp16(x[2], x[3]), pair_fp16(x[4], x[5]), pair_fp16(x[6], x[7])};
+  template <int DTYPE = BF16>
+  DEVICE Words packed() const {
+    Words words;
+    EACH(w, 4) words[w] = pair_in<DTYPE>(x[2 * w], x[2 * w + 1]);
+    return words;
+  }
+  DEVICE Block operator*(float factor) const {
+    Block product;
+    EACH(e, 8) product[e] = x[e] * factor;
+    return product;
   }
 
   // Words 0 and 1 of `right` make columns 0 to 7.
+  template <int DTYPE = BF16>
   DEVICE void add_product(Words left, Words right) {
-    mma(x, left, right[0], right[1]);
-    mma(x + 4, left, right[2], right[3]);
+    EACH(n, 2) (DTYPE == FP16 ? mma_fp16 : mma)(x + 4 * n, left, right[2 * n], right[2 * n + 1]);
   }
   // Add x y^T where only the diagonal matters, for two left operands.
-  DEVICE void add_row_products(Words left, Words other) { add_product(left, {other[0], other[2], other[1], other[3]}); }
+  template <int DTYPE>
+  DEVICE void add_row_products(Words left, Words other) {
+    add_product<DTYPE>(left, {other[0], other[2], other[1], other[3]});
+  }
   // Entry (r, r) for this lane's row r in the upper (0) or lower (1) half.
   DEVICE float diagonal(int half) const {
     const int r = lane() / 4;
@@ -82,8 +104,12 @@ struct Block {
 DEVICE int half_holding(int e) { return e / 2 % 2; }
 DEVICE int row_of(int e) { return lane() / 4 + 8 * half_holding(e); }
 DEVICE int column_of(int e) { return lane() % 4 * 2 + e % 2 + e / 4 * 8; }
-DEVICE float entry(Words packed, int e) { return half_of(packed[e / 2], e % 2); }
-DEVICE u32 pair_mask(bool first, bool second) { return (first ? 0xffffu : 0) | (second ? 0xffff0000u : 0); }
+template <int DTYPE>
+DEVICE Block block_of(Words packed) {
+  Block x;
+  EACH(e, 8) x[e] = half_of<DTYPE>(packed[e / 2], e % 2);
+  return x;
+}
 
 // One number for each of a lane's columns in block b, by entry.
 struct PerColumn {
