@@ -38,6 +38,7 @@ class Plan:
         """With `compiled`, Triton kernels are compiled now, and are launched without going through Triton's JIT."""
         self.device, self._compiled, self._first_own = tensors[0].device, compiled, len(tensors)
         self._driver, self._index = triton.runtime.driver.active if compiled else None, self.device.index
+        self._on_gpu = self.device.type == "cuda"
         self._own: list[Buffer] = []
         self._for_torch: set[int] = set()  # the slots that must be tensors of their own
         self._asked: list[tuple[Callable[[Place], Action], list[Buffer]]] = []  # each step, and what it uses
@@ -131,12 +132,10 @@ class Plan:
 
     def run(self, inputs: Sequence[Tensor | None], meanwhile: Callable[[], None] | None = None) -> list[Tensor]:
         """The results for tensors that are laid out as those that the plan was made for."""
-        stream = 0
-        if self._driver:
-            if self._driver.get_current_device() != self._index:
-                with torch.cuda.device(self._index):
-                    return self.run(inputs, meanwhile)
-            stream = self._driver.get_current_stream(self._index)
+        if self._on_gpu and torch.cuda.current_device() != self._index:
+            with torch.cuda.device(self._index):
+                return self.run(inputs, meanwhile)
+        stream = self._driver.get_current_stream(self._index) if self._driver else 0
         tensors: list[Any] = [*inputs, *self._own, meanwhile]
         for allocates, act, frees in self._steps:
             for x in allocates:

@@ -103,7 +103,9 @@ def jit(function: Callable[..., T], *key: Any) -> Callable[..., T]:
             (program, call, _COMPILER_OPTIONS),
             lambda: _compile(lowered(), device.platform),
             serialize_executable.serialize,
-            lambda parts: serialize_executable.deserialize_and_load(*parts, device.client, [device]),
+            lambda parts: serialize_executable.deserialize_and_load(
+                *parts, backend=device.client, execution_devices=[device]
+            ),
         )
 
     def call(*args: Any) -> T:

@@ -7,7 +7,6 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..launch import on_device_of
 from ..plan import Planner, plan_for
 from .backward import backward
 from .forward import Saved, forward, new_saved
@@ -35,8 +34,7 @@ def _run(
     if not all(map(math.isfinite, alphas)):
         raise ValueError(f"lora_alpha: expected a finite number, got {next(x for x in alphas if not math.isfinite(x))}")
     tensors = [x.input_data, x.expert_ids.contiguous(), *x[2:], *further]
-    with on_device_of(x.input_data):
-        return plan_for(planner, tensors, (tuple(alphas), asked, trace), once=trace is not None).run(tensors)
+    return plan_for(planner, tensors, (tuple(alphas), asked, trace), once=trace is not None).run(tensors)
 
 
 def outputs(x: Operands, alphas: Sequence[float], keep: bool, trace: Trace | None = None) -> list[Tensor]:
