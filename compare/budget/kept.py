@@ -97,15 +97,16 @@ def jit(function: Callable[..., T], *key: Any) -> Callable[..., T]:
     def compiled_for(device: Any, args: Any) -> jax.stages.Compiled:
         """The code is stored under its program's text, so an edit that leaves that as it is costs no compiling."""
         lowered = functools.cache(lambda: jitted.lower(*args))
+        load = functools.partial(
+            serialize_executable.deserialize_and_load, backend=device.client, execution_devices=[device]
+        )
         call = (signature(args), device.id, device.device_kind, device.client.platform_version)
         program = traced(lambda: _digest((lowered().as_text(), lowered().out_tree)), *key, call)
         return _stored(
             (program, call, _COMPILER_OPTIONS),
             lambda: _compile(lowered(), device.platform),
             serialize_executable.serialize,
-            lambda parts: serialize_executable.deserialize_and_load(
-                *parts, backend=device.client, execution_devices=[device]
-            ),
+            lambda parts: load(*parts),
         )
 
     def call(*args: Any) -> T:
