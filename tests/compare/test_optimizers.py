@@ -21,6 +21,17 @@ from torch_impl.psgd_quad import draws
 SHORT = one_case("psgd_quad", psgd_inputs([(8, 8)], 4))
 
 
+def test_the_reference_gets_each_gradient_in_the_dtype_of_its_parameter():
+    """The automatic scale comes from all the gradients, so a bf16 one's rounding shows in an fp32 parameter."""
+    draw = psgd_inputs([(8, 8), (8, 8)], 1, last=3.0, preconditioner_init_scale=None)
+
+    def mixed(d):
+        course = draw(d)
+        return course | {"params": [course["params"][0], course["params"][1].bfloat16()]}
+
+    compare.assert_matches(one_case("psgd_quad", mixed))
+
+
 @pytest.mark.slow
 def test_a_strangers_optimizer_passes_on_its_own_draws_and_its_resume_has_a_row():
     report = compare.assert_matches("psgd_quad", EagerPSGD, pattern="*-*-*")

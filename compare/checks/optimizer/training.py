@@ -85,7 +85,9 @@ class Training:
         trial, draw = self._trial, self._trial.draw(f"step {t}")
         options = [self._options(i, t) for i in range(len(self.params))]
         waiting = [i for group in self._groups if group.joins_at > t for i in group.members]
-        grads = [None if i in waiting else x for i, x in enumerate(trial.course.gradients(draw, t))]
+        drawn = enumerate(zip(self.params, trial.course.gradients(draw, t), strict=True))
+        # The reference must see a gradient as its parameter can hold it.
+        grads = [None if x is None or i in waiting else x.to(p.dtype) for i, (p, x) in drawn]
         for p, grad, own in zip(self.params, grads, options, strict=True):
             if self._redrawn:
                 p.data.copy_(
