@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 import torch
 from torch import Tensor
 
-from .bridge import to_torch
+from .bridge import lent, to_torch
 from .exact import Exact
 from .models import RoundingModel
 from .tiles import Tiling
@@ -34,8 +34,9 @@ class Allowance:
             for name, x in truths.items()
         }
         for run in model.noisy(draws):
-            for name, budget in self._floats():
-                budget.add(to_torch(run.pop(name))[None])
+            with lent({name: run.pop(name) for name, _ in self._floats()}) as tensors:
+                for name, budget in self._floats():
+                    budget.add(tensors[name][None])
 
     def _floats(self) -> Iterator[tuple[str, Budget]]:
         return ((name, budget) for name, budget in self.budgets.items() if isinstance(budget, Budget))

@@ -1,7 +1,7 @@
 """Tensors between torch and JAX, through DLPack. They stay on their device."""
 
 import contextlib
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 
 import jax
 import torch
@@ -44,3 +44,15 @@ def to_torch(x: jax.Array, device: torch.device | None = None) -> Tensor:
     private = shared.to(device or shared.device, copy=True)
     _wait_for(private)
     return private
+
+
+@contextlib.contextmanager
+def lent(arrays: Mapping[str, jax.Array]) -> Iterator[dict[str, Tensor]]:
+    """The arrays' own memory as tensors, for reading within the block. It then waits for torch once, not for each."""
+    tensors = {name: torch.from_dlpack(x) for name, x in jax.block_until_ready(arrays).items()}
+    try:
+        yield tensors
+    finally:
+        for x in {x.device: x for x in tensors.values()}.values():
+            _wait_for(x)
+        tensors.clear()

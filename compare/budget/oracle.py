@@ -16,7 +16,7 @@ from ..op.drawn import Drawn
 from ..op.names import check_ranks
 from . import kept
 from .allowance import Allowance
-from .bridge import in_fp64_on, to_jax, to_torch
+from .bridge import in_fp64_on, lent, to_jax, to_torch
 from .exact import Exact
 from .models import Problem, RoundingModel, models_for
 from .noise import Noise, noise_draws
@@ -198,6 +198,7 @@ class Oracle:
             truths = run(self._arrays, extra, None).items()
             budgets = {name: Budget(to_torch(x), tiling_for(self._drawn, name, x.shape)) for name, x in truths}
             for noise in noise_for(self._drawn, self._draws):
-                for name, x in run(self._arrays, extra, noise).items():
-                    budgets[name].add(to_torch(x)[None])
+                with lent(run(self._arrays, extra, noise)) as tensors:
+                    for name, budget in budgets.items():
+                        budget.add(tensors[name][None])
         return budgets

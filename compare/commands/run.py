@@ -1,8 +1,9 @@
 """One `kerntwin run`: select the cases, run them in workers, and gather the report."""
 
 import contextlib
-from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass
+import dataclasses
+from collections.abc import Hashable, Iterator, Mapping, Sequence
+from typing import Any
 
 from ..errors import BadInput
 from ..files import is_dump, split_dump
@@ -22,7 +23,7 @@ def run_command(device: str, where: Pins, **flags: bool) -> tuple[str, ...]:
     return ("--device", device, *given, *(word for pin in where for word in ("--where", "=".join(pin))))
 
 
-@dataclass(frozen=True)
+@dataclasses.dataclass(frozen=True)
 class RunTask(CaseTask):
     forward_only: bool
     sanitize: bool
@@ -30,30 +31,40 @@ class RunTask(CaseTask):
     ranks: int | None = 0
     timeout: float = 900
     hosted: bool = False
+    mesh: tuple[int, ...] = dataclasses.field(default=(), kw_only=True)
+
+    @property
+    def family(self) -> Hashable:
+        """On a GPU, sharded cases gain most by sharing their ranks."""
+        return (self.op, self.mesh) if self.mesh and self.device == "cuda" else super().family
 
     def load(self) -> Op:
         return as_asked(self.spec, self.kernel, self.where, self.forward_only, self.ranks)
 
     def rows(self, op: Op) -> Iterator[Row]:
         from ..checks.runner import judge_case  # These import triton, which must wait for the device.
-        from ..harness.ranks.team import Launch
+        from ..harness.ranks.team import Launch, Team
         from .sanitize import sanitize
 
-        launch = Launch(self.load, self.timeout, self.hosted)
-        yield from judge_case(op, case := self.case_of(op), self.device, self.seed, launch=launch)
+        launch, case = Launch(self.load, self.timeout, self.hosted), self.case_of(op)
+        if not case.ranks:
+            Team.dismiss_resting()
+        yield from judge_case(op, case, self.device, self.seed, launch=launch)
         if self.sanitize and not (case.gpu_gib or case.ranks):  # It slows a kernel down too much for real sizes.
             yield sanitize(self, self.forward_only, self.where)
 
 
-def _gpu_gib(case: Case, device: str, hosted: bool) -> float:
-    """Ranks that share the judge's card each have a CUDA context there."""
-    return case.gpu_gib + (case.ranks if device == "cuda" and not hosted else 0)
+def _needs(op: Op, case: Case, device: str, hosted: bool) -> dict[str, Any]:
+    """The fields by which a task is scheduled. Ranks that share the judge's card each have a CUDA context there."""
+    mesh = tuple(case.sharding.mesh(case.ranks) or ()) if case.ranks else ()
+    gib = case.gpu_gib + (case.ranks if device == "cuda" and not hosted else 0)
+    return {"gpu_gib": gib, "effort": _effort(op, case), "mesh": mesh}
 
 
 def _effort(op: Op, case: Case) -> int:
     """Roughly how much a case compiles. One that differs from the usual case in its values alone compiles nothing."""
     if op.space and case.choice and (unusual := op.space.unusual(case.choice).keys() - {"dtype"}):
-        if unusual <= {*op.space.regimes, "calls"}:
+        if unusual <= {*op.space.regimes, "calls"} and not {"layout", "configs"} & {*case.checks}:
             return 0
     return (
         1 + 2 * bool(op.differentiable and case.gradients) + sum(name in case.checks for name in ("configs", "stages"))
@@ -90,26 +101,13 @@ def run_suite(
         spec_of = {id(op): spec for spec, op in ops.items()}
         options = run_command(device, pins, sanitize=sanitize, strict=strict, forward_only=forward_only)
         options += ("--ranks", str(ranks)) if ranks else ()
-        common = (
-            device,
-            seed,
-            ("run", "--suite", suite, *options),
-            forward_only,
-            sanitize,
-            pins,
-            ranks,
-            timeout,
-            hosted,
+        command = ("run", "--suite", suite, *options)
+        like = RunTask(
+            "", kernel, "", "", 0, device, seed, command, forward_only, sanitize, pins, ranks, timeout, hosted
         )
         tasks = [
-            RunTask(
-                spec_of[id(op)],
-                kernel,
-                op.name,
-                case.name,
-                _gpu_gib(case, device, hosted),
-                *common,
-                effort=_effort(op, case),
+            dataclasses.replace(
+                like, spec=spec_of[id(op)], op=op.name, case=case.name, **_needs(op, case, device, hosted)
             )
             for op, case in select(list(ops.values()), suite, pattern)
         ]

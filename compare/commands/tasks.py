@@ -2,7 +2,9 @@
 
 import dataclasses
 import functools
+import re
 import shlex
+from collections.abc import Hashable
 from dataclasses import dataclass
 
 from ..op import Case, Op
@@ -23,6 +25,11 @@ def as_asked(spec: str, kernel: str | None, where: Pins, forward_only: bool, ran
     return op.forward_only() if forward_only else op
 
 
+@functools.cache
+def _family(op: str, case: str) -> tuple[str, str]:
+    return op, re.sub(r"-(bf16|fp16|fp32|tf32)\b.*", "", case)
+
+
 @dataclass(frozen=True)
 class CaseTask:
     spec: str  # the op, as the command line named it
@@ -34,6 +41,11 @@ class CaseTask:
     seed: int
     command: tuple[str, ...]  # the subcommand, and its options that repeating this case needs too
     effort: int = dataclasses.field(default=0, kw_only=True)
+
+    @property
+    def family(self) -> Hashable:
+        """Cases whose names differ only from the dtype on have the same shapes, and share most of their compiling."""
+        return _family(self.op, self.case)
 
     def load(self) -> Op:
         return find_op(self.spec, self.kernel)

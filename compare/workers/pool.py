@@ -1,14 +1,12 @@
 """Spreading tasks over worker processes, within the GPU's memory and a time limit."""
 
 import contextlib
-import functools
 import math
 import os
-import re
 import signal
 import time
 from collections import Counter, defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Hashable, Iterator, Sequence
 from multiprocessing.connection import wait
 from typing import NamedTuple
 
@@ -33,12 +31,6 @@ class Finished(NamedTuple):
     seconds: float
 
 
-@functools.cache
-def _family(op: str, case: str) -> tuple[str, str]:
-    """Cases whose names differ only from the dtype on have the same shapes, and so share most of their compiling."""
-    return op, re.sub(r"-(bf16|fp16|fp32|tf32)\b.*", "", case)
-
-
 def _free_gib(device: str) -> float:
     """What the workers may take."""
     if device != "cuda":
@@ -50,7 +42,7 @@ def _free_gib(device: str) -> float:
 def default_jobs(device: str) -> int:
     """Most of a cold run is compiling, which needs cores, not the GPU."""
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-    return max(1, min(cores, 16, int(_free_gib(device) / 4.5)) if device == "cuda" else min(cores, 8))
+    return max(1, min(cores, 16, int(_free_gib(device) / 4.4)) if device == "cuda" else min(cores, 8))
 
 
 class _Worker:
@@ -58,7 +50,7 @@ class _Worker:
         self.process = Child(nursery, serve, device, room_gib)
         self.connection = self.process.connection
         self.task: Task | None = None
-        self.families: set[tuple[str, str]] = set()  # for which it has compiled the reference
+        self.families: set[Hashable] = set()  # of the tasks that it has had
         self.rows: list[Row] = []
         self.started = self._since = 0.0
         self._where, self._loading = Says.IN_JUDGE, False
@@ -67,7 +59,7 @@ class _Worker:
     def give(self, task: Task) -> None:
         self.task, self.rows, self.started = task, [], time.monotonic()
         self._loading, self._since, self._spent = True, self.started, defaultdict(float)
-        self.families.add(_family(task.op, task.case))
+        self.families.add(task.family)
         with contextlib.suppress(ConnectionError):  # `poll` finds out how it ended.
             self.connection.send(task)
 
@@ -128,6 +120,11 @@ def _in_order(tasks: Sequence[Task]) -> list[Task]:
         turns[task.op] += 1
         keys[task] = (-task.gpu_gib, -task.effort, turns[task.op])
     return sorted(tasks, key=keys.__getitem__)
+
+
+def _next_for(worker: _Worker, tasks: Sequence[Task], taken: set[Hashable]) -> Task:
+    """The first, except that a family stays with its worker while the others have other slow tasks to take."""
+    return min(tasks, key=lambda x: (not x.effort, -1 if x.family in worker.families else x.family in taken))
 
 
 class Pool:
@@ -192,9 +189,6 @@ class Pool:
             if len(busy) == len(self._workers):
                 self._workers.append(_Worker(self._nursery, self._device, self._room))
             worker = next(worker for worker in self._workers if not worker.task)
-            # The first, except that a family, with its other seeds and kernels, stays with the worker that has compiled
-            # its reference, while the others have other cases to take.
-            taken = {_family(task.op, task.case) for task in busy}
-            task = min(fitting, key=lambda x: -1 if (key := _family(x.op, x.case)) in worker.families else key in taken)
+            task = _next_for(worker, fitting, {task.family for task in busy})
             worker.give(task)
             self._waiting.remove(task)

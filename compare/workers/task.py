@@ -1,6 +1,6 @@
 """A piece of work for a worker. Each command has its own kind."""
 
-from collections.abc import Iterator
+from collections.abc import Hashable, Iterator
 from typing import Any, Protocol
 
 from ..row import Row
@@ -21,7 +21,11 @@ class Task(Protocol):
 
     @property
     def effort(self) -> int:
-        """Tasks with more of it start sooner."""
+        """Tasks with more of it start sooner. Those with none are quick, and fill the end of a run."""
+
+    @property
+    def family(self) -> Hashable:
+        """Tasks that have the same are quicker on one worker."""
 
     def load(self) -> Any:
         """In the worker: import what it needs. This does not count towards the timeout."""

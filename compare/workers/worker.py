@@ -1,22 +1,21 @@
 """The process in which kernels run."""
 
 import enum
-import gc
+import os
 import threading
 from multiprocessing import parent_process
 from multiprocessing.connection import Connection
-
-import torch
 
 from ..errors import BadInput, CannotJudge
 from ..harness.device import is_usable, require_backends, worker_environment
 from ..harness.nursery import Nursery
 from ..harness.processes import end_own_group
 from ..row import trouble_row
+from . import memory
 from .task import Task
 
-_KEPT_BYTES = 2**27  # Collecting takes longer than a small case does.
 _PRELOADED = ["torch._dynamo", "torch.distributed.tensor", "compare.checks.runner", "compare.ops.registry"]
+_PRELOADED_FOR_GPU = ["compare.harness.patches.compiling", "cuda.bindings.driver"]
 
 
 class Says(enum.Enum):
@@ -36,23 +35,12 @@ def _end_with_parent() -> None:
         end_own_group()
 
 
-def _free_memory(device: str) -> None:
-    if device == "cuda" and torch.cuda.memory_reserved() > _KEPT_BYTES:
-        gc.collect()
-        torch.cuda.empty_cache()
-
-
 def nursery_for(device: str) -> Nursery:
     """It imports while its caller goes on. Close it."""
-    hashing = ["compare.harness.patches.compiling"] * (device == "cuda")
-    return Nursery.importing([*_PRELOADED, *hashing], worker_environment(device))
-
-
-def _limit_memory(device: str, gib: float | None) -> None:
-    """torch holds on to freed blocks until it meets a limit, which would otherwise be the whole card."""
-    if device == "cuda":
-        total = torch.cuda.get_device_properties(torch.cuda.current_device()).total_memory
-        torch.cuda.set_per_process_memory_fraction(1.0 if gib is None else min(1.0, gib * 2**30 / total))
+    if device != "cuda":
+        return Nursery.importing(_PRELOADED, worker_environment(device))
+    environment = worker_environment(device) | {n: x for n, x in memory.ALLOCATOR.items() if n not in os.environ}
+    return Nursery.importing([*_PRELOADED, *_PRELOADED_FOR_GPU], environment)
 
 
 def serve(connection: Connection, device: str, room_gib: float) -> None:
@@ -68,7 +56,8 @@ def serve(connection: Connection, device: str, room_gib: float) -> None:
         task: Task = connection.recv()
         try:
             require_backends(device)
-            _limit_memory(device, room_gib if task.gpu_gib else None)
+            if device == "cuda":
+                memory.limit(room_gib if task.gpu_gib else None)
             loaded = task.load()
             connection.send(Says.STARTED)
             for row in task.rows(loaded):
@@ -77,6 +66,6 @@ def serve(connection: Connection, device: str, room_gib: float) -> None:
             connection.send(error)
         except Exception as error:
             connection.send(trouble_row(task.op, task.case, "process", error))
-        if usable := is_usable(device):
-            _free_memory(device)
+        if (usable := is_usable(device)) and device == "cuda":
+            memory.give_back()
         connection.send(Says.DONE if usable else Says.SPOILED)

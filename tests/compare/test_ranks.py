@@ -1,4 +1,5 @@
 import dataclasses
+import functools
 import itertools
 import math
 import os
@@ -15,9 +16,10 @@ from torch.distributed.tensor import Partial, Shard
 
 import compare
 from compare import Case, Op, Report, Sharding
+from compare.checks.runner import judge_case
 from compare.cli import main
 from compare.harness.ranks.pieces import Placed
-from compare.harness.ranks.team import backend_for
+from compare.harness.ranks.team import Launch, Team, backend_for
 from compare.op.drawn import Drawn
 from compare.ops import OPS
 
@@ -39,6 +41,23 @@ def test_pieces_join_to_the_whole_and_copies_are_equal(dimensions, rows):
     assert torch.equal(where.join(pieces).float(), whole)
     assert all(torch.equal(pieces[a], pieces[b]) for ranks in where.copies() for a, b in itertools.pairwise(ranks))
     assert bool(where.copies()) == any(place is None and count > 1 for count, place in dimensions)
+
+
+def waves_on_ranks(offset_until):
+    return theirs.waves_op(offset_until).on_ranks(None)
+
+
+def test_ranks_go_on_to_a_like_case_unless_theirs_has_failed(unexplained):
+    def ranks_after(offset_until):
+        op = (find := functools.partial(waves_on_ranks, offset_until))()
+        rows = list(judge_case(op, op.cases[0], "cpu", 0, launch=Launch(find)))
+        resting = Team._resting and [rank._process._process.pid for rank in Team._resting._ranks]
+        return resting, any(row.status == "fail" for row in rows)
+
+    first = ranks_after(4)
+    assert ranks_after(4) == first and len(first[0]) == 4 and not first[1]
+    assert ranks_after(1) == (None, True)
+    assert not any(map(psutil.pid_exists, first[0]))
 
 
 def test_a_missing_offset_names_the_first_rank_that_lacks_it(unexplained):

@@ -111,3 +111,5 @@ class ShardedExam(FunctionExam):
             yield "memory", memory.memory
             if "determinism" in trial.case.checks and not trial.failed:
                 yield "determinism", determinism.determinism
+            if not trial.failed:
+                trial.team.rest()

@@ -10,6 +10,8 @@ from ...op import Case, Op
 from ...row import Row, Status
 from ..trial import Trial
 
+_MUCH_BYTES = 2**28
+
 
 class FunctionTrial(Trial):
     def __init__(self, op: Op, case: Case, device: str, seed: int, share: bool = False) -> None:
@@ -32,7 +34,7 @@ class FunctionTrial(Trial):
         """The run that is judged for accuracy: the kernel's first call on this case, with all memory poisoned."""
         if self._first is None:
             self._first = self.run(poison=True)
-            if self.device != "cpu":
+            if self.device != "cpu" and torch.cuda.memory_reserved() > _MUCH_BYTES:
                 torch.cuda.empty_cache()  # JAX needs the room.
         return self._first
 

@@ -74,3 +74,5 @@ class ShardedOptimizerExam(OptimizerExam):
             team.start()
             yield from super().checks()
             yield "ranks", functools.partial(backend_row, team=team)
+            if not trial.failed:
+                team.rest()

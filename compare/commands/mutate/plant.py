@@ -46,6 +46,7 @@ class Mutant:
     excuse: Excuse | None = None
     gpu_gib: float = 0
     effort: int = 0
+    family: None = None
 
     @property
     def name(self) -> str:

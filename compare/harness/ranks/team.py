@@ -1,6 +1,7 @@
 """The ranks of one case: starting them, giving all an order, and telling whose fault it is if one does not answer."""
 
 import contextlib
+import copy
 import datetime
 import functools
 import math
@@ -46,9 +47,13 @@ def _kernel_of(find: Callable[[], Op], case: str) -> Callable[..., Any]:
     return found.sharding.adapt(op.kernel)
 
 
-def _join(
-    kept: dict[Any, Any], rank: int, shape: Sequence[int], device: str, store: Any, launch: Launch, load: Any
-) -> str:
+def _begin_case(kept: dict[Any, Any], load: Callable[[], Any]) -> None:
+    lasting = {name: kept[name] for name in ("device", "mesh")}
+    kept.clear()
+    kept.update(lasting, kernel=load())
+
+
+def _join(kept: dict[Any, Any], rank: int, shape: Sequence[int], device: str, store: Any, launch: Launch) -> str:
     ranks = math.prod(shape)
     if not launch.hosted:
         os.environ |= {"LOCAL_RANK": str(rank), "LOCAL_WORLD_SIZE": str(ranks), "GLOO_SOCKET_IFNAME": "lo"}
@@ -67,7 +72,7 @@ def _join(
     dist.init_process_group(named, store=store, rank=rank, world_size=ranks, timeout=patience)
     require_dtype(device, torch.float32)
     here = f"cuda:{torch.cuda.current_device()}" if device == "cuda" else device
-    kept.update(device=here, mesh=dist.init_device_mesh(device, tuple(shape)), kernel=load())
+    kept.update(device=here, mesh=dist.init_device_mesh(device, tuple(shape)))
     return backend
 
 
@@ -82,6 +87,8 @@ def _ranks(numbers: Sequence[int]) -> str:
 
 class Team:
     """Its ranks start with the first order, and again after one that left them out of step. Close it."""
+
+    _resting: "Team | None" = None
 
     def __init__(self, drawn: Drawn, launch: Launch) -> None:
         assert drawn.case.sharding is not None
@@ -99,6 +106,7 @@ class Team:
                 f"the ranks are other processes, and cannot import the kernel ({error}). {how}"
             ) from None
         self._device, self._launch, self.backend = drawn.device, launch, ""
+        self._kind = (drawn.op.name, self.shape, drawn.device)
         self._ranks: list[Any] = []
         self._stack = contextlib.ExitStack()
 
@@ -106,9 +114,40 @@ class Team:
         self._ranks = []
         self._stack.close()
 
+    def rest(self) -> None:
+        """After a case that has passed: leave the ranks to a worker's next, if that has the same op and mesh.
+
+        While a rank starts CUDA, every other process on the card waits.
+        """
+        if self._ranks and self._launch.find and not self._launch.hosted:
+            Team._resting = copy.copy(self)
+            self._ranks, self._stack = [], contextlib.ExitStack()
+
+    @staticmethod
+    def dismiss_resting() -> None:
+        if resting := Team._resting:
+            Team._resting = None
+            resting.close()
+
     def start(self) -> None:
         if self._ranks:
             return
+        if (resting := Team._resting) and resting._kind == self._kind:
+            self._ranks, self._stack, self.backend, Team._resting = (
+                resting._ranks,
+                resting._stack,
+                resting.backend,
+                None,
+            )
+        Team.dismiss_resting()
+        try:
+            if not self._ranks:
+                self._start_ranks()
+            self._ask([functools.partial(_begin_case, load=self._load)] * len(self._ranks), _START_SECONDS)
+        except KernelFailure as failure:
+            raise RuntimeError(f"the ranks did not start: {failure}") from None
+
+    def _start_ranks(self) -> None:
         count, store = math.prod(self.shape), None
         with observed(None):
             if self._launch.hosted:
@@ -120,12 +159,9 @@ class Team:
                 store = functools.partial(_file_store, os.path.join(folder, "store"))
                 members = (Rank() for _ in range(count))
             self._ranks = [self._stack.enter_context(contextlib.closing(member)) for member in members]
-        same = {"shape": self.shape, "device": self._device, "store": store, "launch": self._launch, "load": self._load}
+        same: dict[str, Any] = {"shape": self.shape, "device": self._device, "store": store, "launch": self._launch}
         orders = [functools.partial(_join, rank=i, **same) for i in range(count)]
-        try:
-            self.backend = self._ask(orders, _START_SECONDS)[0]
-        except KernelFailure as failure:
-            raise RuntimeError(f"the ranks did not start: {failure}") from None
+        self.backend = self._ask(orders, _START_SECONDS)[0]
 
     def ask(self, orders: Sequence[Order]) -> list[Any]:
         """Each rank's answer to its own order."""

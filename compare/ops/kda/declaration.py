@@ -1,6 +1,8 @@
 """`kda_chunk` and `kda_recurrent`."""
 
+import dataclasses
 import functools
+import math
 from typing import Any
 
 import torch
@@ -81,6 +83,12 @@ _BOTH = (
     _case("keys-past-2^31", BF16, X("plain", 256, 32, 128, 16, B=2049, state=False), gpu_gib=56, window=_FAR_END),
     _case("values-past-2^31", BF16, X("plain", 256, 32, 16, 128, B=2049, state=False), gpu_gib=46, window=_FAR_END),
 )
+
+
+def _forward_only(case: Case) -> Case:
+    """With no backward, a large case takes under half of the memory."""
+    return dataclasses.replace(case, gpu_gib=math.ceil(case.gpu_gib * 0.5))
+
 
 _COMMON: dict[str, Any] = {
     "reference": jax_ref.kda_recurrent,
@@ -168,7 +176,7 @@ KDA_RECURRENT = Op(
         _quick("model-T7-K60", BF16, X("model", 7, 1, 60, 40, group=2, negative=True), *EXTRA_CHECKS),
         _quick("bounded-9-0-9", BF16, X("bounded", 20, 1, 16, 24, group=2, lengths=(9, 0, 9), v_first=True)),
         _quick("steep-T9", FP16, X("steep", 9, 2, 16, 16)),
-        *(case for case in _BOTH if case.name != "steep-T75-fp16"),
+        *(_forward_only(case) for case in _BOTH if case.name != "steep-T75-fp16"),
         _case("decode-B256", BF16, X("model", 1, 32, 128, 128, B=256), "determinism", gpu_gib=20),
         *RECURRENT.cases(),
     ),

@@ -111,7 +111,7 @@ _LARGE = (
         "stack-past-2^31",
         BF16,
         MoeInputs(T=20, E=257, H=4096, I=2048, k=2, r=8, routing="last"),
-        gpu_gib=54,
+        gpu_gib=55,
         **_FORWARD,
     ),
     _case(
