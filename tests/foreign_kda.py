@@ -1,6 +1,6 @@
 """Other people's KDA kernels, as kernels for `kerntwin search kda_chunk --kernel foreign_kda:NAME`.
 
-docs/kda-peers.md has the commands and what they find.
+docs/measurements.md has the command, and what it finds.
 """
 
 import functools
