@@ -51,6 +51,7 @@ def measure(name, traced):
 
     device = choose_device("auto")
     os.environ.update(worker_environment(device), JAX_COMPILATION_CACHE_DIR=tempfile.mkdtemp())
+    del os.environ["KERNTWIN_COMPILED_DIR"]  # A user's reference is not kept, marked or not.
     from compare.checks.runner import exam_for, examine
     from compare.ops import OPS
 

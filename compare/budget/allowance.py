@@ -1,15 +1,16 @@
 """What one rounding model allows on one case: a budget for each result, and the other side of each near tie."""
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping
 
 import torch
 from torch import Tensor
 
+from . import kept
 from .bridge import lent, to_torch
 from .exact import Exact
 from .models import RoundingModel
 from .tiles import Tiling
-from .verdict import Budget, Verdict
+from .verdict import Budget, Spread, Verdict
 
 _TIE_RUNS = 32
 # A sum over many ties can fall further than it did in any of the runs.
@@ -21,25 +22,57 @@ class Allowance:
         self,
         model: RoundingModel,
         truths: Mapping[str, Tensor],
-        tiling: Callable[[str, Sequence[int]], Tiling],
+        tiling: Callable[[str], Tiling],
         draws: int,
     ) -> None:
         """A truth that is not floating point must be met exactly."""
         self.model, self._slacks = model, dict[bool, dict[str, Tensor]]()
-        self._most_runs = 64 * draws
-        self.budgets: dict[str, Budget | Exact] = {
-            name: Budget(x, tiling(name, x.shape), model.level.rounds_results)
+        self._draws, self._has_runs = draws, False
+        self._budgets: dict[str, Budget | Exact] = {
+            name: Budget(x, tiling(name), model.level.rounds_results)
             if x.is_floating_point()
-            else Exact(x, tiling(name, x.shape))
+            else Exact(x, tiling(name))
             for name, x in truths.items()
         }
-        for run in model.noisy(draws):
+        if model.key and kept.is_on() and (digest := model.problem.digest()):
+            self._recall_spreads(model.key, digest)
+        else:
+            self._add_runs()
+
+    def _floats(self) -> Iterator[tuple[str, Budget]]:
+        return ((name, budget) for name, budget in self._budgets.items() if isinstance(budget, Budget))
+
+    def _recall_spreads(self, *key: str) -> None:
+        """For results of the declared dtypes, an earlier run of the same inputs spares this one the noisy runs."""
+        budgets = {name: x for name, x in self._floats() if x.truth.numel()}
+        dtypes = dict(self.model.problem.dtypes.results)
+
+        def measure() -> dict[str, Spread]:
+            self._add_runs()
+            return {name: x.spread(dtypes[name]).to("cpu") for name, x in budgets.items()}
+
+        tiles = [(name, x.tiling.extents, x.truth.device.type) for name, x in budgets.items()]
+        for name, spread in kept.value(measure, "spreads", key, self._draws, tiles, torch.__version__).items():
+            budgets[name].spreads[dtypes[name]] = spread.to(budgets[name].truth.device)
+
+    def _add_runs(self) -> None:
+        for run in () if self._has_runs else self.model.noisy(self._draws):
             with lent({name: run.pop(name) for name, _ in self._floats()}) as tensors:
                 for name, budget in self._floats():
                     budget.add(tensors[name][None])
+        self._has_runs = True
 
-    def _floats(self) -> Iterator[tuple[str, Budget]]:
-        return ((name, budget) for name, budget in self.budgets.items() if isinstance(budget, Budget))
+    def budget(self, name: str, dtype: torch.dtype) -> Budget | Exact:
+        """Ready to judge a result that was rounded to `dtype`."""
+        if isinstance(budget := self._budgets[name], Budget) and dtype not in budget.spreads:
+            self._add_runs()
+        return budget
+
+    @property
+    def budgets(self) -> dict[str, Budget | Exact]:
+        """Ready for every dtype."""
+        self._add_runs()
+        return self._budgets
 
     def slack(self, rankings: bool) -> dict[str, Tensor]:
         """How far near ties can move each element, for the results that they move at all."""
@@ -56,9 +89,9 @@ class Allowance:
         self, name: str, got: Tensor, origin: Mapping[str, int], dtype: torch.dtype | None, rankings: Callable[[], bool]
     ) -> Verdict:
         """Near ties are looked into only if it fails without them. `rankings` tells whether those count too."""
-        budget = self.budgets[name]
+        budget = self.budget(name, dtype or got.dtype)
         if isinstance(budget, Exact):
-            return budget.judge(got, origin, ties=(to_torch(run[name]) for run in self.model.tied(self._most_runs)))
+            return budget.judge(got, origin, ties=(to_torch(run[name]) for run in self.model.tied(64 * self._draws)))
         verdict = budget.judge(got, origin, dtype)
         if verdict.status == "fail" and (slack := self.slack(rankings()).get(name)) is not None:
             return budget.judge(got, origin, dtype, slack)
@@ -66,11 +99,12 @@ class Allowance:
 
     def kept_rankings(self, outputs: Mapping[str, Tensor]) -> bool:
         """Whether these outputs prove that the kernel ranked as the truth does: it would show in them if it had not."""
-        if any(self.budgets[name].judge(x).status == "fail" for name, x in outputs.items()):
+        if any(self.budget(name, x.dtype).judge(x).status == "fail" for name, x in outputs.items()):
             return False
-        moved = ((budget, self.slack(True).get(name)) for name, budget in self._floats() if name in outputs)
+        working = self.model.level.working
+        moved = ((name, x.truth, self.slack(True).get(name)) for name, x in self._floats() if name in outputs)
         return any(not x.is_floating_point() for x in outputs.values()) or any(
             slack is not None
-            and budget.judge(budget.truth + slack / TIE_ROOM, dtype=self.model.level.working).status == "fail"
-            for budget, slack in moved
+            and self.budget(name, working).judge(truth + slack / TIE_ROOM, dtype=working).status == "fail"
+            for name, truth, slack in moved
         )

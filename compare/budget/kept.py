@@ -1,4 +1,4 @@
-"""Compiled references, kept on disk from one worker and one run to the next.
+"""Compiled references and the spreads of their noisy runs, kept on disk from one worker and one run to the next.
 
 JAX's own cache spares the compiler only: to find an entry, it must first trace and lower the reference again. Here an
 entry is found by all that the trace depends on, which is known only for our own references.
@@ -62,9 +62,13 @@ def _stored(key: Any, make: Callable[[], T], dump: Callable[[T], Any], load: Cal
     return made
 
 
-def traced(make: Callable[[], T], *key: Any) -> T:
+def is_on() -> bool:
+    return FOLDER in os.environ
+
+
+def value(make: Callable[[], T], *key: Any) -> T:
     """`make()`, or what it gave for this source and a key with the same `repr`. A key with a None keeps nothing."""
-    if None in key or FOLDER not in os.environ:
+    if None in key or not is_on():
         return make()
     return _stored((key, _source()), make, lambda x: x, lambda x: x)
 
@@ -91,7 +95,7 @@ def signature(args: Any) -> tuple[Any, ...]:
 
 
 def jit(function: Callable[..., T], *key: Any) -> Callable[..., T]:
-    """`jax.jit`, for a function that `key` identifies as in `traced`. It runs on the device of its first array."""
+    """`jax.jit`, for a function that `key` identifies as in `value`. It runs on the device of its first array."""
     jitted = jax.jit(function)
 
     def compiled_for(device: Any, args: Any) -> jax.stages.Compiled:
@@ -101,7 +105,7 @@ def jit(function: Callable[..., T], *key: Any) -> Callable[..., T]:
             serialize_executable.deserialize_and_load, backend=device.client, execution_devices=[device]
         )
         call = (signature(args), device.id, device.device_kind, device.client.platform_version)
-        program = traced(lambda: _digest((lowered().as_text(), lowered().out_tree)), *key, call)
+        program = value(lambda: _digest((lowered().as_text(), lowered().out_tree)), *key, call)
         return _stored(
             (program, call, _COMPILER_OPTIONS),
             lambda: _compile(lowered(), device.platform),
@@ -116,4 +120,4 @@ def jit(function: Callable[..., T], *key: Any) -> Callable[..., T]:
         return compiled[kind](*args)
 
     compiled: dict[Any, Any] = {}
-    return jitted if None in key or FOLDER not in os.environ else call
+    return jitted if None in key or not is_on() else call

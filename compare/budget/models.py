@@ -1,20 +1,24 @@
 """Where the noise goes: at the points that a reference marks, or at those that its jaxpr shows."""
 
 import functools
+import hashlib
 import inspect
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple, Protocol
 
 import jax
 import numpy as np
+import torch
 
 from . import kept
+from .bridge import lent
 from .noise import Noise, noise_draws
 from .reference import Arrays, Reference, epoch
 from .traced.program import Dtypes, Program
 from .traced.rounding import Level
 
 _COMPILED_KEPT = 32
+_MOST_HASHED = 2**31  # bytes
 
 
 class Problem(NamedTuple):
@@ -29,6 +33,19 @@ class Problem(NamedTuple):
 
     def seeds(self, count: int, purpose: int = 0) -> list[np.uint32]:
         return list(np.random.SeedSequence([self.seed, purpose]).generate_state(count))
+
+    def digest(self) -> str | None:
+        """Of all but the reference. None if the inputs are so large that hashing them would take seconds."""
+        dtypes, hashed = (dict(self.dtypes.inputs), dict(self.dtypes.results)), hashlib.sha256()
+        groups = list(zip((self.arrays, self.cotangents), dtypes, strict=True))
+        if sum(x.size * own[name].itemsize for arrays, own in groups for name, x in arrays.items()) > _MOST_HASHED:
+            return None
+        for arrays, own in groups:
+            with lent(arrays) as tensors:
+                for name, x in tensors.items():  # Each was widened from its own dtype, so this loses nothing.
+                    hashed.update(x.to(own[name]).cpu().flatten().view(torch.uint8).numpy().data)
+        names, shapes = [list(arrays) for arrays, _ in groups], kept.signature((self.arrays, self.cotangents))
+        return repr((hashed.hexdigest(), names, shapes, self.wanted, self.dtypes, self.seed))
 
     def program(self, function: Callable[..., Any], *marks: Noise) -> Program:
         examples = jax.tree.map(jax.typeof, (self.arrays, self.cotangents, *marks))
@@ -53,7 +70,14 @@ def _compiled(reference: Reference, function: Any, wanted: tuple[str, ...]) -> C
 
 class RoundingModel(Protocol):
     @property
+    def problem(self) -> Problem: ...
+
+    @property
     def level(self) -> Level: ...
+
+    @property
+    def key(self) -> str | None:
+        """With the problem's digest, it identifies the noisy runs in any process. None for a user's reference."""
 
     @property
     def name(self) -> str | None:
@@ -78,6 +102,12 @@ class Marked(NamedTuple):
     problem: Problem
     level: Level
     name: None = None
+
+    @property
+    def key(self) -> str | None:
+        reference = self.problem.reference
+        named = reference.named(reference.kernel_form)
+        return named and repr(("marked", named, self.level, reference.op.fully_marked))
 
     def truth(self) -> Arrays:
         p = self.problem
@@ -110,9 +140,18 @@ class Traced(NamedTuple):
         return "chunked" if self.chunked else "eager" if self.level.eager else "fused"
 
     @property
-    def program(self) -> Program:
+    def _form(self) -> Callable[..., Any]:
         reference = self.problem.reference
-        return self.problem.program((self.chunked and reference.op.chunked) or reference.kernel_form)
+        return (self.chunked and reference.op.chunked) or reference.kernel_form
+
+    @property
+    def key(self) -> str | None:
+        named = self.problem.reference.named(self._form)
+        return named and repr(("traced", named, self.level))
+
+    @property
+    def program(self) -> Program:
+        return self.problem.program(self._form)
 
     def truth(self) -> Arrays:
         p = self.problem

@@ -156,17 +156,20 @@ class Oracle:
                 raise self._drawn.refuse(f"expected the reference to give {name} in float64, got {x.dtype}")
         return {name: x.long() if name in self.exact else x for name, x in truths.items()}
 
+    def tiling(self, name: str) -> Tiling:
+        return tiling_for(self._drawn, name, self.truths[name].shape, pooled=not self._drawn.op.fully_marked)
+
     def _allowance(self, model: RoundingModel) -> Allowance:
         if (key := (model.name, model.level)) not in self._allowances:
-            tiling = functools.partial(tiling_for, self._drawn, pooled=not self._drawn.op.fully_marked)
             with self.tracing():
-                self._allowances[key] = Allowance(model, self.truths, tiling, self._draws)
+                self._allowances[key] = Allowance(model, self.truths, self.tiling, self._draws)
         return self._allowances[key]
 
     @property
     def budgets(self) -> dict[str, Budget | Exact]:
         """At the strictest level."""
-        return self._allowance(self.models[0]).budgets
+        with self.tracing():
+            return self._allowance(self.models[0]).budgets
 
     def unmodelled(self) -> list[str]:
         with self.tracing():

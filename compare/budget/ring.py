@@ -27,6 +27,10 @@ class Ring(NamedTuple):
     def level(self) -> Level:
         return self.inner.level._replace(eager=True)
 
+    @property
+    def key(self) -> str | None:
+        return self.inner.key and repr(("ring", self.inner.key, self.ranks))
+
     def truth(self) -> Arrays:
         return self.inner.truth()
 

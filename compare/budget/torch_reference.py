@@ -80,7 +80,7 @@ def _in_torch(drawn: Drawn, constants: Inputs, arrays: Arrays) -> dict[str, Tens
 def _shapes(reference: Reference, arrays: Arrays) -> Arrays:
     outputs = functools.partial(reference.results, reference.op.reference, (), cotangents={})
     key = ("shapes", reference.named(reference.op.reference), kept.signature(arrays))
-    return kept.traced(lambda: jax.eval_shape(outputs, arrays), *key)
+    return kept.value(lambda: jax.eval_shape(outputs, arrays), *key)
 
 
 def _translated(

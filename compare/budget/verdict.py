@@ -51,6 +51,19 @@ class _Limits(NamedTuple):
         return tiles, float(torch.maximum(tiles.max(), whole))
 
 
+class Spread(NamedTuple):
+    """All that a verdict needs of the noisy runs, for a result of one dtype. Unlike them, it is small."""
+
+    norm: float  # of the whole tensor
+    limits: _Limits
+    may_overflow: Tensor  # the flat indices of the elements that rounding can take past the dtype's range
+    bias: float  # what chance adds to the bias of eager code
+
+    def to(self, device: torch.device | str) -> "Spread":
+        limits = _Limits(*(x.to(device) for x in self.limits))
+        return self._replace(limits=limits, may_overflow=self.may_overflow.to(device))
+
+
 @functools.cache
 def _widening_table(draws: int) -> np.ndarray:
     """The ratio's quantile for 2^(i/4) independent numbers: its square has an F distribution."""
@@ -85,16 +98,28 @@ class Budget:
         """With `rounded`, the noisy runs are eager code's, which have the rounding of the result itself in them."""
         self.truth, self.tiling, self._rounded = truth, tiling, rounded
         self._finite = truth.isfinite()
-        self._sum = torch.zeros_like(truth)
+        self.spreads: dict[torch.dtype, Spread] = {}  # those that are known, by the dtype of the result
+        self._sum: Tensor | None = None
         self._energies: list[Tensor] = []
         self._biases: list[float] = []
 
     def add(self, noisy: Tensor) -> None:
         """Add runs [draws, *shape]."""
         squared = torch.where(self._finite, noisy - self.truth, 0).square_()
-        self._sum += squared.sum(0)
+        self.spreads.clear()
+        self._sum = squared.sum(0) if self._sum is None else self._sum.add_(squared.sum(0))
         self._biases += [self._bias(run - self.truth) for run in noisy] if self._rounded else []
         self._energies.append(self.tiling.sums(squared))
+
+    def spread(self, dtype: torch.dtype) -> Spread:
+        """Steps 1 and 3, which do not depend on the kernel."""
+        if dtype not in self.spreads:
+            truth = torch.where(self._finite, self.truth, 0)
+            variance = self._variance(truth, dtype)
+            may_overflow = (truth.abs() + WHOLE_LIMIT * variance.sqrt() > torch.finfo(dtype).max).flatten().nonzero()
+            norm, limits = self._limits(variance, self.tiling.sums(truth.square()))
+            self.spreads[dtype] = Spread(norm, limits, may_overflow[:, 0], self._chance_bias())
+        return self.spreads[dtype]
 
     def judge(
         self,
@@ -113,13 +138,12 @@ class Budget:
         truth = torch.where(self._finite, self.truth, 0)
         signal = sums(truth.square())
 
-        variance = self._variance(truth, dtype)
-        error, mismatched = self._error(got, truth, variance, dtype)
-        spread, limits = self._limits(variance, signal)
+        spread, limits, may_overflow, _ = self.spread(dtype)
+        error, mismatched = self._error(got, truth, may_overflow, dtype)
         error = _beyond(error, slack)
         energy = sums(error.square())
         tiles, share = limits.used(energy)
-        if self._rounded and slack is None and (of_bias := self._bias_used(error, spread, signal, dtype)) > share:
+        if self._rounded and slack is None and (of_bias := self._bias_used(error, signal, dtype)) > share:
             share = of_bias
         wrong = int(mismatched.sum())
         norm = float(signal.sum().sqrt())
@@ -141,10 +165,11 @@ class Budget:
 
     def _variance(self, truth: Tensor, dtype: torch.dtype) -> Tensor:
         """Step 1. What rounding explains, by element: the noisy runs' mean squared error, and the result's own."""
+        assert self._sum is not None
         noisy, own = self._sum / sum(map(len, self._energies)), _rounding_variance(truth, dtype)
         return torch.maximum(noisy, own) if self._rounded else noisy + own
 
-    def _error(self, got: Tensor, truth: Tensor, variance: Tensor, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
+    def _error(self, got: Tensor, truth: Tensor, may_overflow: Tensor, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
         """Step 2. The error where both sides are finite, and a mask of where they disagree about being so.
 
         Equal infinities agree, as do NaNs. So does an infinity for a value that the dtype cannot hold.
@@ -153,7 +178,7 @@ class Budget:
         largest, past = torch.finfo(dtype).max, got * truth == math.inf
         if dtype.itemsize == 1:  # A cast to fp8 may saturate, and most kinds of it have a NaN but no infinity.
             past |= got.isnan() | (got == largest * truth.sign())
-        overflow = (truth.abs() + WHOLE_LIMIT * variance.sqrt() > largest) & past
+        overflow = past & past.new_zeros(past.numel()).index_fill_(0, may_overflow, True).view(past.shape)
         agreed = overflow | (~self._finite & ((got == self.truth) | (got.isnan() & self.truth.isnan())))
         mismatched = ~agreed & ~(self._finite & got.isfinite())
         return torch.where(agreed | mismatched, 0, got - truth), mismatched
@@ -176,14 +201,19 @@ class Budget:
         truth = torch.where(self._finite, self.truth, 0)
         return float((torch.where(self._finite, error, 0) * truth).sum() / truth.square().sum())
 
-    def _bias_used(self, error: Tensor, spread: float, signal: Tensor, dtype: torch.dtype) -> float:
+    def _chance_bias(self) -> float:
+        if not self._biases:
+            return 0
+        return float(_widening_table(len(self._biases))[0]) * math.sqrt(np.mean(np.square(self._biases)))
+
+    def _bias_used(self, error: Tensor, signal: Tensor, dtype: torch.dtype) -> float:
         """Eager code's many roundings give a wide budget. But they average out over a tensor, unlike a wrong scale.
 
         So the bias may be as much as one rounded constant or the spread explains, and what chance adds to that.
         """
-        chance = _widening_table(len(self._biases))[0] * math.sqrt(np.mean(np.square(self._biases)))
-        steady = max(torch.finfo(dtype).eps / 2, float(spread / signal.sum().sqrt()))
-        return abs(self._bias(error)) / math.hypot(steady, chance)
+        spread = self.spread(dtype)
+        steady = max(torch.finfo(dtype).eps / 2, float(spread.norm / signal.sum().sqrt()))
+        return abs(self._bias(error)) / math.hypot(steady, spread.bias)
 
     def _decide(self, wrong: int, share: float, spread: float, zeros_pass: bool) -> tuple[Status, Kind | None, str]:
         """Step 5 fails what is over a limit. Step 6 withholds a pass that all zeros would get too."""

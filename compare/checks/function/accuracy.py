@@ -15,7 +15,7 @@ def _rows(trial: FunctionTrial, check: str, names: list[str]) -> Iterator[Row]:
     explains = trial.explains and not trial.failed  # A wrong forward is reason enough for wrong gradients.
     explain = Explainer(trial, oracle.of_outputs if check == "accuracy" else oracle, lambda x: trial.run(x).results)
     for name in names:
-        verdict, tiling = oracle.judge(name, results[name], results), oracle.budgets[name].tiling
+        verdict, tiling = oracle.judge(name, results[name], results), oracle.tiling(name)
         fields = verdict.figures | by_group(trial, verdict, tiling)
         if verdict.tiles is not None and (verdict.status == "fail" or name == trial.op.outputs[0]):
             fields["error_map"] = tiling.coarse_map(verdict.tiles)
