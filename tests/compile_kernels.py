@@ -7,6 +7,7 @@ Prints one JSON line per kernel. It must be its own process, since the tests tur
 import json
 import sys
 import time
+from unittest import mock
 
 import sass
 import torch
@@ -17,6 +18,7 @@ from triton.backends.compiler import GPUTarget
 
 import torch_impl
 from torch_impl import interpreter, launch
+from torch_impl.plan import Plan
 
 SHARED_BYTES = {80: 166_912, 86: 101_376, 89: 101_376, 90: 232_448, 100: 232_448}
 
@@ -51,7 +53,7 @@ def stand_in(capability):
     launch.Card = lambda *_, card=launch.Card: card(132, SHARED_BYTES[capability], capability == 90)
 
 
-def kda(dtype, size, packed):
+def kda(dtype, size, packed, rows=3):
     q, k, v, g = (torch.zeros(1, 64, 16, size, dtype=dtype, requires_grad=True) for _ in range(4))
     options = {
         "A_log": torch.zeros(16),
@@ -65,11 +67,17 @@ def kda(dtype, size, packed):
     }
     beta = torch.zeros(1, 64, 16, dtype=dtype)
     torch_impl.fused_recurrent_kda(q, k, v, g, beta, **options)
-    for row in range(3):
+    for row in range(rows):
         with launch.forcing(row):
             o, _ = torch_impl.chunk_kda(q, k, v, g, beta, **options)
             o.backward(torch.zeros_like(o))
     torch_impl.solve_tril(torch.zeros(1, 64, 2, 64, dtype=dtype))
+
+
+def kda_in_scaled_fp16():
+    """Only Hopper takes this path. These are its Triton kernels, without the CUDA ones."""
+    with mock.patch("torch_impl.kda.hopper.launch.runs_on"), mock.patch.object(Plan, "launch_cuda"):
+        kda(torch.float16, 128, True, rows=1)
 
 
 def kda_on_a_middle_rank(dtype, K, V):
@@ -101,6 +109,7 @@ def psgd(dtype):
 
 GROUPS = {
     "model": lambda: (kda(torch.bfloat16, 128, True), moe(torch.bfloat16, 8), psgd(torch.bfloat16)),
+    "scaled": kda_in_scaled_fp16,
     "widest": lambda: kda(torch.float32, 256, True),
     "largest": lambda: (kda(torch.bfloat16, 256, True), moe(torch.bfloat16, 128)),
     "ranks": lambda: [

@@ -9,8 +9,8 @@ from helpers import ROOT, python
 MATMUL_KERNELS = {"decays", "prepare", "low_rank", "scan", "scan_back", "grad_values", "grad_keys", "solve", "project"}
 
 
-def compiled(capability, group):
-    result = python("tests/compile_kernels.py", capability, group, TRITON_INTERPRET=None)
+def compiled(capability, *groups):
+    result = python("tests/compile_kernels.py", capability, *groups, TRITON_INTERPRET=None)
     assert result.returncode == 0, result.stderr[-3000:]
     return [json.loads(line) for line in result.stdout.splitlines()]
 
@@ -24,9 +24,11 @@ def test_the_widest_tiles_fit_the_smallest_cards():
 @pytest.mark.parametrize("capability", [90, *(pytest.param(n, marks=pytest.mark.slow) for n in (80, 89, 100))])
 def test_every_kernel_compiles_within_the_cards_shared_memory(capability):
     """MoE-LoRA's forward is among them. test_moe_compiles.py has all of its kernels."""
-    kernels = compiled(capability, "model")
+    groups, not_on_this_card = (["model", "scaled"], set()) if capability == 90 else (["model"], {"shares_kernel"})
+    kernels = compiled(capability, *groups)
     source = "".join(path.read_text() for path in (ROOT / "torch_impl").rglob("*.py") if "moe_lora" not in path.parts)
-    assert {k["kernel"] for k in kernels} > set(re.findall(r"^def (\w+_kernel)\(", source, re.MULTILINE))
+    defined = set(re.findall(r"^def (\w+_kernel)\(", source, re.MULTILINE))
+    assert defined - {k["kernel"] for k in kernels} == not_on_this_card
     assert [k for k in kernels if k["shared"] > SHARED_BYTES[capability]] == []
     assert all(k["tensor_cores"] for k in kernels if k["kernel"].removesuffix("_kernel") in MATMUL_KERNELS)
     assert [k for k in kernels if k["unset_reads"]] == []

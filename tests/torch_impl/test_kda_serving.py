@@ -153,7 +153,7 @@ def test_it_compiles_to_one_graph_that_updates_the_pool(kda, make, device):
 
 
 def test_opcheck(make):
-    arguments = (*validate(**make(out=True)), None, False)
+    arguments = (*validate(**make(out=True))[:20], None, False)
     assert set(torch.library.opcheck(ops.serving_op, arguments).values()) == {"SUCCESS"}
 
 

@@ -11,7 +11,7 @@ from .problem import Problem
 from .runs import forward, gradients
 from .validate import check_tensors, output_dtype
 
-# An op's arguments are the fields of `Problem`, in order. Only the op for serving has the last four.
+# An op's arguments are the fields of `Problem` in order. Only `serve_kda` has those for serving; none has `scaled`.
 _PROBLEM = (
     "Tensor q, Tensor k, Tensor v, Tensor g, Tensor beta, Tensor? A_log, Tensor? dt_bias, Tensor? initial_state, "
     "Tensor? cu_seqlens, float scale, bool l2norm, str gate, float lower_bound, int beta_max, bool state_v_first, "
