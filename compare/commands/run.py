@@ -34,9 +34,13 @@ class RunTask(CaseTask):
     mesh: tuple[int, ...] = dataclasses.field(default=(), kw_only=True)
 
     @property
+    def has_team(self) -> bool:
+        return bool(self.mesh) and self.device == "cuda"
+
+    @property
     def family(self) -> Hashable:
         """On a GPU, sharded cases gain most by sharing their ranks."""
-        return (self.op, self.mesh) if self.mesh and self.device == "cuda" else super().family
+        return self.mesh if self.has_team else super().family
 
     def load(self) -> Op:
         return as_asked(self.spec, self.kernel, self.where, self.forward_only, self.ranks)

@@ -47,6 +47,10 @@ class CaseTask:
         """Cases whose names differ only from the dtype on have the same shapes, and share most of their compiling."""
         return _family(self.op, self.case)
 
+    @property
+    def has_team(self) -> bool:
+        return False
+
     def load(self) -> Op:
         return find_op(self.spec, self.kernel)
 

@@ -5,8 +5,8 @@ import math
 import os
 import signal
 import time
-from collections import Counter, defaultdict
-from collections.abc import Hashable, Iterator, Sequence
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
 from multiprocessing.connection import wait
 from typing import NamedTuple
 
@@ -16,6 +16,7 @@ from ..harness import processes
 from ..harness.nursery import Child, Nursery, NurseryGone
 from ..row import Kind, Row, trouble_row
 from .task import Task
+from .turns import Seat, Turns, in_order
 from .worker import Says, serve
 
 _GIB_PER_WORKER = 0.9  # a CUDA context and a small case
@@ -50,7 +51,6 @@ class _Worker:
         self.process = Child(nursery, serve, device, room_gib)
         self.connection = self.process.connection
         self.task: Task | None = None
-        self.families: set[Hashable] = set()  # of the tasks that it has had
         self.rows: list[Row] = []
         self.started = self._since = 0.0
         self._where, self._loading = Says.IN_JUDGE, False
@@ -59,7 +59,6 @@ class _Worker:
     def give(self, task: Task) -> None:
         self.task, self.rows, self.started = task, [], time.monotonic()
         self._loading, self._since, self._spent = True, self.started, defaultdict(float)
-        self.families.add(task.family)
         with contextlib.suppress(ConnectionError):  # `poll` finds out how it ended.
             self.connection.send(task)
 
@@ -113,41 +112,28 @@ class _Worker:
         return None
 
 
-def _in_order(tasks: Sequence[Task]) -> list[Task]:
-    """Large cases first, then slow ones, so that quick ones fill the end. Among equals, the ops take turns."""
-    turns, keys = Counter[str](), {}
-    for task in tasks:
-        turns[task.op] += 1
-        keys[task] = (-task.gpu_gib, -task.effort, turns[task.op])
-    return sorted(tasks, key=keys.__getitem__)
-
-
-def _next_for(worker: _Worker, tasks: Sequence[Task], taken: set[Hashable]) -> Task:
-    """The first, except that a family stays with its worker while the others have other slow tasks to take."""
-    return min(tasks, key=lambda x: (not x.effort, -1 if x.family in worker.families else x.family in taken))
-
-
 class Pool:
     """Use it as a context manager, and call `step` for as long as it is `pending`."""
 
     def __init__(self, tasks: Sequence[Task], nursery: Nursery, device: str, jobs: int, timeout: float) -> None:
         self.jobs, self._nursery = min(jobs, len(tasks)), nursery
-        self._waiting, self._device, self._timeout = _in_order(tasks), device, timeout
+        self._waiting, self._device, self._timeout = in_order(tasks), device, timeout
         self._room = max(0, _free_gib(device) - self.jobs * _GIB_PER_WORKER)
-        self._workers: list[_Worker] = []
+        self._turns, self._seats = Turns(self._room), [Seat() for _ in range(self.jobs)]
+        self._workers: dict[Seat, _Worker] = {}  # A seat gets its process with its first task.
 
     def __enter__(self) -> "Pool":
         return self
 
     def __exit__(self, *exception: object) -> None:
-        for worker in self._workers:
+        for worker in self._workers.values():
             worker.process.kill()
-        for worker in self._workers:
+        for worker in self._workers.values():
             worker.process.close()
 
     @property
     def running(self) -> list[Task]:
-        return [worker.task for worker in self._workers if worker.task]
+        return [seat.task for seat in self._seats if seat.task]
 
     @property
     def pending(self) -> bool:
@@ -172,23 +158,21 @@ class Pool:
             while self._waiting:
                 task = self._waiting.pop(0)
                 yield Finished(task, [trouble_row(task.op, task.case, "process", error)], 0)
-        wait([worker.connection for worker in self._workers if worker.task], _POLL_SECONDS)
-        for worker in list(self._workers):
-            if worker.task and (ending := worker.poll(self._timeout)):
-                task, worker.task = worker.task, None
+        wait([worker.connection for seat, worker in self._workers.items() if seat.task], _POLL_SECONDS)
+        for seat, worker in list(self._workers.items()):
+            if seat.task and (ending := worker.poll(self._timeout)):
+                task, seat.task = seat.task, None
                 if ending is Says.SPOILED:
                     worker.process.close()  # Its GPU memory must be back before another task counts on it.
-                    self._workers.remove(worker)
+                    del self._workers[seat]
+                    seat.families, seat.team = set(), None
                 yield Finished(task, worker.rows, time.monotonic() - worker.started)
 
     def _start_what_fits(self) -> None:
-        while len(busy := self.running) < self.jobs:
-            left = self._room - sum(task.gpu_gib for task in busy)
-            if not (fitting := [task for task in self._waiting if not task.gpu_gib or task.gpu_gib <= left]):
-                return
-            if len(busy) == len(self._workers):
-                self._workers.append(_Worker(self._nursery, self._device, self._room))
-            worker = next(worker for worker in self._workers if not worker.task)
-            task = _next_for(worker, fitting, {task.family for task in busy})
-            worker.give(task)
+        while pair := self._turns.next(self._seats, self._waiting, time.monotonic()):
+            seat, task = pair
+            if seat not in self._workers:
+                self._workers[seat] = _Worker(self._nursery, self._device, self._room)
+            seat.take(task)
+            self._workers[seat].give(task)
             self._waiting.remove(task)

@@ -27,6 +27,10 @@ class Task(Protocol):
     def family(self) -> Hashable:
         """Tasks that have the same are quicker on one worker."""
 
+    @property
+    def has_team(self) -> bool:
+        """Whether it starts ranks on the card, which its worker then keeps for the next task of its family."""
+
     def load(self) -> Any:
         """In the worker: import what it needs. This does not count towards the timeout."""
 

@@ -1,20 +1,33 @@
 """What keeps many workers on one card from waiting for each other, or from compiling the same thing."""
 
 import time
+from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
-from types import SimpleNamespace
 
 import pytest
 import torch
+from hypothesis import given
+from hypothesis import strategies as st
 from jax import lax
 
 import compare
 from compare.budget.bridge import in_fp64_on
 from compare.budget.traced import steps
 from compare.checks.function.trial import FunctionTrial
-from compare.commands.tasks import CaseTask
+from compare.commands.run import RunTask
 from compare.harness.patches.compiling import OneAtATime
-from compare.workers import pool
+from compare.workers.turns import Seat, Turns, in_order
+
+
+def task(name, gib=0, mesh=()):
+    return RunTask("", None, "op", name, gib, "cuda", 0, (), False, False, (), mesh=mesh)
+
+
+def fill(turns, seats, waiting, now=0):
+    while pair := turns.next(seats, waiting, now):
+        pair[0].take(pair[1])
+        waiting.remove(pair[1])
+    return [seat.task and seat.task.case for seat in seats]
 
 
 def test_a_kernel_that_many_need_at_once_is_compiled_once(tmp_path, monkeypatch):
@@ -32,21 +45,36 @@ def test_a_kernel_that_many_need_at_once_is_compiled_once(tmp_path, monkeypatch)
         assert sum(threads.map(compiles, range(4))) == 1
 
 
-def test_a_case_in_another_dtype_waits_for_the_worker_that_has_its_shapes(monkeypatch):
-    class Worker(pool._Worker):
-        def __init__(self, *args):
-            self.task, self.families, self.connection = None, set(), SimpleNamespace(send=lambda task: None)
-
-    monkeypatch.setattr(pool, "_Worker", Worker)
+def test_a_case_in_another_dtype_waits_for_the_worker_that_has_its_shapes():
     names = ["long-bf16", "long-fp32", "short-bf16", "wide-bf16", "long-fp16-ranks2"]
-    workers = pool.Pool([CaseTask("", None, "op", x, 0, "cpu", 0, ()) for x in names], None, "cpu", 2, 1)
+    waiting, turns, seats = [task(name) for name in names], Turns(0), [Seat(), Seat()]
     started = []
-    for ended in (None, 1, 0, 0):
-        if ended is not None:
-            workers._workers[ended].task = None
-        workers._start_what_fits()
-        started.append([task.case for task in workers.running])
+    for ended in (0, 1, 0, 0):
+        seats[ended].task = None
+        started.append(fill(turns, seats, waiting))
     assert started == [[names[0], names[2]], [names[0], names[3]], [names[1], names[3]], [names[4], names[3]]]
+
+
+def test_a_mesh_keeps_its_ranks_and_gets_more_only_if_its_cases_are_slow():
+    waiting = [task("plain"), *(task(f"sharded{i}", 2, (2,)) for i in range(5))]
+    turns, seats = Turns(50), [Seat() for _ in range(3)]
+    assert fill(turns, seats, waiting) == ["sharded0", "plain", None]
+    seats.reverse()
+    seats[1].task = seats[2].task = None
+    assert fill(turns, seats, waiting, now=5) == [None, None, "sharded1"]
+    assert fill(turns, seats, waiting, now=20) == ["sharded2", None, "sharded1"]
+
+
+@given(st.lists(st.tuples(st.integers(0, 10), st.sampled_from([(), (2,), (3,)])), max_size=12), st.randoms())
+def test_every_task_gets_one_turn_within_the_room(needs, random):
+    tasks = [task(f"case{i}", gib, mesh) for i, (gib, mesh) in enumerate(needs)]
+    waiting, turns, seats, ended = in_order(tasks), Turns(10), [Seat() for _ in range(3)], []
+    while any(fill(turns, seats, waiting, now=len(ended))):
+        busy = [seat for seat in seats if seat.task]
+        assert sum(seat.task.gpu_gib for seat in busy) <= 10
+        ended.append((seat := random.choice(busy)).task)
+        seat.task = None
+    assert Counter(ended) == Counter(tasks)
 
 
 def test_a_traced_reference_takes_the_hosts_branch_when_it_runs_there(monkeypatch):

@@ -106,7 +106,7 @@ class Team:
                 f"the ranks are other processes, and cannot import the kernel ({error}). {how}"
             ) from None
         self._device, self._launch, self.backend = drawn.device, launch, ""
-        self._kind = (drawn.op.name, self.shape, drawn.device)
+        self._kind = (self.shape, drawn.device)
         self._ranks: list[Any] = []
         self._stack = contextlib.ExitStack()
 
@@ -115,7 +115,7 @@ class Team:
         self._stack.close()
 
     def rest(self) -> None:
-        """After a case that has passed: leave the ranks to a worker's next, if that has the same op and mesh.
+        """After a case that has passed: leave the ranks to a worker's next, if that has the same mesh.
 
         While a rank starts CUDA, every other process on the card waits.
         """
