@@ -33,11 +33,11 @@ def _chunk(
     return Benchmark(case, _work, [] if scaling else [peers.FLA_CHUNK], first_call)
 
 
-def _prefill(B: int, T: int, H: int, gib: float, packed: bool = False) -> Benchmark:
-    """B sequences of T tokens, in the one form that the two strongest peers take."""
+def _prefill(B: int, T: int, H: int, gib: float, packed: bool = False, forgetful: bool = False) -> Benchmark:
+    """B sequences of T tokens, in the one form that the two strongest peers take. cuDNN's gains from a fast decay."""
     sizes: Inputs = {"T": B * T, "lengths": (T,) * B} if packed else {"T": T, "B": B}
-    inputs = KdaInputs("bounded", H=H, K=128, V=128, v_first=True, **sizes)
-    name = named(f"prefill-{'packed' if packed else 'B'}{B}-T{T}-H{H}", BF16)
+    inputs = KdaInputs("forgetful" if forgetful else "bounded", H=H, K=128, V=128, v_first=True, **sizes)
+    name = named(f"prefill-{'packed' if packed else 'B'}{B}-T{T}-H{H}{'-forgetful' * forgetful}", BF16)
     case = Case(name, inputs, BF16, gradients=False, gpu_gib=gib, axes=V_FIRST)
     return Benchmark(case, _work, [peers.FLASHKDA, peers.CUDNN])
 
@@ -84,6 +84,11 @@ CHUNK = [
     _prefill(256, 32, 32, 36, packed=True),
     _prefill(1, 8192, 12, 5),
     _prefill(1, 32768, 32, 30),
+    _prefill(1, 8192, 32, 10, forgetful=True),
+    _prefill(4, 4096, 32, 18, forgetful=True),
+    _prefill(1, 8192, 96, 20, forgetful=True),
+    _prefill(1, 8192, 12, 5, forgetful=True),
+    _prefill(1, 32768, 32, 30, forgetful=True),
 ]
 
 

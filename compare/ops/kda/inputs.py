@@ -18,6 +18,7 @@ class KdaInputs:
     Regimes with the norm, the gate and beta's sigmoid inside the kernel:
         model       Kimi-Linear's softplus gate
         bounded     Kimi K3's gate, bounded at -5
+        forgetful   the same, with a log decay of about -2.5, so that the state holds only the last few tokens
         spike       a slow gate bounded at -100, which one token of the last head saturates in its last channels
         saturated   the same bound, with exp(A_log) at and past the end of fp32: the gate's true gradients are zero
         repeated    nearly identical keys, beta near 1 and slow decay: an inverse by repeated squaring fails here
@@ -83,10 +84,10 @@ class KdaInputs:
             "A_log": draw.uniform(HV, low=1, high=16, dtype=FP32).log(),
             "dt_bias": draw.uniform(HV * self.K, low=-6.9, high=-2.3, dtype=FP32),
         }
-        if self.regime == "bounded":
+        if self.regime in ("bounded", "forgetful"):
             made |= {
                 "A_log": made["A_log"] / 4 - 0.4,
-                "dt_bias": made["dt_bias"] + 2,
+                "dt_bias": made["dt_bias"] + (2 if self.regime == "bounded" else 4.6),
                 "lower_bound": -5.0,
                 "safe_gate": True,
             }
