@@ -11,6 +11,10 @@ class Marks:
         """A value that a kernel holds in its working dtype, or feeds to a sum of `terms` products."""
         return x
 
+    def alike(self, x: Array) -> Array:
+        """As `stored`, for values that can stay so close together that they all round the same way, at every step."""
+        return self.stored(x)
+
     def single(self, x: Array, terms: int = 1) -> Array:
         """A value that a kernel holds in fp32, or feeds to a sum of `terms` products."""
         return x

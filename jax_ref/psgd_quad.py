@@ -118,7 +118,7 @@ def _fit(X: Array, state: PSGDState, draws: PSGDDraws, o: PSGDOptions, marks: Ma
             Q = marks.stored(marks.dot("ij,jk->ik", marks.dot("ij,jk->ik", F, Q), F))
             Q = (Q + Q.T) / 2
         else:
-            Q = Q * marks.stored(1 - h * (A - c)).reshape(Q.shape) ** 2
+            Q = Q * marks.alike(1 - h * (A - c)).reshape(Q.shape) ** 2
         Qs.append(Q)
         Ls.append(L)
     tops = jnp.stack([jnp.abs(Q).max() for Q in Qs])

@@ -58,6 +58,7 @@ class Noise:
     half_ulp: Any  # of the working dtype, at 1
     tiny: Any  # its smallest normal number
     low_bits: Any  # the bits of an fp64 significand that it lacks
+    adds_up: Any = False  # whether `alike` differs from `stored`
 
     def _error(self, x: Array, terms: int, working: bool, skip_exact: bool = False) -> Array:
         return self._error_of(lax.stop_gradient(x), terms, working, skip_exact)
@@ -84,6 +85,12 @@ class Noise:
 
     def stored(self, x: Array, terms: int = 1) -> Array:
         return self._on_cotangent(x + self._error(x, terms, True), terms, True)
+
+    def alike(self, x: Array) -> Array:
+        """Round to the dtype's grid, shifted by this draw's phase. The errors are as large as `stored`'s."""
+        bound = rounding_bound(fixed := lax.stop_gradient(x), self.half_ulp, self.tiny)
+        error = bound * (1 - 2 * ((fixed / (2 * bound) + self.phase * 2.0**-32) % 1))
+        return jnp.where(self.adds_up & jnp.isfinite(error), self.single(x) + error, self.stored(x))
 
     def single(self, x: Array, terms: int = 1) -> Array:
         return self._on_cotangent(x + self._error(x, terms, False), terms, False)

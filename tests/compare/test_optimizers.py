@@ -41,6 +41,13 @@ def test_a_strangers_optimizer_passes_on_its_own_draws_and_its_resume_has_a_row(
     assert "does not survive a save and a resume" in as_text(report)
 
 
+def test_a_gain_that_rounds_the_same_way_at_every_step_is_no_false_alarm():
+    """Under tiny gradients, each diagonal factor grows by 1.05 squared a step, and bf16 makes that 1.047."""
+    name = "preconditioner_max_size=4,damping=0.05,gradients=tiny,groups=late,steps=24-bf16"
+    compare.assert_matches("psgd_quad", EagerPSGD, pattern=name, seed=1)
+    assert failed(compare.verify("psgd_quad", functools.partial(EagerPSGD, fault="no half"), pattern=name, seed=1))
+
+
 @pytest.mark.parametrize(("fault", "step"), [("warm-up", 0), ("no half", 0), ("deaf", 1)])
 @pytest.mark.parametrize("probes", [32, 24], ids=["matched", "unmatched"])
 def test_each_fault_fails_at_its_first_bad_step(fault, step, probes):

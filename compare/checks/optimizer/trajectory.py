@@ -1,15 +1,17 @@
 """An optimizer, step by step: its update and every tensor of its state.
 
 Where the state can be read, the gate restarts the reference from it at every step, and a second reference runs free
-to show the drift. Where it cannot, the free one is the gate.
+to show the drift. Where it cannot, the free one is the gate, and allows for roundings that repeat and so add up.
 """
 
+import dataclasses
 import functools
 from collections.abc import Callable, Iterator
 from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -155,16 +157,17 @@ def _rows(trial: OptimizerTrial, redrawn: bool) -> Iterator[Row]:
                 if (grad := step.grads[i]) is None:
                     idle[i].append((t, step.changes[i]))
                     continue
-                lr, noise = step.options[i]["lr"], noises[p.dtype]
+                lr = step.options[i]["lr"]
                 common = (
                     as_jax(step.before[i]),
                     as_jax(grad),
                     lr or 1.0,
                     stepper.settings(step.options[i], lr, p.dtype),
                 )
-                truth, spread = exact(*common, runs[i][0], one), noisy(*common, runs[i][1], many, noise)
                 state = stepper.read(training.optimizer, p)
                 readable = state is not None
+                noise = dataclasses.replace(noises[p.dtype], adds_up=np.full(_DRAWS, not readable))
+                truth, spread = exact(*common, runs[i][0], one), noisy(*common, runs[i][1], many, noise)
                 (free if readable else gate).add(t, i, "update", updates[i], truth, spread)
                 del truth["update"], spread["update"]
                 runs[i] = truth, spread
