@@ -22,17 +22,19 @@ from compare.harness.device import choose_device, require_dtype, worker_environm
 
 os.environ.update(worker_environment(choose_device("cpu")))
 
-from emulator import HERE, emulating, sources
+from emulator import HERE, emulating, relaying, sources
 from emulator.mutants import SURVIVED, mutants, outcome
 
 from compare.checks.function.trial import FunctionTrial
 from compare.ops.kda import KDA_CHUNK, KDA_PREFILL
 from torch_impl import nvrtc
+from torch_impl.kda.hopper.clusters import CLUSTERS
 from torch_impl.launch import forcing
 
 
 def fails(trial, backward):
-    with forcing(0) if "configs" in trial.case.checks else contextlib.nullcontext():  # the wide slices of V
+    wide = forcing(0) if "configs" in trial.case.checks else contextlib.nullcontext()  # the wide slices of V
+    with relaying(CLUSTERS[0]) if trial.case.name.startswith("long-") else wide:
         run = trial.run(poison=True, backward=backward)
     if run.backward_failure:
         raise run.backward_failure
@@ -40,12 +42,16 @@ def fails(trial, backward):
 
 
 def cases():
-    """The gate's small cases that take the CUDA kernels. Three are cut down, or they would take minutes."""
+    """The gate's small cases that take the CUDA kernels. Some are cut down, or they would take minutes."""
     for op in (KDA_CHUNK, KDA_PREFILL):
         yield from ((op, case) for case in op.cases if case.name.startswith("tuned-") and not case.gpu_gib)
     for case in KDA_CHUNK.cases:
         if case.name in ("steep-ragged-bf16", "steep-ragged-fp16", "negative-eigenvalues-bf16"):
             yield KDA_CHUNK, dataclasses.replace(case, draw=dataclasses.replace(case.draw, T=40, H=1, lengths=None))
+    long, pool = KDA_CHUNK.case("long-steep-ragged-bf16"), KDA_PREFILL.case("tuned-narrow-pool-bf16")
+    cut = dataclasses.replace(long.draw, T=650, group=1, lengths=(608, 0, 33))
+    yield KDA_PREFILL, dataclasses.replace(pool, name="long-pool")
+    yield KDA_CHUNK, dataclasses.replace(long, draw=cut)
 
 
 def checks(seed):

@@ -43,10 +43,11 @@ class Kernel(NamedTuple):
     shared_bytes: int
     defines: tuple[tuple[str, int], ...] = ()
     layout: tuple[tuple[str, str], ...] = ()  # each field of its argument, and its kind as `struct` spells it
+    cluster: int = 1  # how many neighbouring programs run together
 
     @property
     def flags(self) -> list[str]:
-        defines = (*self.defines, ("SHARED_BYTES", self.shared_bytes))
+        defines = (*self.defines, ("SHARED_BYTES", self.shared_bytes), ("CLUSTER", self.cluster))
         return ["-std=c++17", *(f"-D{name}={value}" for name, value in defines)]
 
     @property

@@ -9,7 +9,7 @@ import tempfile
 from pathlib import Path
 from unittest import mock
 
-from torch_impl import nvrtc
+from torch_impl import nvrtc, plan
 from torch_impl.kda.hopper import launch
 
 HERE = Path(__file__).parent
@@ -65,4 +65,11 @@ def emulating(edit=("", "")):
         run(build(tuple(kernel.flags), files, kernel.source.stem, kernel.layout_check), call, tensors)
 
     with mock.patch.object(nvrtc, "launch", emulate), mock.patch.object(launch, "runs_on", lambda device: True):
+        yield
+
+
+@contextlib.contextmanager
+def relaying(cluster):
+    """Make the CUDA forward take relay.cu in this form, at any length. This works on a GPU too."""
+    with mock.patch.object(launch, "cluster_for", lambda p: cluster), mock.patch.dict(plan._kept, clear=True):
         yield

@@ -2,6 +2,8 @@
 // target of a copy until its thread has waited for it.
 #pragma once
 #include <cmath>
+#include <list>
+#include <utility>
 
 #include "threads.h"
 
@@ -12,43 +14,70 @@
 
 #include "vec.cuh"
 
-alignas(128) inline char dynamic_shared[SHARED_BYTES];
-inline char* shared_memory() { return dynamic_shared; }
+alignas(1024) inline char dynamic_shared[CLUSTER][SHARED_BYTES];
+inline char* shared_memory() { return dynamic_shared[blockIdx.x % CLUSTER]; }
+
+// What is sent lands as late as it can: when a thread waits at its barrier.
+struct Sent {
+  void *to, *barrier;
+  const void* from;
+  u32 bytes;
+};
+inline std::list<Sent> under_way;
 
 template <class Arguments>
 int run_kernel(void (*kernel)(Arguments), unsigned most, unsigned programs, unsigned count, const char* bytes) {
-  if (count > most) return 1;
+  if (count > most || programs % CLUSTER) return 1;
   Arguments arguments;
   memcpy(&arguments, bytes, sizeof(arguments));
   body = [&] { kernel(arguments); };
-  for (blockIdx.x = 0; blockIdx.x < programs; ++blockIdx.x) {
-    memset(dynamic_shared, 0xff, SHARED_BYTES);
-    if (!run_program(count)) return 2;
+  for (unsigned first = 0; first < programs; first += CLUSTER) {
+    memset(dynamic_shared, 0xff, sizeof(dynamic_shared));
+    blockIdx.x = first, under_way.clear();
+    if (!run_cluster(CLUSTER * count)) return 2;
   }
   return 0;
 }
 
 inline void sync_warp() { wait_as(Thread::AT_WARP); }
+#if CLUSTER == 1  // In a cluster, it would wait for the other programs too.
 inline void sync_block() { wait_as(Thread::AT_BLOCK); }
+#endif
 inline float from_lane(float x, int lane) { return from_all_lanes(x)[lane]; }
 inline float exchange(float x, int bits) { return from_lane(x, threadIdx.x % 32 ^ bits); }
 inline bool in_any_lane(bool x) { return memchr(from_all_lanes(x), true, 32); }
 inline int uniform(int x) { return from_all_lanes(x)[0]; }
 
 struct alignas(8) Barrier {
-  u16 expected, missing, rounds, unset;
-  void expect(int warps) { *this = {u16(warps), u16(warps), 0, 0}; }
-};
-inline void arrive(Barrier& barrier) {
-  sync_warp();
-  if (threadIdx.x % 32 == 0) {
-    ++arrivals;
-    if (--barrier.missing == 0) barrier.missing = barrier.expected, ++barrier.rounds;
+  unsigned char expected, missing, rounds, unset;
+  int bytes;
+  void expect(int warps) { *this = {(unsigned char)warps, (unsigned char)warps}; }
+  void count(int warps, int more_bytes) {
+    ++arrivals, missing -= warps, bytes += more_bytes;
+    if (!missing && !bytes) missing = expected, ++rounds;
   }
+};
+inline void arrive_expecting(Barrier& barrier, u32 bytes) {
+  sync_warp();
+  if (threadIdx.x % 32 == 0) barrier.count(1, bytes);
   sync_warp();
 }
+inline void arrive(Barrier& barrier) { arrive_expecting(barrier, 0); }
 inline void wait_for(Barrier& barrier, u32 round) {
-  while (barrier.unset || barrier.rounds % 2 == round % 2) wait_as(Thread::AT_BARRIER);
+  const auto lands = [&](const Sent& x) {
+    if (x.barrier == &barrier) memcpy(x.to, x.from, x.bytes), barrier.count(0, -x.bytes);
+    return x.barrier == &barrier;
+  };
+  while (under_way.remove_if(lands), barrier.unset || barrier.rounds % 2 == round % 2) wait_as(Thread::AT_BARRIER);
+}
+
+inline void sync_cluster() { wait_as(Thread::AT_BLOCK); }
+inline char* address_in(int rank, const void* p) { return &dynamic_shared[rank][(char*)p - shared_memory()]; }
+inline void arrive_in(int rank, Barrier& barrier) { arrive(at<Barrier>(address_in(rank, &barrier))); }
+inline void finish_writing() { sync_warp(); }
+inline void send(int rank, void* to, const void* from, u32 bytes, Barrier& barrier) {
+  memset(address_in(rank, to), 0xff, bytes), ++arrivals;
+  under_way.push_back({address_in(rank, to), address_in(rank, &barrier), from, bytes});
 }
 template <int COUNT>
 void take_registers() {}
@@ -152,3 +181,25 @@ inline void mma_fp16(float* c, Words a, u32 b0, u32 b1) {
 inline void mma_tf32(float* c, Words a, u32 b0, u32 b1) {
   multiply<1>(c, a, b0, b1, [](u32 x, int) { return as_float(x & ~0x1fffu); });
 }
+
+inline u32 piece_number(const void* p) { return ((char*)p - shared_memory()) / 16; }
+
+// A product in the background runs as late as it can. Address bits 7 to 9 are added to bits 4 to 6, without carry.
+inline void start_product(float* c, float* d, Words a, u32 y) {
+  self().open_products.push_back([=] {
+    const auto word = [&](int n, int half) {
+      const u32 place = 16 * y + 128 * (8 * n + threadIdx.x % 32 / 4) + 16 * half + threadIdx.x % 4 * 4;
+      return at<u32>(shared_memory() + (place ^ place >> 3 & 0x70));
+    };
+    EACH(n, 4) mma((n < 2 ? c : d) + n % 2 * 4, a, word(n, 0), word(n, 1));
+  });
+}
+inline void begin_products() {}
+inline void end_products() {
+  for (auto& x : std::exchange(self().open_products, {})) self().products.push_back(x);
+}
+inline void finish_products() {
+  for (auto& x : std::exchange(self().products, {})) x();
+}
+inline void pin(float*) {}
+inline void pin(Words&) {}

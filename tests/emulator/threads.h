@@ -1,5 +1,5 @@
 // CUDA's threads on one CPU thread. Each runs until it must wait, and a warp gets as far ahead of the others as the
-// barriers allow, first to last in even programs and last to first in odd ones. So a missing barrier gives wrong
+// barriers allow, first to last in even clusters and last to first in odd ones. So a missing barrier gives wrong
 // numbers.
 #pragma once
 #include <setjmp.h>
@@ -14,6 +14,7 @@ struct Index {
   unsigned x;
 };
 inline Index threadIdx, blockIdx;
+inline unsigned running;  // the thread's place in its cluster, whose programs run together
 
 struct Copy {
   void* to;
@@ -24,12 +25,13 @@ struct Thread {
   jmp_buf place;
   unsigned collectives = 0;
   std::deque<std::vector<Copy>> groups{1};  // of copies under way; the last is still open
+  std::vector<std::function<void()>> open_products, products;
 };
 inline std::vector<Thread> threads;
 inline unsigned arrivals;  // at barriers in shared memory
 inline jmp_buf scheduler;
 inline std::function<void()> body;
-inline Thread& self() { return threads[threadIdx.x]; }
+inline Thread& self() { return threads[running]; }
 
 inline void wait_as(decltype(Thread::state) state) {
   self().state = state;
@@ -38,21 +40,22 @@ inline void wait_as(decltype(Thread::state) state) {
 
 __attribute__((noinline)) inline void resume(unsigned index) {
   constexpr size_t STACK = 1 << 16;
-  static std::vector<char> stacks(1024 * STACK);
-  threadIdx.x = index;
+  static std::vector<char> stacks(1024 * CLUSTER * STACK);
+  const unsigned each = threads.size() / CLUSTER;
+  running = index, threadIdx.x = index % each, blockIdx.x = blockIdx.x / CLUSTER * CLUSTER + index / each;
   if (_setjmp(scheduler)) return;
   if (self().state != Thread::NEW) _longjmp(self().place, 1);
   static ucontext_t context;
   getcontext(&context);
-  context.uc_stack = {&stacks[threadIdx.x * STACK], 0, STACK};
+  context.uc_stack = {&stacks[index * STACK], 0, STACK};
   makecontext(&context, +[] { body(), wait_as(Thread::DONE); }, 0);
   setcontext(&context);
 }
 
 // Returns false if threads that must meet wait in different places, or for a round that nobody will end.
-inline bool run_program(unsigned count) {
+inline bool run_cluster(unsigned count) {
   threads.assign(count, Thread());
-  const auto ordered = [](unsigned i, unsigned n) { return blockIdx.x % 2 ? n - 1 - i : i; };
+  const auto ordered = [](unsigned i, unsigned n) { return blockIdx.x / CLUSTER % 2 ? n - 1 - i : i; };
   const auto agree = [](unsigned first, unsigned n) {
     for (unsigned i = first; i < first + n; ++i)
       if (threads[i].state != threads[first].state) return false;

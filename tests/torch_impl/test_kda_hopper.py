@@ -9,14 +9,16 @@ from unittest import mock
 import pytest
 import torch
 import triton
-from emulator import Fault, emulating
+from emulator import Fault, emulating, relaying
 from helpers import on, one_case, relative_error
+from sass import disassemble
 
 import compare
 from compare.ops.kda.inputs import KdaInputs
 from torch_impl import chunk_kda, nvrtc
 from torch_impl.kda import hopper
 from torch_impl.kda.hopper import launch
+from torch_impl.kda.hopper.clusters import CLUSTERS
 from torch_impl.launch import forcing
 from torch_impl.plan import Plan
 
@@ -169,13 +171,68 @@ def test_the_wide_forward_starts_with_all_the_registers_that_its_warps_trade(lau
 
 
 @pytest.mark.parametrize(
-    ("B", "T", "H", "first"), [(1, 2047, 32, "forward"), (1, 2048, 32, "prepare"), (2, 2048, 32, "forward")]
+    ("B", "T", "H", "dtype", "first", "cluster"),
+    [
+        (1, 2047, 32, BF16, "forward", 1),
+        (1, 2048, 20, BF16, "relay", 5),
+        (1, 2048, 32, BF16, "relay", 3),
+        (2, 2048, 33, BF16, "relay", 2),
+        (1, 2048, 67, BF16, "forward", 1),
+        (1, 2047, 32, torch.float16, "forward", 1),
+        (1, 2048, 32, torch.float16, "prepare", 1),
+        (2, 2048, 32, torch.float16, "forward", 1),
+    ],
 )
-def test_only_a_few_long_sequences_take_two_steps(launched, device, B, T, H, first):
-    q = torch.zeros(1, 1, 1, 128, dtype=BF16, device=device).expand(B, T, H, -1)
+def test_only_a_few_long_sequences_leave_the_usual_forward(launched, device, B, T, H, dtype, first, cluster):
+    q = torch.zeros(1, 1, 1, 128, dtype=dtype, device=device).expand(B, T, H, -1)
+    fused = dict.fromkeys(("use_qk_l2norm_in_kernel", "use_gate_in_kernel", "use_beta_sigmoid_in_kernel"), True)
     with mock.patch.object(Plan, "launch"), mock.patch.object(Plan, "launch_cuda") as planned:
-        chunk_kda(q, q, q, q, q[..., 0])
-    assert [call.args[0].source.stem for call in planned.call_args_list] == [first]
+        chunk_kda(q, q, q, q, q[..., 0], A_log=torch.zeros(H, device=device), **fused)
+    assert [(call.args[0].source.stem, call.args[0].cluster) for call in planned.call_args_list] == [(first, cluster)]
+
+
+@pytest.mark.parametrize(
+    ("cluster", "inputs"),
+    [
+        (CLUSTERS[0], KdaInputs("steep", 640, 1, 128, 128, lengths=(601, 0, 17))),
+        (CLUSTERS[1], KdaInputs("bounded", 416, 1, 128, 256, v_first=True)),
+        (CLUSTERS[2], KdaInputs("unnormed", 200, 1, 128, 128, group=2)),
+        (CLUSTERS[3], KdaInputs("model", 290, 1, 64, 64, B=2, state=False)),
+    ],
+    ids=["ragged", "V256", "fp32-gate", "K64"],
+)
+def test_the_relay_gives_the_bits_of_the_usual_forward(launched, draw, device, cluster, inputs):
+    """Each is long enough for a producer to come to a second block."""
+    inputs = on(device, inputs(draw(BF16))) | {"output_final_state": True}
+    expected = chunk_kda(**inputs)
+    with relaying(cluster):
+        assert all(map(torch.equal, chunk_kda(**inputs), expected))
+    assert names(launched) == ["forward", "relay"]
+
+
+@pytest.mark.slow
+def test_the_relay_passes_the_gate_on_a_pool(launched):
+    with relaying(CLUSTERS[0]):
+        compare.assert_matches("kda_prefill", suite="full", pattern="tuned-narrow-pool-bf16")
+    assert set(names(launched)) == {"relay"}
+
+
+@pytest.mark.interpreter
+@pytest.mark.parametrize("wait", ["wait_for(desk.taken, round);", "  finish_products();\n  EACH(j, D / 16) pin"])
+def test_the_emulator_shows_a_missing_wait_for_a_copy_or_a_product(launched, draw, wait):
+    inputs = KdaInputs("model", 400, 1, 64, 64)(draw(BF16))
+    expected, _ = chunk_kda(**inputs)
+    with relaying(CLUSTERS[3]), emulating(edit=(wait, wait.partition(";")[2])):
+        assert not torch.equal(chunk_kda(**inputs)[0], expected)
+
+
+@pytest.mark.interpreter
+def test_ptxas_lets_the_relay_decay_its_state_while_the_tensor_cores_read_it(launched, draw):
+    """It puts in a wait or a fence wherever it doubts that a register is free, which only costs time."""
+    with relaying(CLUSTERS[1]):
+        chunk_kda(**KdaInputs("model", 1, 1, 128, 128)(draw(BF16)))
+    lines = disassemble(nvrtc.build(launched[0].args[0].kernel, nvrtc.compiler())).values()
+    assert [sum(f"WARPGROUP.{name}" in line for line in lines) for name in ("ARRIVE", "DEPBAR")] == [2, 3]
 
 
 def test_missing_bindings_are_a_warning(monkeypatch):

@@ -158,6 +158,15 @@ KDA_CHUNK = Op(
             "tuned-past-2-GiB", BF16, X("plain", 128, 32, 128, 128, B=2049, state=False), gpu_gib=44, window=_FAR_END
         ),
         _case("kimi-linear-T32768", BF16, X("model", 32768, 32, 128, 128), gpu_gib=54),
+        # A few long sequences have a forward of their own there, in one form for each number of heads.
+        *(
+            _case(f"long-{name}", BF16, inputs, "determinism", gradients=False, gpu_gib=gib)
+            for name, inputs, gib in (
+                ("steep-ragged", X("steep", 6200, 1, 128, 128, group=2, lengths=(4133, 0, 2050)), 2),
+                ("given-48-heads", X("plain", 2050, 24, 128, 128, B=2), 6),
+                ("K64", X("bounded", 2049, 4, 64, 64, v_first=True), 2),
+            )
+        ),
         *CHUNK.cases(),
     ),
     space=CHUNK,

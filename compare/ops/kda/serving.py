@@ -101,6 +101,7 @@ KDA_DECODE = _op(
 
 _PACK = X("model", 84, 1, 16, 40, group=2, lengths=(70, 0, 5, 6))
 _TUNED = X("bounded", 180, 2, 128, 128, lengths=(140, 0, 5, 17, 3), v_first=True)
+_LONG = X("bounded", 6200, 1, 128, 128, lengths=(4100, 50, 2049), v_first=True)
 
 KDA_PREFILL = _op(
     "kda_prefill",
@@ -116,6 +117,7 @@ KDA_PREFILL = _op(
         _case("V260", BF16, Pool(X("model", 20, 1, 16, 260, B=2), 2, v_dtype=FP32), optional=True),
         _case("tuned-packed", BF16, Pool(_TUNED, 6, (4, 1, -1, 0, 6), out=True), "configs", quick=False),
         _case("tuned-narrow-pool", BF16, Pool(_TUNED, 6, (2, 5, 0, 3, 1), pool_dtype=BF16, out=True), quick=False),
+        _case("long-packed", BF16, Pool(_LONG, 4, (2, -1, 0), out=True), quick=False, gpu_gib=2),
         on_a_pool(CHUNK, "per-sequence"),
     ),
 )

@@ -3,19 +3,47 @@
 // memory. Four consumer warps hold the state, and go from stage to stage.
 #include "forward_consumer.cuh"
 #include "forward_producer.cuh"
+#include "forward_step.cuh"
 
+constexpr int CONSUMERS = 4, ROWS = SLICE / 16 / CONSUMERS;
 constexpr bool WIDE = SLICE * D > 8192;  // The state then needs more than an even share of the registers.
+
+// With more stages than producers, a producer need not wait for the consumers to take the block that it just made.
+constexpr int STAGES = FITTING<Stage, 32>, PRODUCERS = FITTING<Stage, 8>;
+struct Shared {
+  Stage stages[STAGES];
+  float dt_bias[D];
+};
+static_assert(sizeof(Shared) <= SHARED_BYTES);
+
+// A producer here also loads its blocks' values, and stores their outputs.
+DEVICE void produce(const Arguments& args, const Sequence& c, Shared& s, int warp) {
+  Producer producer = {args.p, c, s.dt_bias};
+  UNROLLED(1)
+  for (u32 block = warp;; block += PRODUCERS) {
+    Stage& stage = s.stages[block % STAGES];
+    const int round = block / STAGES, first = 16 * block, count = c.length - first;
+    const Rows done = c.values(args.o, first - 16 * STAGES);  // the stage's block of the round before
+    if (done.count <= 0) return;
+    if (round) wait_for(stage.empty, round - 1);
+    if (count > 0) producer.start_copies(stage, first);
+    if (round) store_rows<32, 16>(done, stage.v, 0);
+    if (count <= 0) continue;
+    producer.load_strengths(first);
+    sync_warp();
+    start_loading<32, 16>(stage.v, 0, c.values(args.p.v, first));
+    end_copy_group();
+    producer.look_ahead(first + 16 * PRODUCERS);
+    finish_copies<1>();
+    producer.prepare(stage, first);
+    finish_copies<0>();
+    arrive(stage.full);
+  }
+}
 
 KERNEL(THREADS, 1) forward(const Arguments args) {
   const Sequence c(args, blockIdx.x);
-  if (c.slot < 0) {
-    constexpr int PIECES = SLICE / 8;
-    const Rows o = c.values(args.o, 0);
-    for (int row = threadIdx.x / PIECES; row < o.count; row += THREADS / PIECES) {
-      at<Words>(o[row], threadIdx.x % PIECES) = {};
-    }
-    return;
-  }
+  if (c.slot < 0) return clear_outputs(args, c);
   Shared& s = at<Shared>(shared_memory());
   if (threadIdx.x < STAGES) {
     s.stages[threadIdx.x].full.expect(1);
@@ -26,7 +54,7 @@ KERNEL(THREADS, 1) forward(const Arguments args) {
   const int warp = uniform(threadIdx.x / 32);
   if (warp < CONSUMERS) {
     if (WIDE) take_registers<200>();
-    consume(args, c, s, warp);
+    consume<ROWS, step_alone<ROWS>>(args, c, s.stages, warp);
   } else {
     if (WIDE) give_registers<152>();
     if (warp - CONSUMERS < PRODUCERS) produce(args, c, s, warp - CONSUMERS);

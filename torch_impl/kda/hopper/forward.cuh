@@ -1,6 +1,7 @@
-// What the two halves of forward.cu share: its arguments, a program's sequence, and the stages in shared memory.
+// What producers and consumers share: the arguments, a program's sequence, and the stages in shared memory.
 #pragma once
 #include "operands.cuh"
+#include "panels.cuh"
 
 struct Indices {  // int64 if `wide`, and else int32
   char* data;     // null if absent
@@ -49,27 +50,40 @@ struct Sequence {
 // would come close to underflow in a block that is not yet steep.
 constexpr float LIFT = 32, LIFTED = 0x1p32f;
 
+#if CLUSTER > 1  // relay.cu
+template <int COLUMNS>
+using Keys = Panel<COLUMNS>;
+#else
+template <int COLUMNS>
+using Keys = Tile<32, 2 * COLUMNS>;
+#endif
+
 // One block of 16 tokens. q and k stay raw but for their decays: the norm and beta are in the factors and the solve.
-struct Stage {
-  Tile<16> q[PARTS], k[PARTS];  // at first raw, and then as they read
-  Tile<16> k_out[PARTS];        // k decayed to the block's end, with each 16 x 16 transposed
-  Tile<16, 2 * SLICE> v;        // and then o
+struct Prepared {
+  Keys<D> kq[PARTS];      // k above q: at first raw, and then as they read
+  Keys<64> k_out[PARTS];  // k decayed to the block's end, with each run of 32 channels transposed
+  alignas(16) float decay[D], q_factor[16], k_factor[16], strength[16];
   union {
     Tile<16, GATE_BYTES> g;
     struct {
-      Tile<16, 64> A;
       Tile<16, 32> solve[PARTS], Aqk[PARTS];
+      Tile<16, 64> A;  // No consumer reads from here on.
     } small;
   };
-  alignas(16) float decay[D], q_factor[16], k_factor[16], strength[16];
+};
+struct Stage : Prepared {
+  Tile<16, 2 * SLICE> v;  // and then o
   Barrier full, empty;
 };
 
-// With more stages than producers, a producer need not wait for the consumers to take the block that it just made.
-constexpr int THREADS = 384, CONSUMERS = 4, STAGES = (SHARED_BYTES - 4 * D) / sizeof(Stage);
-constexpr int PRODUCERS = STAGES < 8 ? STAGES : 8;
-struct Shared {
-  Stage stages[STAGES];
-  float dt_bias[D];
-};
-static_assert(sizeof(Shared) <= SHARED_BYTES);
+constexpr int THREADS = 384;
+template <class T, int MOST, int ROOM = (SHARED_BYTES - 4 * D) / sizeof(T)>
+constexpr int FITTING = ROOM < MOST ? ROOM : MOST;  // beside dt_bias
+
+DEVICE void clear_outputs(const Arguments& args, const Sequence& c) {
+  constexpr int PIECES = SLICE / 8;
+  const Rows o = c.values(args.o, 0);
+  for (int row = threadIdx.x / PIECES; row < o.count; row += THREADS / PIECES) {
+    at<Words>(o[row], threadIdx.x % PIECES) = {};
+  }
+}

@@ -16,9 +16,9 @@ DEVICE void store_pair(State<DTYPE> state, i64 i, const float* x) {
   else state.numbers.set(i, x[0]), state.numbers.set(i + state.key, x[1]);
 }
 
+template <int ROWS>  // of blocks
 struct Consumer {
-  static constexpr int ROWS = SLICE / 16 / CONSUMERS;  // of blocks
-  const int top;                                       // its first channel in the slice of V
+  const int top;  // its first channel in the slice of V
   Block S[ROWS][D / 16];
 
   // Call `visit` with this lane's entries of the state, two neighbouring keys at a time, and the first one's index.
@@ -32,50 +32,20 @@ struct Consumer {
           visit(S[m][j].x + 2 * w, first + key * state.key + value * state.value);
         }
   }
-
-  DEVICE void step(Stage& stage) {
-    Block recalled[ROWS], o[ROWS];
-    EACH(j, D / 16) {
-      const Right k = Right::load(stage.k, 16 * j), q = Right::load(stage.q, 16 * j);
-      EACH(m, ROWS) {
-        const Operand state(S[m][j]);
-        add_product(recalled[m], state, k), add_product(o[m], state, q);
-      }
-    }
-    const PerColumn k_factor(stage.k_factor, 0), q_factor(stage.q_factor, 0);
-    const Right solve = Right::load(stage.small.solve, 0), Aqk = Right::load(stage.small.Aqk, 0);
-    Block written[ROWS];
-    EACH(m, ROWS) {
-      Block surprise = block_of<QKV_DTYPE>(load_transposed(stage.v.across(0, top + 16 * m)));
-      EACH(e, 8) surprise[e] -= recalled[m][e] * k_factor[e];
-      add_product(written[m], Operand(surprise), solve);
-    }
-    EACH(m, ROWS) add_product(o[m], Operand(written[m]), Aqk);
-    EACH(j, D / 16) {
-      const PerColumn decay(stage.decay, j);
-      const Right k_out = Right::load(stage.k_out, 16 * j);
-      EACH(m, ROWS) {
-        EACH(e, 8) S[m][j][e] *= decay[e];
-        add_product(S[m][j], Operand(written[m]), k_out);
-      }
-    }
-    EACH(m, ROWS) {
-      EACH(e, 8) o[m][e] *= q_factor[e];
-      store_transposed(stage.v.across(0, top + 16 * m), o[m].packed<QKV_DTYPE>());
-    }
-  }
 };
 
-DEVICE void consume(const Arguments& args, const Sequence& c, Shared& s, int warp) {
-  Consumer consumer = {16 * Consumer::ROWS * warp};
+// STEP advances the state by a stage's block, and leaves o in the place of v.
+template <int ROWS, auto STEP, int STAGES>
+DEVICE void consume(const Arguments& args, const Sequence& c, Stage (&stages)[STAGES], int warp) {
+  Consumer<ROWS> consumer = {16 * ROWS * warp};
   if (args.initial.numbers.data) {
     consumer.each_pair(args.initial, c, c.slot, [&](float* x, i64 i) { load_pair(args.initial, i, x); });
   }
   UNROLLED(1)
   for (u32 block = 0; 16 * int(block) < c.length; ++block) {
-    Stage& stage = s.stages[block % STAGES];
+    Stage& stage = stages[block % STAGES];
     wait_for(stage.full, block / STAGES);
-    consumer.step(stage);
+    STEP(consumer.S, consumer.top, stage);
     arrive(stage.empty);
   }
   const i64 target = args.in_place ? c.slot : c.index;

@@ -1,11 +1,11 @@
-// A producer warp: it loads its blocks, does all that needs no state, and stores their outputs.
+// A producer warp: it loads a block, and does all that needs no state.
 #pragma once
 #include "forward_scores.cuh"
 #include "solve.cuh"
 
 // With n the factors that normalise k, the rows that the raw keys write are Y (v - n k S), and this stores
 // Y = (I + n^2 beta kk)^-1 n beta. Each of n and beta is a diagonal matrix there.
-DEVICE void solve_block(const Problem& p, Stage& stage, Scores& scores, const float* raw_strength) {
+DEVICE void solve_block(const Problem& p, Prepared& stage, Scores& scores, const float* raw_strength) {
   float row_factor[2];
   EACH(h, 2) {
     const auto norm = [&](float share) { return p.l2norm ? inverse_root(sum_over_columns(share) + 1e-6f) : 1; };
@@ -22,13 +22,13 @@ DEVICE void solve_block(const Problem& p, Stage& stage, Scores& scores, const fl
     at<float>(A.rows[row_of(e)], column_of(e)) = scores.kk[e] * row_factor[half_holding(e)];
     scores.qk[e] = column_of(e) <= row_of(e) ? scores.qk[e] * LIFTED : 0;
   }
-  Operand(scores.qk).store(stage.small.Aqk, 0);
+  Operand(scores.qk).store(stage.small.Aqk, 0, 0);
   sync_warp();
   invert_diagonal(A, 0, [&](float x) { return x * stage.strength[lane()]; });
   sync_warp();
   Block Y;
   EACH(e, 8) Y[e] = at<float>(A.rows[row_of(e)], column_of(e));
-  Operand(Y).store(stage.small.solve, 0);
+  Operand(Y).store(stage.small.solve, 0, 0);
 }
 
 template <int BYTES>
@@ -39,43 +39,36 @@ DEVICE void prefetch_rows(Rows x) {
   }
 }
 
-DEVICE void produce(const Arguments& args, const Sequence& c, Shared& s, int producer) {
-  constexpr int AHEAD = 16 * PRODUCERS;
-  const Problem& p = args.p;
-  const Gate gate(p, c.head, 0);
-  UNROLLED(1)
-  for (u32 block = producer;; block += PRODUCERS) {
-    Stage& stage = s.stages[block % STAGES];
-    const int round = block / STAGES, first = 16 * block, count = c.length - first;
-    const Rows done = c.values(args.o, first - 16 * STAGES);  // the stage's block of the round before
-    if (done.count <= 0) return;
-    if (round) wait_for(stage.empty, round - 1);
-    if (count > 0) {
-      start_loading<32, 16>(stage.g, 0, c.tokens(p.g, c.head, first));
-      start_loading<32, 16>(stage.q[0], 0, c.tokens(p.q, c.key_head, first));
-      start_loading<32, 16>(stage.k[0], 0, c.tokens(p.k, c.key_head, first));
-      end_copy_group();
-    }
-    if (round) store_rows<32, 16>(done, stage.v, 0);
-    if (count <= 0) continue;
-    float raw_strength[2];
+struct Producer {
+  const Problem& p;
+  const Sequence& c;
+  const float* dt_bias;
+  const Gate gate = {p, c.head, 0};
+  float raw_strength[2];
+
+  // The copies are one group. `first` is the block's first token.
+  DEVICE void start_copies(Prepared& stage, int first) const {
+    start_loading<32, 16>(stage.g, 0, c.tokens(p.g, c.head, first));
+    start_loading<32, 16>(stage.kq[0], 16, c.tokens(p.q, c.key_head, first));
+    start_loading<32, 16>(stage.kq[0], 0, c.tokens(p.k, c.key_head, first));
+    end_copy_group();
+  }
+  DEVICE void load_strengths(int first) {
     EACH(h, 2) {
-      const int row = row_of(2 * h) < count ? row_of(2 * h) : 0;
+      const int row = row_of(2 * h) < c.length - first ? row_of(2 * h) : 0;
       raw_strength[h] = p.beta[c.offset(p.beta_strides, c.head, first + row)];
     }
-    sync_warp();
-    start_loading<32, 16>(stage.v, 0, c.values(p.v, first));
-    end_copy_group();
-    prefetch_rows<GATE_BYTES>(c.tokens(p.g, c.head, first + AHEAD));
-    prefetch_rows<2 * D>(c.tokens(p.q, c.key_head, first + AHEAD));
-    prefetch_rows<2 * D>(c.tokens(p.k, c.key_head, first + AHEAD));
-    finish_copies<1>();
-    sync_warp();
-
-    Scores scores = {stage};
-    scores.add_all(gate, s.dt_bias, count);
-    solve_block(p, stage, scores, raw_strength);
-    finish_copies<0>();
-    arrive(stage.full);
   }
-}
+  DEVICE void look_ahead(int first) const {
+    prefetch_rows<GATE_BYTES>(c.tokens(p.g, c.head, first));
+    prefetch_rows<2 * D>(c.tokens(p.q, c.key_head, first));
+    prefetch_rows<2 * D>(c.tokens(p.k, c.key_head, first));
+  }
+  // Once each lane has finished its copies.
+  DEVICE void prepare(Prepared& stage, int first) const {
+    sync_warp();
+    Scores scores = {stage};
+    scores.add_all(gate, dt_bias, c.length - first);
+    solve_block(p, stage, scores, raw_strength);
+  }
+};

@@ -38,7 +38,7 @@ DEVICE Block powers(const Block& exponents) {
 }
 
 struct Scores {
-  Stage& stage;
+  Prepared& stage;
   Block qk, kk;                                // What lies above the diagonal is meaningless.
   float q_squares[2] = {}, k_squares[2] = {};  // a lane's share, for its two rows
 
@@ -84,22 +84,23 @@ struct Scores {
   }
 
   DEVICE void add(const Gates& g, int left, bool steep) {
-    const Block q = block_of<QKV_DTYPE>(load_matrices(stage.q->down(0, left)));
-    const Block k = block_of<QKV_DTYPE>(load_matrices(stage.k->down(0, left)));
+    const Block q = block_of<QKV_DTYPE>(load_matrices(stage.kq->down(16, left)));
+    const Block k = block_of<QKV_DTYPE>(load_matrices(stage.kq->down(0, left)));
     EACH(e, 8) q_squares[half_holding(e)] += q[e] * q[e], k_squares[half_holding(e)] += k[e] * k[e];
     const Block L = g.summed(LIFT, [](int i, int j) { return j <= i; }), decay = powers(L);
     const Operand q_rows = decayed(q, decay), k_rows = decayed(k, decay);
-    q_rows.store(stage.q, left), k_rows.store(stage.k, left);
+    q_rows.store(stage.kq, 16, left), k_rows.store(stage.kq, 0, left);
     if (steep) return add_by_halves(g, q, k, left);
     Block columns, to_end;
     EACH(e, 8) columns[e] = k[e] * two_to(-L[e]), to_end[e] = from_lane(decay[e | 2], 28 + lane() % 4);
     add_product(qk, q_rows, Operand(columns)), add_product(kk, k_rows, Operand(columns));
-    store_transpose(decayed(columns, to_end), stage.k_out, left);
+    store_k_out(decayed(columns, to_end), left);
   }
+  DEVICE void store_k_out(const Operand& x, u32 left) { store_transpose(x, stage.k_out, left % 32, left / 32 * 16); }
 
   // As in spans.py: tokens in different halves of a span decay to its middle, so no factor is above 1.
   DEVICE void add_by_halves(const Gates& g, const Block& q, const Block& k, int left) {
-    store_transpose(decayed(k, powers(g.summed(0, [](int i, int j) { return j > i; }))), stage.k_out, left);
+    store_k_out(decayed(k, powers(g.summed(0, [](int i, int j) { return j > i; }))), left);
     float own[2] = {};
     EACH(e, 8) own[half_holding(e)] += q[e] * k[e];
     EACH(h, 2) own[h] = sum_over_columns(own[h]);

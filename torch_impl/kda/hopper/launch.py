@@ -11,6 +11,7 @@ from ...launch import aligned, card, pick
 from ..pools import pool_arguments
 from ..problem import Problem
 from ..sequences import Chunks, token_output
+from .clusters import cluster_for
 
 Fields = dict[str, Any]
 _GATES = ("given", "softplus", "bounded")
@@ -48,10 +49,10 @@ def takes_prepare(p: Problem) -> bool:
 
 
 def takes_forward(p: Problem) -> bool:
-    """A few long sequences are faster in two steps, since the first then has the whole card."""
+    """A few long sequences that relay.cu does not take are faster in two steps, since the first has the whole card."""
     few = 28 if p.gate == "bounded" else 32  # where the two meet on an H100: other gates cost the one kernel more
     few_and_long = p.sequences * p.sizes[3] <= few and p.long_sequences
-    return _suits(p) and not (few_and_long and takes_prepare(p))
+    return _suits(p) and not (few_and_long and takes_prepare(p) and not cluster_for(p))
 
 
 def _strides(x: Array, unit: int) -> Fields:
@@ -92,9 +93,6 @@ def _indices(x: Array | None) -> Fields:
 def forward(p: Problem) -> tuple[Array, Array]:
     """o and the final state."""
     (_, _, _, HV, _, V), o, final = p.sizes, p.output(p.q.dtype), p.final_state()
-    # Each slice of V prepares every block again, so slices are narrow only while wide ones would leave the card idle.
-    idle = p.sequences * HV * (V // 64) <= card(p.q.device).multiprocessors
-    width = 64 if V % 128 else pick((128, 64), int(idle))
     own = {
         "o": _view(o), "initial": _state(p, p.initial_state), "final": _state(p, final),
         "cu_seqlens": _indices(p.cu_seqlens), "slots": _indices(p.slots),
@@ -102,10 +100,17 @@ def forward(p: Problem) -> tuple[Array, Array]:
     }  # fmt: skip
     dtypes = _dtypes(INITIAL=final if p.initial_state is None else p.initial_state, FINAL=final)
     states = [x if p.state_v_first else x.mT for x in (p.initial_state, final) if x is not None and x.ndim == 4]
-    programs = (p.sequences + (p.cu_seqlens is not None)) * HV * (V // width)
-    _launch(
-        _FORWARD, programs, p, own, SLICE=width, KEYS_ADJACENT=int(bool(states) and all(map(aligned, states))), **dtypes
-    )
+    defines = dtypes | {"KEYS_ADJACENT": int(bool(states) and all(map(aligned, states)))}
+    heads = (p.sequences + (p.cu_seqlens is not None)) * HV
+    if cluster := cluster_for(p):
+        relay = _FORWARD._replace(source=FOLDER / "relay.cu", cluster=cluster.programs)
+        programs = heads * V // cluster.values * cluster.programs
+        _launch(relay, programs, p, own, SLICE=cluster.width, RECEIVERS=cluster.receivers, **defines)
+    else:
+        # Each slice of V prepares every block again, so slices are narrow only while wide ones leave the card idle.
+        idle = p.sequences * HV * (V // 64) <= card(p.q.device).multiprocessors
+        width = 64 if V % 128 else pick((128, 64), int(idle))
+        _launch(_FORWARD, heads * V // width, p, own, SLICE=width, **defines)
     return o, final
 
 

@@ -10,10 +10,10 @@ constexpr int PARTS = TF32 ? 2 : 1;
 struct Right {
   Words parts[PARTS];
 
-  template <int BYTES>
-  DEVICE static Right load(Tile<16, BYTES>* tiles, int column) {
+  template <class Tiles>
+  DEVICE static Right load(Tiles* tiles, int row, int column) {
     Right x;
-    EACH(h, PARTS) x.parts[h] = load_matrices(tiles[h].across(0, column));
+    EACH(h, PARTS) x.parts[h] = load_matrices(tiles[h].across(row, column));
     return x;
   }
 };
@@ -32,10 +32,10 @@ struct Operand {
     EACH(h, PARTS) x.parts[h] = {parts[h][0], parts[h][2], parts[h][1], parts[h][3]};
     return x;
   }
-  // Each part takes the block at this 16-bit column of a tile of its own.
-  template <int BYTES>
-  DEVICE void store(Tile<16, BYTES>* tiles, int column) const {
-    EACH(h, PARTS) store_matrices(tiles[h].down(0, column), parts[h]);
+  // Each part takes the block at this row and 16-bit column of a tile or panel of its own.
+  template <class Tiles>
+  DEVICE void store(Tiles* tiles, int row, int column) const {
+    EACH(h, PARTS) store_matrices(tiles[h].down(row, column), parts[h]);
   }
 };
 
@@ -49,11 +49,11 @@ DEVICE void add_product(Block& sum, const Operand& x, const Right& y) {
   }
 }
 
-template <int BYTES>
-DEVICE void store_transpose(const Operand& x, Tile<16, BYTES>* tiles, int column) {
-  if (!TF32) return store_transposed(tiles->across(0, column), x.parts[0]);
+template <class Tiles>
+DEVICE void store_transpose(const Operand& x, Tiles* tiles, int row, int column) {
+  if (!TF32) return store_transposed(tiles->across(row, column), x.parts[0]);
   Block identity, transpose;  // No instruction transposes 32-bit numbers, but a product does.
   EACH(e, 8) identity[e] = row_of(e) == column_of(e);
   add_product(transpose, Operand(identity), x);
-  Operand(transpose).store(tiles, column);
+  Operand(transpose).store(tiles, row, column);
 }

@@ -2,11 +2,16 @@
 #pragma once
 
 #define DEVICE __device__ __forceinline__
-#define KERNEL(threads, programs) extern "C" __global__ void __launch_bounds__(threads, programs)
+#if CLUSTER > 1  // That many neighbouring programs run at once, and can reach each other's shared memory.
+#define IN_CLUSTERS __cluster_dims__(CLUSTER, 1, 1)
+#else
+#define IN_CLUSTERS
+#endif
+#define KERNEL(threads, programs) extern "C" __global__ void IN_CLUSTERS __launch_bounds__(threads, programs)
 
 #include "vec.cuh"
 
-extern __shared__ __align__(128) char dynamic_shared[];
+extern __shared__ __align__(1024) char dynamic_shared[];
 DEVICE char* shared_memory() { return dynamic_shared; }
 DEVICE u32 shared_address(const void* p) { return u32(__cvta_generic_to_shared(p)); }
 
@@ -38,6 +43,40 @@ DEVICE void wait_for(Barrier& barrier, u32 round) {
                  : "r"(shared_address(&barrier)), "r"(round % 2)
                  : "memory");
   }
+}
+
+// A program's `rank` is its place in the cluster. None may end while another can still reach into its memory.
+DEVICE void sync_cluster() {
+  asm volatile("fence.mbarrier_init.release.cluster; barrier.cluster.arrive; barrier.cluster.wait;" ::: "memory");
+}
+DEVICE u32 address_in(int rank, const void* p) {
+  u32 x;
+  asm("mapa.shared::cluster.u32 %0, %1, %2;" : "=r"(x) : "r"(shared_address(p)), "r"(rank));
+  return x;
+}
+DEVICE void arrive_in(int rank, Barrier& barrier) {
+  sync_warp();
+  if (threadIdx.x % 32) return;
+  asm volatile("mbarrier.arrive.shared::cluster.b64 _, [%0];" ::"r"(address_in(rank, &barrier)) : "memory");
+}
+// The round then also waits for this many bytes that are sent to it.
+DEVICE void arrive_expecting(Barrier& barrier, u32 bytes) {
+  sync_warp();
+  if (threadIdx.x % 32) return;
+  asm volatile("mbarrier.arrive.expect_tx.shared.b64 _, [%0], %1;" ::"r"(shared_address(&barrier)), "r"(bytes)
+               : "memory");
+}
+// Before `send` reads the shared memory that this warp has written.
+DEVICE void finish_writing() {
+  asm volatile("fence.proxy.async.shared::cta;" ::: "memory");
+  sync_warp();
+}
+// Start to copy shared memory into another program's. The source is in use until that round of its barrier has ended.
+DEVICE void send(int rank, void* to, const void* from, u32 bytes, Barrier& barrier) {
+  asm volatile("cp.async.bulk.shared::cluster.shared::cta.mbarrier::complete_tx::bytes [%0], [%1], %2, [%3];" ::"r"(
+                   address_in(rank, to)),
+               "r"(shared_address(from)), "r"(bytes), "r"(address_in(rank, &barrier))
+               : "memory");
 }
 
 // Each thread of four neighbouring warps then has this many registers. Those that take wait for those that give.
@@ -160,3 +199,26 @@ DEVICE void store_transposed(void* row, Words x) {
 MMA(mma, "mma.sync.aligned.m16n8k16.row.col.f32.bf16.bf16.f32")
 MMA(mma_fp16, "mma.sync.aligned.m16n8k16.row.col.f32.f16.f16.f32")
 MMA(mma_tf32, "mma.sync.aligned.m16n8k8.row.col.f32.tf32.tf32.f32")
+
+// Of 16 bytes each, from the start of shared memory.
+DEVICE u32 piece_number(const void* p) { return shared_address(p) / 16 % 0x4000; }
+
+// A bf16 product of four neighbouring warps at once, in the background: c beside d [16, 32] += a y^T, where y [32, 16]
+// lies in a `Panel` from that piece on. Products go between `begin_products` and `end_products`, and their registers
+// may not be touched until `finish_products`. `pin` keeps the compiler from moving a register's other uses across
+// those.
+#define EIGHT(x) "+f"(x[0]), "+f"(x[1]), "+f"(x[2]), "+f"(x[3]), "+f"(x[4]), "+f"(x[5]), "+f"(x[6]), "+f"(x[7])
+DEVICE void start_product(float* c, float* d, Words a, u32 y) {
+  constexpr u32 LAYOUT = 1 << 30 | 1024 / 16;  // swizzled by 128 bytes, with 1,024 bytes from 8 rows to the next 8
+  asm volatile(
+      "{.reg .b64 y; mov.b64 y, {%20, %21}; wgmma.mma_async.sync.aligned.m64n32k16.f32.bf16.bf16"
+      " {%0, %1, %2, %3, %4, %5, %6, %7, %8, %9, %10, %11, %12, %13, %14, %15}, {%16, %17, %18, %19}, y, 1, 1, 1, 0;}"
+      : EIGHT(c), EIGHT(d)
+      : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(y), "n"(LAYOUT)
+      : "memory");
+}
+DEVICE void begin_products() { asm volatile("wgmma.fence.sync.aligned;" ::: "memory"); }
+DEVICE void end_products() { asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory"); }
+DEVICE void finish_products() { asm volatile("wgmma.wait_group.sync.aligned 0;" ::: "memory"); }
+DEVICE void pin(float* x) { asm volatile("" : EIGHT(x)::"memory"); }
+DEVICE void pin(Words& x) { asm volatile("" : "+r"(x[0]), "+r"(x[1]), "+r"(x[2]), "+r"(x[3])::"memory"); }

@@ -21,8 +21,10 @@ DEVICE u32 pair_in(float first, float second) {
 // Rows are 16 bytes longer than their data, so that eight of them cover all banks.
 template <int ROWS, int BYTES = 2 * D>
 struct alignas(16) Tile {
+  static constexpr int PIECES = BYTES / 16;  // in a row
   char rows[ROWS][BYTES + 16];
 
+  DEVICE char* piece(int row, int index) { return rows[row] + 16 * index; }
   template <int DTYPE>
   DEVICE float number(int row, int column) const {
     return DTYPE == FP32 ? at<float>(rows[row], column) : half_of<DTYPE>(at<u16>(rows[row], column), 0);
@@ -47,13 +49,13 @@ struct Rows {
 };
 
 // `THREADS` neighbours move `ROWS` rows between global memory and a tile, from its row `to` or `from` on.
-template <int THREADS, int ROWS, int HEIGHT, int BYTES>
-DEVICE void start_loading(Tile<HEIGHT, BYTES>& tile, int to, Rows source) {
-  constexpr int PIECES = BYTES / 16, STEP = THREADS / PIECES;
-  const int row = threadIdx.x % THREADS / PIECES, offset = threadIdx.x % PIECES * 16;
-  const char* p = source[row] + offset;
+template <int THREADS, int ROWS, class TileOrPanel>
+DEVICE void start_loading(TileOrPanel& tile, int to, Rows source) {
+  constexpr int PIECES = TileOrPanel::PIECES, STEP = THREADS / PIECES;
+  const int row = threadIdx.x % THREADS / PIECES, piece = threadIdx.x % PIECES;
+  const char* p = source[row] + 16 * piece;
   EACH(i, ROWS / STEP) {
-    start_copy(tile.rows[to + row + i * STEP] + offset, p, row + i * STEP < source.count);
+    start_copy(tile.piece(to + row + i * STEP, piece), p, row + i * STEP < source.count);
     p += STEP * source.stride;
   }
 }
@@ -114,6 +116,7 @@ DEVICE Block block_of(Words packed) {
 // One number for each of a lane's columns in block b, by entry.
 struct PerColumn {
   Vec<float, 2> x[2];
+  PerColumn() = default;
   DEVICE PerColumn(const float* all, int b)
       : x{at<Vec<float, 2>>(all + 16 * b + column_of(0)), at<Vec<float, 2>>(all + 16 * b + column_of(4))} {}
   DEVICE float operator[](int e) const { return x[e / 4][e % 2]; }

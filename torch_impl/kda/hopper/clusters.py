@@ -1,0 +1,41 @@
+"""How relay.cu spreads a call over the card."""
+
+from typing import NamedTuple
+
+import torch
+
+from ...launch import card
+from ..problem import Problem
+
+
+class Cluster(NamedTuple):
+    senders: int
+    receivers: int
+    width: int  # of each receiver's slice of V
+
+    @property
+    def programs(self) -> int:
+        return self.senders + self.receivers
+
+    @property
+    def values(self) -> int:
+        return self.receivers * self.width
+
+
+CLUSTERS = (Cluster(3, 2, 64), Cluster(2, 1, 128), Cluster(1, 1, 128), Cluster(1, 1, 64))  # the fastest first
+_GROUPS = 8  # at most, of multiprocessors. They come in pairs, and a group's number differs from card to card.
+
+
+def _at_once(cluster: Cluster, device: torch.device) -> int:
+    """How many surely run together. A cluster lies within one group, so each group may have a few left over."""
+    left_over = 0 if cluster.programs == 2 else _GROUPS * (cluster.programs - 1)
+    return (card(device).multiprocessors - left_over) // cluster.programs
+
+
+def cluster_for(p: Problem) -> Cluster | None:
+    """The fastest of which the card can run all that the call needs at once."""
+    _, _, _, HV, _, V = p.sizes
+    if p.q.dtype != torch.bfloat16 or not p.long_sequences:
+        return None
+    fitting = (x for x in CLUSTERS if V % x.values == 0 and p.sequences * HV * V // x.values <= _at_once(x, p.q.device))
+    return next(fitting, None)
