@@ -5,6 +5,7 @@ import os
 import threading
 from multiprocessing import parent_process
 from multiprocessing.connection import Connection
+from pathlib import Path
 
 from ..errors import BadInput, CannotJudge
 from ..harness.device import is_usable, require_backends, worker_environment
@@ -16,6 +17,7 @@ from .task import Task
 
 _PRELOADED = ["torch._dynamo", "torch.distributed.tensor", "compare.checks.runner", "compare.ops.registry"]
 _PRELOADED_FOR_GPU = ["compare.harness.patches.compiling", "cuda.bindings.driver"]
+_MOST_MAPPINGS = 2**15  # half of what Linux allows a process
 
 
 class Says(enum.Enum):
@@ -33,6 +35,11 @@ def _end_with_parent() -> None:
     if parent := parent_process():
         parent.join()
         end_own_group()
+
+
+def _is_worn_out() -> bool:
+    """Each compiled reference keeps hundreds of memory mappings, and XLA crashes when it can get no more."""
+    return Path("/proc/self/maps").read_bytes().count(b"\n") > _MOST_MAPPINGS
 
 
 def nursery_for(device: str) -> Nursery:
@@ -68,4 +75,4 @@ def serve(connection: Connection, device: str, room_gib: float) -> None:
             connection.send(trouble_row(task.op, task.case, "process", error))
         if (usable := is_usable(device)) and device == "cuda":
             memory.give_back()
-        connection.send(Says.DONE if usable else Says.SPOILED)
+        connection.send(Says.DONE if usable and not _is_worn_out() else Says.SPOILED)

@@ -1,6 +1,7 @@
 """Forked workers: how they end, and what a run does without the process that forks them."""
 
 import contextlib
+import mmap
 import os
 import signal
 
@@ -9,7 +10,7 @@ import pytest
 
 from compare.commands.tasks import CaseTask
 from compare.harness.nursery import Child, Nursery
-from compare.row import Kind
+from compare.row import Kind, Row
 from compare.workers.pool import Pool
 
 
@@ -44,3 +45,25 @@ def test_cases_that_can_get_no_worker_are_the_judges_trouble(nursery):
         assert [row.kind for ended in pool.step() for row in ended.rows] == [Kind.JUDGE_BROKE] * 2
         assert not pool.pending
     assert child.close() == -signal.SIGKILL
+
+
+MAPPED = []
+
+
+class Mapping(CaseTask):
+    def load(self):
+        return int(self.case)
+
+    def rows(self, count):
+        MAPPED.extend(mmap.mmap(-1, 1) for _ in range(count))
+        yield Row(self.op, self.case, "process", "", "info", value=os.getpid())
+
+
+def test_a_worker_makes_way_before_it_runs_out_of_memory_mappings(nursery):
+    """A search of some hundred cases got there, and then crashed in XLA's compiler."""
+    tasks, rows = [Mapping("", None, "op", str(n), 0, "cpu", 0, ()) for n in (1, 33_000, 33_001)], []
+    with Pool(tasks, nursery, "cpu", 1, 60) as pool:
+        while pool.pending:
+            rows += [row for ended in pool.step() for row in ended.rows]
+    assert [row.status for row in rows] == ["info"] * 3
+    assert rows[0].value == rows[1].value != rows[2].value
