@@ -143,6 +143,19 @@ def test_the_emulator_shows_a_missing_wait_and_one_that_never_ends(launched, dra
 
 
 @pytest.mark.interpreter
+@pytest.mark.parametrize("v_first", [False, pytest.param(True, marks=pytest.mark.slow)])
+def test_short_sequences_prefetch_each_line_of_a_later_state_and_no_other_slot(launched, draw, v_first):
+    """Here a prefetch leaves a NaN. Program i fetches for i + 32, unless either is padding, with a slot of -1."""
+    inputs = KdaInputs("model", 1, 1, 64, 64, B=35, v_first=v_first)(draw(BF16))
+    pool, slots = torch.zeros(40, 1, 64, 64), torch.tensor([0, 1, *[-1] * 30, 37, -1, 36])
+    with emulating(edit=("prefetch(const void*) {}", "prefetch(const void* p) { *(u32*)p = ~0u; }")):
+        chunk_kda(**inputs | {"initial_state": pool, "ssm_state_indices": slots, "inplace_final_state": False})
+    expected = torch.zeros_like(pool, dtype=torch.bool)
+    expected[37, ..., ::32] = True
+    assert torch.equal(pool.isnan(), expected)
+
+
+@pytest.mark.interpreter
 def test_nvrtc_compiles_them_and_names_an_error(launched, draw, tmp_path, monkeypatch):
     monkeypatch.setenv("TRITON_CACHE_DIR", str(tmp_path))
     results(KdaInputs("model", 1, 1, 128, 128)(draw(BF16)))

@@ -22,7 +22,8 @@ class Cluster(NamedTuple):
         return self.receivers * self.width
 
 
-CLUSTERS = (Cluster(3, 2, 64), Cluster(2, 1, 128), Cluster(1, 1, 128), Cluster(1, 1, 64))  # the fastest first
+# The fastest first. One sender keeps up with a receiver of 128, except under a steep gate.
+CLUSTERS = (Cluster(3, 2, 64), Cluster(2, 1, 128), Cluster(1, 1, 128), Cluster(1, 1, 64))
 _GROUPS = 8  # at most, of multiprocessors. They come in pairs, and a group's number differs from card to card.
 
 

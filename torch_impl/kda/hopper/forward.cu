@@ -2,6 +2,7 @@
 // in blocks of 16 tokens. Producer warps take the blocks in turn, and each prepares its own in a stage of shared
 // memory. Four consumer warps hold the state, and go from stage to stage.
 #include "forward_consumer.cuh"
+#include "forward_prefetch.cuh"
 #include "forward_producer.cuh"
 #include "forward_step.cuh"
 
@@ -15,6 +16,10 @@ struct Shared {
   float dt_bias[D];
 };
 static_assert(sizeof(Shared) <= SHARED_BYTES);
+
+// A short sequence mostly waits for its first reads. It leaves the last warp without a block, so that one fetches for
+// a program that starts soon. Much further ahead, the lines would have left L2 before their use.
+constexpr int LAST = THREADS / 32 - 1, AHEAD = 32;
 
 // A producer here also loads its blocks' values, and stores their outputs.
 DEVICE void produce(const Arguments& args, const Sequence& c, Shared& s, int warp) {
@@ -33,7 +38,7 @@ DEVICE void produce(const Arguments& args, const Sequence& c, Shared& s, int war
     sync_warp();
     start_loading<32, 16>(stage.v, 0, c.values(args.p.v, first));
     end_copy_group();
-    producer.look_ahead(first + 16 * PRODUCERS);
+    prefetch_keys(args.p, c, first + 16 * PRODUCERS);
     finish_copies<1>();
     producer.prepare(stage, first);
     finish_copies<0>();
@@ -57,6 +62,7 @@ KERNEL(THREADS, 1) forward(const Arguments args) {
     consume<ROWS, step_alone<ROWS>>(args, c, s.stages, warp);
   } else {
     if (WIDE) give_registers<152>();
+    if (warp == LAST && c.length <= 16 * (LAST - CONSUMERS)) prefetch_start(args, blockIdx.x + AHEAD);
     if (warp - CONSUMERS < PRODUCERS) produce(args, c, s, warp - CONSUMERS);
   }
 }

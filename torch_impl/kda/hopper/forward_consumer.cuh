@@ -24,6 +24,7 @@ struct Consumer {
   // Call `visit` with this lane's entries of the state, two neighbouring keys at a time, and the first one's index.
   template <int DTYPE, class Visit>
   DEVICE void each_pair(State<DTYPE> state, const Sequence& c, i64 slot, Visit visit) {
+    if (KEYS_ADJACENT) state.key = 1;  // The compiler can then fold the keys' offsets into the accesses.
     const i64 first = state.index(slot, c.head, column_of(0), c.first_value + top + row_of(0));
     EACH(j, D / 16)
       EACH(w, 4)

@@ -31,14 +31,6 @@ DEVICE void solve_block(const Problem& p, Prepared& stage, Scores& scores, const
   Operand(Y).store(stage.small.solve, 0, 0);
 }
 
-template <int BYTES>
-DEVICE void prefetch_rows(Rows x) {
-  EACH(i, (BYTES + 255) / 256) {
-    const int offset = 256 * i + lane() % 2 * 128;
-    if (lane() / 2 < x.count && offset < BYTES) prefetch(x[lane() / 2] + offset);
-  }
-}
-
 struct Producer {
   const Problem& p;
   const Sequence& c;
@@ -58,11 +50,6 @@ struct Producer {
       const int row = row_of(2 * h) < c.length - first ? row_of(2 * h) : 0;
       raw_strength[h] = p.beta[c.offset(p.beta_strides, c.head, first + row)];
     }
-  }
-  DEVICE void look_ahead(int first) const {
-    prefetch_rows<GATE_BYTES>(c.tokens(p.g, c.head, first));
-    prefetch_rows<2 * D>(c.tokens(p.q, c.key_head, first));
-    prefetch_rows<2 * D>(c.tokens(p.k, c.key_head, first));
   }
   // Once each lane has finished its copies.
   DEVICE void prepare(Prepared& stage, int first) const {

@@ -1,5 +1,5 @@
-// A consumer's step in forward.cu. Each warp works alone, which is faster there than relay_step.cuh's way: the
-// producers beside it fill its waits, and leave it few registers.
+// A consumer's step in forward.cu. Each warp works alone, unlike in relay_step.cuh: the producers beside it fill its
+// waits, and leave it few registers.
 #pragma once
 #include "forward.cuh"
 

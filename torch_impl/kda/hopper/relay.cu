@@ -5,6 +5,7 @@
 // Beside a receiver's consumers, porter warps take the blocks in turn. A porter moves v in and o out, and tells the
 // block's producer when its stage has room, and when the block has been taken, so that the desk is free again.
 #include "forward_consumer.cuh"
+#include "forward_prefetch.cuh"
 #include "forward_producer.cuh"
 #include "relay_step.cuh"
 
@@ -38,7 +39,7 @@ DEVICE void produce(const Problem& p, const Sequence& c, int sender_index, int w
     const int first = 16 * block;
     producer.load_strengths(first);
     producer.start_copies(desk, first);
-    producer.look_ahead(first + 16 * PRODUCERS);
+    prefetch_keys(p, c, first + 16 * PRODUCERS);
     finish_copies<0>();
     producer.prepare(desk, first);
     Stage& stage = receiver().stages[block % STAGES];
@@ -67,7 +68,7 @@ DEVICE void carry(const Arguments& args, const Sequence& c, int porter) {
     sync_warp();
     start_loading<32, 16>(stage.v, 0, c.values(args.p.v, first));
     end_copy_group();
-    prefetch_rows<2 * SLICE>(c.values(args.p.v, first + 16 * STAGES));
+    prefetch_values(args.p, c, first + 16 * STAGES);
     finish_copies<0>();
     arrive_expecting(stage.full, bytes_sent(stage));
   }
