@@ -18,6 +18,7 @@ from triton.backends.compiler import GPUTarget
 
 import torch_impl
 from torch_impl import interpreter, launch
+from torch_impl.kda.compose import compose
 from torch_impl.plan import Plan
 
 SHARED_BYTES = {80: 166_912, 86: 101_376, 89: 101_376, 90: 232_448, 100: 232_448}
@@ -72,6 +73,7 @@ def kda(dtype, size, packed, rows=3):
             o, _ = torch_impl.chunk_kda(q, k, v, g, beta, **options)
             o.backward(torch.zeros_like(o))
     torch_impl.solve_tril(torch.zeros(1, 64, 2, 64, dtype=dtype))
+    compose(torch.zeros(2, 16, size, 2 * size), range(2))
 
 
 def kda_in_scaled_fp16():
@@ -81,10 +83,10 @@ def kda_in_scaled_fp16():
 
 
 def kda_on_a_middle_rank(dtype, K, V):
-    dist.init_process_group("fake", store=FakeStore(), rank=1, world_size=3)
+    dist.init_process_group("fake", store=FakeStore(), rank=2, world_size=5)
     for T in (64, 2048):  # Long scans run two at a time.
         q, v = (torch.zeros(1, T, 16, size, dtype=dtype, requires_grad=True) for size in (K, V))
-        context = torch_impl.build_cp_context(torch.tensor([0, 3 * T]))
+        context = torch_impl.build_cp_context(torch.tensor([0, 5 * T]))
         o, _ = torch_impl.chunk_kda(q, q, v, q, torch.zeros(1, T, 16, dtype=dtype), cp_context=context)
         o.backward(torch.zeros_like(o))
     dist.destroy_process_group()

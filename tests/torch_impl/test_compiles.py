@@ -38,7 +38,7 @@ def test_every_kernel_compiles_within_the_cards_shared_memory(capability):
 @pytest.mark.parametrize("capability", [89, 90])
 def test_the_scans_of_context_parallelism_compile(capability):
     kernels = compiled(capability, "ranks")
-    assert {"scan_kernel", "scan_back_kernel"} < {k["kernel"] for k in kernels}
+    assert {"scan_kernel", "scan_back_kernel", "compose_kernel"} < {k["kernel"] for k in kernels}
     assert [k for k in kernels if k["shared"] > SHARED_BYTES[capability] or k["unset_reads"]] == []
 
 

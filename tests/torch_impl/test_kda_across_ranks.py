@@ -17,6 +17,7 @@ from torch.utils.checkpoint import checkpoint
 import compare
 from compare.ops.kda.inputs import KdaInputs
 from torch_impl import build_cp_context, chunk_kda, nvrtc
+from torch_impl.kda.compose import compose
 from torch_impl.kda.context import part_of
 
 TOKENS = ("q", "k", "v", "g", "beta")
@@ -35,6 +36,19 @@ def test_a_ranks_view_of_the_pack_is_what_its_tokens_say(ranks, part, data):
             sum(own[-1] in other for other in held[rank + 1 :]),
             sequence[: rank * part].count(own[0]),
         )
+
+
+@pytest.mark.parametrize(
+    ("K", "V", "path"), [(1, 1, range(3)), (70, 130, range(4, 0, -1)), (128, 24, range(1, 3)), (16, 16, range(2, 3))]
+)
+def test_maps_compose_with_the_accuracy_of_fp32_and_no_other_is_read(device, K, V, path):
+    maps = torch.randn(5, 2, K, V + K, generator=torch.Generator().manual_seed(0)).to(device)
+    maps[[rank for rank in range(5) if rank not in path]] = torch.nan
+    maps[path[0], ..., V:] = torch.nan  # The first M meets a zero state.
+    expected = maps[path[0], ..., :V].double()
+    for both in maps[list(path[1:])].double():
+        expected = both[..., :V] + both[..., V:] @ expected
+    assert relative_error(compose(maps, path), expected) < 2e-6
 
 
 def _inputs(bounds, device):

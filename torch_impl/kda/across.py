@@ -13,6 +13,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 from ..no_backward import refuse_tangents
+from .compose import compose
 from .context import CPContext
 from .prepare import FOR_FORWARD, prepare
 from .problem import Problem
@@ -44,12 +45,8 @@ def _exchange(own: Tensor, group: Any, path: range, state: Tensor | None) -> Non
     maps = own.new_empty((dist.get_world_size(group), *own.shape))
     dist.all_gather(list(maps), own, group)
     if state is not None:
-        V, rank = state.shape[-1], dist.get_rank(group)
-        S = maps[rank + path[0], :, :, :V].double()  # Neither autocast nor TF32 reaches fp64.
-        for i in path[1:]:
-            both = maps[rank + i].double()
-            S = torch.baddbmm(both[..., :V], both[..., V:], S)
-        state.copy_(S)
+        rank = dist.get_rank(group)
+        state.copy_(compose(maps, range(rank + path.start, rank + path.stop, path.step)))
 
 
 def _with_start(p: Problem, start: Tensor | None) -> Problem:
