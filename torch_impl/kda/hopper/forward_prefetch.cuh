@@ -2,14 +2,6 @@
 #pragma once
 #include "forward.cuh"
 
-template <int BYTES>
-DEVICE void prefetch_rows(Rows x) {
-  EACH(i, (BYTES + 255) / 256) {
-    const int offset = 256 * i + lane() % 2 * 128;
-    if (lane() / 2 < x.count && offset < BYTES) prefetch(x[lane() / 2] + offset);
-  }
-}
-
 // Of the block that starts at token `first`.
 DEVICE void prefetch_keys(const Problem& p, const Sequence& c, int first) {
   prefetch_rows<GATE_BYTES>(c.tokens(p.g, c.head, first));

@@ -36,7 +36,7 @@ KERNEL(128, HALF ? 2 : 3) prepare(const Arguments args) {
   warp.find_factors(raw_strength);
   sync_block();
 
-  if (lane() / 2 < v.count) prefetch(v[lane() / 2] + lane() % 2 * 128);
+  prefetch_rows<2 * D>(v);
   Pairs k_in[16];
   const bool steep = warp.decay_operands(L, k_in);
   sync_block();

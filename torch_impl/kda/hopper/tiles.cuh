@@ -69,6 +69,15 @@ DEVICE void store_rows(Rows target, Tile<HEIGHT, BYTES>& tile, int from) {
   }
 }
 
+// A warp asks L2 for the first 16 rows.
+template <int BYTES>
+DEVICE void prefetch_rows(Rows x) {
+  EACH(i, (BYTES + 255) / 256) {
+    const int offset = 256 * i + lane() % 2 * 128;
+    if (lane() / 2 < x.count && offset < BYTES) prefetch(x[lane() / 2] + offset);
+  }
+}
+
 // fp32 [16, 16] as the tensor cores return it. A lane has entry e at row `row_of(e)` and column `column_of(e)`.
 // Packed in pairs, in this order, the entries are the left operand of another product.
 struct Block {
