@@ -10,6 +10,7 @@ from torch import Tensor
 
 from ..launch import MMA_SYNC, ceil_div, tile_for
 from ..plan import plan_for
+from ..tile_math import dot
 from .tiles import in_block, load_block
 
 
@@ -35,7 +36,7 @@ def compose_kernel(
     for first in range(0, K, BK):
         inner = first + tl.arange(0, BK)
         M = load_block(maps, i_own, d_k, K, V + inner, V + K)
-        S = tl.dot(M, load_block(maps, i_before, inner, K, d_v, V + K), S, input_precision="tf32x3")
+        S = dot(M, load_block(maps, i_before, inner, K, d_v, V + K), S, "tf32x3")
     tl.store(p_B, S, mask=m_B)
 
 

@@ -64,7 +64,7 @@ def build_cp_context(
         group: a process group, or a DeviceMesh of one dimension. None is the default group.
         conv1d_kernel_size: only kept in the context, for a convolution that reads it.
         cu_seqlens_cpu: the same values on the host, so that reading them does not wait for the GPU.
-        use_tf32x3_affine_chain: ignored. The ranks' maps are always composed in fp64.
+        use_tf32x3_affine_chain: ignored. The ranks' maps are always composed in tf32x3, which is as accurate as fp32.
         layout: fla-core's "zigzag" is refused.
     """
     if layout != "contiguous":
