@@ -5,7 +5,7 @@ import warnings
 import pytest
 import torch
 from helpers import on, one_case, relative_error
-from hypothesis import given, settings
+from hypothesis import example, given, settings
 from hypothesis import strategies as st
 from torch.autograd import forward_ad
 
@@ -13,6 +13,7 @@ import compare
 from compare.ops.kda.inputs import KdaInputs
 from torch_impl import chunk_kda, fused_recurrent_kda, solve_tril
 from torch_impl.kda import ops
+from torch_impl.kda.padding import clear_padding
 from torch_impl.kda.sequences import plan_chunks
 from torch_impl.kda.validate import validate
 from torch_impl.plan import plan_for
@@ -249,6 +250,22 @@ def test_the_table_of_chunks_clamps_any_bounds(device, given_bounds, repeats):
     counts = [-((a - b) // size) for a, b in itertools.pairwise(bounds)]
     expected = [*bounds, 0, *itertools.accumulate(counts), *(n for n, count in enumerate(counts) for _ in range(count))]
     assert table.tolist() == expected + [len(counts)] * (len(table) - len(expected))
+
+
+@settings(max_examples=25, deadline=None, derandomize=True)
+@given(bounds=st.lists(st.integers(-2, 45), min_size=2, max_size=4), width=st.sampled_from([1, 7, 48, 20001]))
+@example(bounds=[3, 4], width=20001)  # more padding than all programs take in one turn
+def test_only_the_tokens_outside_every_sequence_are_cleared(device, bounds, width):
+    def clear(x, _):
+        clear_padding(x[0], plan_chunks(1, 40, 16, x[1]))
+        return []
+
+    guarded = torch.ones(3, 40, width, dtype=torch.bfloat16, device=device)
+    tensors = [guarded[1:2], torch.tensor(bounds, device=device)]
+    plan_for(clear, tensors, None).run(tensors)
+    expected = torch.ones_like(guarded)
+    expected[1, [t for t in range(40) if not bounds[0] <= t < max(bounds)]] = 0
+    assert torch.equal(guarded, expected)
 
 
 def test_cu_seqlens_is_checked_again_after_it_changes(make):

@@ -9,6 +9,7 @@ from .grad_gate import gate_totals_kernel, grad_gate_kernel
 from .grad_inputs import grad_inputs_kernel
 from .grad_keys import grad_keys_kernel
 from .grad_values import grad_values_kernel
+from .padding import token_output
 from .prepare import FOR_BACKWARD, prepare
 from .problem import Problem
 from .scaled import shares_kernel
@@ -19,7 +20,7 @@ from .tilings import tiling
 
 def _grad_gate(p: Problem, chunks: Chunks, dG: Array) -> tuple[Array, Array]:
     (_, T, _, HV, K, _), C = p.sizes, chunks.size
-    dg, gate_sums = p.new_like(p.g), p.new_gate_sums(chunks)
+    dg, gate_sums = token_output(p.g, chunks), p.new_gate_sums(chunks)
     p.plan.launch(
         grad_gate_kernel, chunks.slots * HV,
         *p.gate_arguments, dG, dg, gate_sums, chunks.table, chunks.sequences, T, HV,
@@ -39,7 +40,7 @@ def _grad_parameters(p: Problem, gate_sums: Array) -> list[Array]:
 
 def _grad_inputs(p: Problem, chunks: Chunks, dq_heads: Array, dk_heads: Array, dbeta_parts: Array) -> list[Array]:
     _, T, H, HV, K, _ = p.sizes
-    dq, dk, dbeta = p.new_like(p.q), p.new_like(p.k), p.new_like(p.beta)
+    dq, dk, dbeta = (token_output(x, chunks) for x in (p.q, p.k, p.beta))
     p.plan.launch(
         grad_inputs_kernel, chunks.slots * H,
         strided(p.q), strided(p.k), strided(p.beta), dq_heads, dk_heads, dbeta_parts, dq, dk, dbeta, chunks.table,
@@ -76,7 +77,7 @@ def backward(p: Problem, do: Array, d_final: Array | None, sent: Array | None = 
         p.plan.pause()
     ahead, back, d_initial = scan_both_ways(p, chunks, x, do, d_final)
 
-    dR, dv = p.scratch(chunks, V), p.new_like(p.v)
+    dR, dv = p.scratch(chunks, V), token_output(p.v, chunks)
     dAqk, dAkk = (p.scratch(chunks, C, p.unbounded) for _ in range(2))
     dbeta_parts = p.scratch(chunks, slices + 1, single)
     p.plan.launch(

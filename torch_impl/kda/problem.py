@@ -8,7 +8,7 @@ import torch
 from ..buffers import Array
 from ..launch import dot_precision, strided, tile_for
 from ..plan import Plan
-from .sequences import Chunks, plan_chunks, token_output
+from .sequences import Chunks, plan_chunks
 
 
 class Problem(NamedTuple):
@@ -122,10 +122,6 @@ class Problem(NamedTuple):
     def output(self, dtype: torch.dtype) -> Array:
         """Where o goes. It is dense, and starts on a 16-byte boundary."""
         return self.v.new_empty(self.v.shape, dtype=dtype) if self.out is None else self.out
-
-    def new_like(self, x: Array) -> Array:
-        """Room for a dense per-token result with the shape and dtype of x."""
-        return token_output(x, x.dtype, self.cu_seqlens is not None)
 
     def scratch(self, chunks: Chunks, width: int, dtype: torch.dtype | None = None) -> Array:
         """Blocks [chunks, HV, C, width]."""

@@ -12,6 +12,7 @@ import triton.language as tl
 
 from ..buffers import Array
 from ..launch import card, ceil_div, pick, stages_that_fit, strided, tile_for
+from .padding import clear_padding
 from .pools import pool_arguments, slot_of
 from .prepare import Prepared
 from .problem import Problem
@@ -214,7 +215,9 @@ class _Scan:
 def scan_outputs(p: Problem, chunks: Chunks, x: Prepared) -> tuple[Array, Array]:
     """o and the final state. No state is written per chunk."""
     scan, o, final, (slots, _, pool_size) = _Scan(p, chunks), p.output(p.q.dtype), p.final_state(), pool_arguments(p)
-    if p.cu_seqlens is not None or slots is not None:  # No program writes padding.
+    if slots is None:
+        clear_padding(o, chunks)
+    else:  # Any sequence may be padding.
         p.plan.clear(o)
     ends = (p.state_view(p.initial_state), p.state_view(final))
     scan.launch(scan_kernel, x, scan.by_token(x.U), *ends, o, None, None, None, slots, pool_size, p.in_place)

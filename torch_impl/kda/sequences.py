@@ -115,14 +115,6 @@ def by_token(blocks: Tensor, batch: int, tokens: int, cu_seqlens: Tensor | None)
     return out
 
 
-def token_output(like: Array, dtype: torch.dtype, packed: bool) -> Array:
-    """Room for a per-token result. No program writes the tokens after the last packed sequence: they are zero."""
-    out = like.new_empty(like.shape, dtype=dtype)
-    if packed:
-        like.plan.clear(out)
-    return out
-
-
 @triton.jit
 def locate_sequence(i_seq: tl.tensor, table: tl.tensor, N: tl.tensor, T: tl.tensor, C: tl.constexpr):
     """A sequence's batch row, first token, length and first chunk, all int64. i_seq is int64."""

@@ -14,7 +14,8 @@ from ..launch import MMA_SYNC, dot_precision, strided
 from ..no_backward import refuse_backward, refuse_tangents
 from ..plan import plan_for
 from ..tile_math import dot
-from .sequences import check_bounds, check_packing, locate_chunk, plan_chunks, token_output
+from .padding import token_output
+from .sequences import check_bounds, check_packing, locate_chunk, plan_chunks
 from .spans import other_half
 from .tiles import load_tokens, store_tokens
 
@@ -59,7 +60,8 @@ def solve_kernel(
 def _plan(buffers: Sequence[Any], options: tuple[torch.dtype, str]) -> list[Any]:
     (A, cu_seqlens), (output_dtype, precision) = buffers, options
     B, T, H, C = A.shape
-    chunks, out = plan_chunks(B, T, C, cu_seqlens), token_output(A, output_dtype, cu_seqlens is not None)
+    chunks = plan_chunks(B, T, C, cu_seqlens)
+    out = token_output(A, chunks, output_dtype)
     A.plan.launch(
         solve_kernel, chunks.slots * H, strided(A), out, chunks.table, chunks.sequences, T, H,
         C=C, LEVELS=C.bit_length() - 1, PRECISION=precision, num_warps=C // 16, **MMA_SYNC,

@@ -8,9 +8,10 @@ import torch
 from ... import interpreter, nvrtc
 from ...buffers import Array
 from ...launch import aligned, card, pick
+from ..padding import token_output
 from ..pools import pool_arguments
 from ..problem import Problem
-from ..sequences import Chunks, token_output
+from ..sequences import Chunks
 from .clusters import cluster_for
 
 Fields = dict[str, Any]
@@ -125,8 +126,8 @@ def prepare(p: Problem, chunks: Chunks, x: Any, keep: int) -> None:
 
 def grad_keys(p: Problem, chunks: Chunks, do: Array, d_final: Array | None, blocks: Fields) -> list[Array]:
     """dq and dk with a head for each value head, dg, dbeta and each chunk's gate sums."""
-    dq, dk = (token_output(p.g, p.q.dtype, p.cu_seqlens is not None) for _ in "qk")
-    dg, dbeta, gate_sums = p.new_like(p.g), p.new_like(p.beta), p.new_gate_sums(chunks)
+    dq, dk = (token_output(p.g, chunks, p.q.dtype) for _ in "qk")
+    dg, dbeta, gate_sums = token_output(p.g, chunks), token_output(p.beta, chunks), p.new_gate_sums(chunks)
     own = {
         "table": chunks.table, "d_o": _view(do), "dq": _view(dq), "dk": _view(dk), "dg": _view(dg),
         "dbeta": {"data": dbeta}, "initial": _state(p, p.initial_state), "d_final": _state(p, d_final),
