@@ -50,40 +50,38 @@ class _Worker:
     def __init__(self, nursery: Nursery, device: str, room_gib: float) -> None:
         self.process = Child(nursery, serve, device, room_gib)
         self.connection = self.process.connection
-        self.task: Task | None = None
         self.rows: list[Row] = []
         self.started = self._since = 0.0
         self._where, self._loading = Says.IN_JUDGE, False
         self._spent: dict[Says, float] = defaultdict(float)  # the seconds of this task, by where they went
 
     def give(self, task: Task) -> None:
-        self.task, self.rows, self.started = task, [], time.monotonic()
+        self.rows, self.started = [], time.monotonic()
         self._loading, self._since, self._spent = True, self.started, defaultdict(float)
         with contextlib.suppress(ConnectionError):  # `poll` finds out how it ended.
             self.connection.send(task)
 
-    def _lost(self, kind: Kind, reason: str) -> Says:
+    def _lost(self, task: Task, kind: Kind, reason: str) -> Says:
         """The kernel is at fault only if it was running."""
-        assert self.task is not None
         if kind is not Kind.OUT_OF_ROOM and self._where is not Says.IN_KERNEL:
             kind, reason = Kind.JUDGE_BROKE, f"{reason}, outside the kernel"
         status = "fail" if kind in (Kind.CRASHED, Kind.TIMED_OUT) else "inconclusive"
-        self.rows.append(Row(self.task.op, self.task.case, "process", "", status, reason, kind=kind))  # type: ignore[arg-type]
+        self.rows.append(Row(task.op, task.case, "process", "", status, reason, kind=kind))  # type: ignore[arg-type]
         return Says.SPOILED
 
-    def _died(self) -> Says:
+    def _died(self, task: Task) -> Says:
         code = self.process.last_code()
         if code == -signal.SIGKILL:
-            return self._lost(Kind.OUT_OF_ROOM, f"the process {processes.how_it_ended(code)}")
-        return self._lost(Kind.CRASHED, f"the process {processes.how_it_ended(code)} during this case")
+            return self._lost(task, Kind.OUT_OF_ROOM, f"the process {processes.how_it_ended(code)}")
+        return self._lost(task, Kind.CRASHED, f"the process {processes.how_it_ended(code)} during this case")
 
     def _tick(self) -> None:
         now = time.monotonic()
         self._spent[self._where] += now - self._since
         self._since = now
 
-    def poll(self, timeout: float) -> Says | None:
-        """Take in what has arrived. Returns DONE or SPOILED when the task is over."""
+    def poll(self, task: Task, timeout: float) -> Says | None:
+        """Take in what has arrived. Returns DONE or SPOILED when the task that it was given is over."""
         alive = self.process.is_alive()  # A kernel's child can hold the pipe open after the worker has died.
         try:
             while self.connection.poll():
@@ -103,12 +101,14 @@ class _Worker:
         except (EOFError, ConnectionError):
             alive = False
         if not alive:
-            return self._died()
+            return self._died(task)
         self._tick()
         of_judge = max(timeout, _START_SECONDS if self._loading else _JUDGE_SECONDS)
         limit = {Says.IN_KERNEL: timeout, Says.IN_JUDGE: of_judge, Says.ON_RANKS: math.inf}[self._where]
         if self._spent[self._where] > limit:
-            return self._lost(Kind.TIMED_OUT, f"no result within {limit:g} s: it hangs, or needs a longer --timeout")
+            return self._lost(
+                task, Kind.TIMED_OUT, f"no result within {limit:g} s: it hangs, or needs a longer --timeout"
+            )
         return None
 
 
@@ -160,7 +160,7 @@ class Pool:
                 yield Finished(task, [trouble_row(task.op, task.case, "process", error)], 0)
         wait([worker.connection for seat, worker in self._workers.items() if seat.task], _POLL_SECONDS)
         for seat, worker in list(self._workers.items()):
-            if seat.task and (ending := worker.poll(self._timeout)):
+            if seat.task and (ending := worker.poll(seat.task, self._timeout)):
                 task, seat.task = seat.task, None
                 if ending is Says.SPOILED:
                     worker.process.close()  # Its GPU memory must be back before another task counts on it.
