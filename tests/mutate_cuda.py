@@ -31,10 +31,13 @@ from torch_impl import nvrtc
 from torch_impl.kda.hopper.clusters import CLUSTERS
 from torch_impl.launch import forcing
 
+# These cases are cut down too far to choose a cluster by their size.
+RELAYED = {"long-pool": CLUSTERS[0], "long-steep-ragged-bf16": CLUSTERS[0], "long-given-48-heads-bf16": CLUSTERS[2]}
+
 
 def fails(trial, backward):
     wide = forcing(0) if "configs" in trial.case.checks else contextlib.nullcontext()  # the wide slices of V
-    with relaying(CLUSTERS[0]) if trial.case.name.startswith("long-") else wide:
+    with relaying(RELAYED[trial.case.name]) if trial.case.name in RELAYED else wide:
         run = trial.run(poison=True, backward=backward)
     if run.backward_failure:
         raise run.backward_failure
@@ -52,6 +55,8 @@ def cases():
     cut = dataclasses.replace(long.draw, T=650, group=1, lengths=(608, 0, 33))
     yield KDA_PREFILL, dataclasses.replace(pool, name="long-pool")
     yield KDA_CHUNK, dataclasses.replace(long, draw=cut)
+    given = KDA_CHUNK.case("long-given-48-heads-bf16")  # Its fp32 gate leaves room for fewer desks.
+    yield KDA_CHUNK, dataclasses.replace(given, draw=dataclasses.replace(given.draw, T=200, H=1, B=1))
 
 
 def checks(seed):
