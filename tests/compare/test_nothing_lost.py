@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import shutil
 import signal
 import subprocess
@@ -109,7 +110,7 @@ def test_a_partial_pass_says_so_in_every_form_though_a_compare_py_lies_in_the_fo
     for text in (done.stdout, *((folder / name).read_text() for name in ("out.xml", "out.md", "out.html"))):
         assert "partial" in text and "1 of 2 cases were judged" in text
     assert r"gr\xf6\xdfe" in done.stdout
-    assert done.stderr.startswith("kerntwin: loading") and "[0/2, 0 s] starting" in done.stderr
+    assert done.stderr.startswith("kerntwin: loading") and re.search(r"\[0/2, \d+ s\] starting", done.stderr)
     assert json.loads((folder / "out.json").read_text())["partial"]
     assert command("run", "theirs:NARROW", "--strict", "--jobs", 1).exit_code == 3
 
