@@ -69,7 +69,7 @@ def count_alarms(
     ]
     run = {"suite": suite, "seed": seed, "seeds": seeds, "pattern": pattern, **describe_machine(device)}
     report = Report(list(dict.fromkeys(task.op for task in tasks)), run=run)
-    done = gather(report, [(tasks, jobs)], timeout)
+    done = gather(report, [(tasks, jobs)], timeout, second_tries=True)
     found: dict[tuple[str, str], list[Row]] = {}
     for task in tasks:
         for row in done.get(task, []):

@@ -47,6 +47,7 @@ def merge(paths: Sequence[Path], strict: bool) -> Report:
     runs, first = [report.run for report in reports], reports[0].run
     run = first | {"shard": None, "shards": runs, "strict": strict or any(each.get("strict") for each in runs)}
     run["device_name"] = " and ".join(dict.fromkeys(each["device_name"] for each in runs))
+    run["notes"] = [note for each in runs for note in each.get("notes", [])]
     if any(each["device"] == "cpu" for each in runs):
         run["device"] = "cpu"  # The interpreter's limits then hold for the whole.
     # An older shard does not say which ops the whole run covers. One op that was asked for was named, at least.

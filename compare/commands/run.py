@@ -130,6 +130,6 @@ def run_suite(
             selected, tasks = bool(tasks), tasks[shard[0] - 1 :: shard[1]]
             names = names if not selected else list(dict.fromkeys(task.op for task in tasks))
         report = Report(names, run=run)
-        gather(report, [(tasks, 1 if hosted else jobs)], timeout, nursery=nursery)
+        gather(report, [(tasks, 1 if hosted else jobs)], timeout, nursery=nursery, second_tries=not hosted)
     report.rows = held_to_own_backward(report.rows)
     return report

@@ -1,12 +1,12 @@
 """The one loop that runs a command's tasks, shows their progress, and stops on an interrupt."""
 
 import contextlib
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 
 from ..harness.nursery import Nursery
 from ..report.progress import Progress
 from ..result import Report
-from ..row import Row
+from ..row import Kind, Row
 from .interrupts import INTERRUPTS
 from .pool import Pool, default_jobs
 from .task import Task
@@ -18,22 +18,47 @@ Steer = Callable[
 ]  # from a task that has ended, to others in place of those waiting
 
 
+def _disturbance(rows: Sequence[Row]) -> str | None:
+    """Trouble that other cases may have caused: they took the memory, or left the worker's CUDA context unfit."""
+    if any(row.status == "fail" for row in rows):  # A fault that shows only now and then must not get away.
+        return None
+    troubles = (row for row in rows if row.is_trouble)
+    return next((row.reason for row in troubles if row.kind is Kind.OUT_OF_ROOM or "CUDA error" in row.reason), None)
+
+
 def gather(
-    report: Report, phases: Sequence[Phase], timeout: float, steer: Steer | None = None, nursery: Nursery | None = None
+    report: Report,
+    phases: Sequence[Phase],
+    timeout: float,
+    steer: Steer | None = None,
+    nursery: Nursery | None = None,
+    second_tries: bool = False,
 ) -> dict[Task, list[Row]]:
     """Run one phase after the other on the report's device. Returns the rows of the tasks that ended, in their order.
 
     The report gets those rows, the time that each case took, and whether the run was interrupted. A caller that
-    has slow imports of its own may have started the `nursery` before those.
+    has slow imports of its own may have started the `nursery` before those. With `second_tries`, a task that the
+    others may have disturbed runs once more at the end, alone.
     """
     device, tasks = report.run["device"], [task for phase, _ in phases for task in phase]
     done: dict[Task, list[Row]] = {}
     durations: dict[str, dict[str, float]] = report.run.setdefault("durations", {})
     left = len(tasks)
+
+    def with_second_tries() -> Iterator[Phase]:
+        nonlocal left
+        yield from phases
+        again = {task: reason for task, rows in done.items() if (reason := _disturbance(rows))}
+        if again and len(tasks) > 1 and not INTERRUPTS.received:
+            notes = [f"{task.label()} got a second try, alone. In the first, {why}" for task, why in again.items()]
+            report.run["notes"] = [*report.run.get("notes", []), *notes]
+            progress.expect(left := len(again))
+            yield list(again), 1
+
     INTERRUPTS.defer()
     with contextlib.ExitStack() as stack, Progress(len(tasks)) as progress:
         nursery = nursery or stack.enter_context(contextlib.closing(nursery_for(device)))
-        for phase, jobs in phases:
+        for phase, jobs in with_second_tries() if second_tries else phases:
             with Pool(phase, nursery, device, jobs or default_jobs(device), timeout) as pool:
                 progress.say(f"starting {pool.jobs} worker(s) on {report.run['device_name']}")
                 while pool.pending and not INTERRUPTS.received:
