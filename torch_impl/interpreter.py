@@ -5,10 +5,8 @@ patterns. It also ignores tf32, and 3.6 cannot loop to a run-time bound under nu
 methods, so `install` proves them on a small kernel and bf16 is refused if they no longer take.
 """
 
-import dataclasses
 import functools
 import warnings
-from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -16,6 +14,9 @@ import torch
 import triton
 import triton.language as tl
 from triton.runtime import interpreter as stock
+
+from . import interpreter_speed
+from .interpreter_speed import replaces
 
 Handle = Any  # stock.TensorHandle: a numpy array and its Triton dtype
 
@@ -36,17 +37,6 @@ def _narrow(values: Any) -> Handle:
     bits = single.view(np.uint32)
     rounded = (bits + np.uint32(0x7FFF) + ((bits >> np.uint32(16)) & np.uint32(1))) >> np.uint32(16)
     return stock.TensorHandle(np.where(np.isnan(single), 0x7FC0, rounded).astype(np.uint16), tl.bfloat16)
-
-
-def replaces(owner: Any, name: str) -> Callable[[Callable[..., Any]], None]:
-    """Put the decorated function in the place of `owner.name`; it gets the original as its first argument."""
-
-    def decorate(new: Callable[..., Any]) -> None:
-        original = getattr(owner, name, None)
-        if original is not None:  # If Triton has renamed it, the self-test decides whether that matters.
-            setattr(owner, name, lambda *args, **kwargs: new(original, *args, **kwargs))
-
-    return decorate
 
 
 def _correct_arithmetic() -> None:
@@ -90,8 +80,6 @@ def _correct_arithmetic() -> None:
 
 
 def _correct_launches() -> None:
-    patched: set[int] = set()
-
     @replaces(stock, "_patch_lang_tensor")
     def patch_tensor(original: Any, tensor: Any, scope: Any) -> None:
         original(tensor, scope)
@@ -99,31 +87,10 @@ def _correct_launches() -> None:
 
     @replaces(stock.GridExecutor, "__call__")
     def launch(original: Any, *args: Any, **kwargs: Any) -> None:
-        patched.clear()
         # A GPU overflows in silence, also in lanes that a mask then discards.
         with np.errstate(all="ignore"), warnings.catch_warnings():
             warnings.filterwarnings("ignore", "All-NaN slice")
             original(*args, **kwargs)
-
-    @replaces(stock, "_patch_lang")
-    def patch_language(original: Any, fn: Any) -> Any:
-        # Every call of a device function patches the whole language again, which is most of a kernel's time.
-        # Once per module and launch is enough.
-        if id(fn.__globals__) in patched:
-            return None
-        patched.add(id(fn.__globals__))
-        return original(fn)
-
-    numpy_dtypes: dict[str, Any] = {}
-
-    @replaces(stock, "_get_np_dtype")
-    def numpy_dtype(original: Any, dtype: Any) -> Any:  # It builds its table anew in every call.
-        if (name := dtype.scalar.name) not in numpy_dtypes:
-            numpy_dtypes[name] = original(dtype)
-        return numpy_dtypes[name]
-
-    builder = stock.interpreter_builder  # These overflow checks are computed, but only reported in debug mode.
-    builder.options = dataclasses.replace(builder.options, sanitize_overflow=False)
 
 
 @triton.jit
@@ -174,6 +141,7 @@ def install() -> bool:
     """Apply the corrections, once, and return whether bf16 can be trusted."""
     _correct_arithmetic()
     _correct_launches()
+    interpreter_speed.install()
     return bf16_is_right()
 
 

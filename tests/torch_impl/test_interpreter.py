@@ -46,6 +46,14 @@ def test_bf16_is_refused_when_the_correction_does_not_take(monkeypatch):
     assert (report.exit_status, dict(report.counts())) == (3, {"unsupported": 1})
 
 
+def test_the_shortcuts_change_no_result_and_no_error():
+    quick, plain = (python("tests/interpreted.py", *flag, TRITON_INTERPRET="1") for flag in ((), ("--plain",)))
+    assert (quick.returncode, plain.returncode) == (0, 0), quick.stderr + plain.stderr
+    lines = plain.stdout.splitlines()
+    assert quick.stdout.splitlines() == lines
+    assert 0.2 < sum(line.startswith("refused") for line in lines) / len(lines) < 0.8
+
+
 def test_cpu_tensors_without_the_interpreter_are_told_what_to_do():
     result = python(
         "-c", "import torch, torch_impl; torch_impl.solve_tril(torch.zeros(1, 4, 1, 16))", TRITON_INTERPRET=None

@@ -1,0 +1,69 @@
+"""Print what Triton's interpreter makes of many kinds of operand. With `--plain`, it takes none of our shortcuts."""
+
+import hashlib
+import operator
+import random
+import sys
+
+import torch
+import triton
+import triton.language as tl
+
+from compare.errors import describe
+from compare.op.drawn import Drawn
+from compare.ops.selection import find_op
+from torch_impl import interpreter, interpreter_speed
+
+DTYPES = (tl.int1, tl.uint8, tl.int32, tl.uint32, tl.int64, tl.float16, tl.bfloat16, tl.float32, tl.float64)
+SHAPES = ((), (1,), (4,), (8,), (4, 1), (1, 8), (4, 8), (2, 4, 8), (3,), (4.0,))
+NUMBERS = (0, -0.0, 1, 1.0, True, -1, 300, 2**31, 2**40, 0.1, 1e300, float("nan"))
+OPERATIONS = [getattr(operator, name) for name in "add sub mul truediv floordiv mod lt eq and_ lshift".split()]
+OPERATIONS += [lambda a, b: tl.broadcast(a, b)[0]]
+
+
+def digest(*arrays):
+    return hashlib.sha256(b"".join(x.tobytes() for x in arrays)).hexdigest()[:16]
+
+
+def tile(pick, x):
+    dtype, shape = pick.choice(DTYPES), list(pick.choice(SHAPES))
+    at = tl.full(shape, pick.randrange(32), tl.int32)
+    at = at + tl.arange(0, shape[-1]) if shape else at
+    return x + at if pick.random() < 0.1 else tl.load(x + at).to(dtype)
+
+
+def outcome(seed, x):
+    pick = random.Random(seed)
+    try:
+        operands = [tile(pick, x), pick.choice(NUMBERS) if pick.random() < 0.4 else tile(pick, x)]
+        y = pick.choice(OPERATIONS)(*pick.sample(operands, 2))
+    except Exception as error:
+        return f"refused: {describe(error)}"
+    data = y.handle.data - x.handle.data if y.dtype.is_ptr() else y.handle.data
+    strides = [step for step, size in zip(data.strides, data.shape, strict=True) if size > 1]
+    return y.type, y.shape, y.numel, strides, digest(data)
+
+
+@triton.jit
+def operations(x, COUNT: tl.constexpr):
+    for seed in range(2 * COUNT):  # The second time, every answer has been kept.
+        print(outcome(seed % COUNT, x))
+
+
+def kernels(name, case):
+    op = find_op(name)
+    inputs = Drawn(op, op.case(case), "cpu", 0).inputs
+    wanted = [inputs[n].requires_grad_() for n in op.differentiable if inputs.get(n) is not None]
+    out = op.kernel(**inputs)
+    out = out[0] if isinstance(out, tuple) else out
+    results = (out.detach(), *torch.autograd.grad(out, wanted, out.detach()))
+    print(name, digest(*(x.float().numpy() for x in results)))
+
+
+if __name__ == "__main__":
+    if "--plain" in sys.argv:
+        interpreter_speed.install = lambda: None
+    interpreter.require(torch.bfloat16)
+    operations[(1,)](40 * torch.randn(64, generator=torch.Generator().manual_seed(0)), 3000)
+    kernels("kda_chunk", "usual-bf16")
+    kernels("moe_lora", "usual-bf16")
