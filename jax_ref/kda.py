@@ -9,7 +9,7 @@ from jax import Array
 
 from .fp64 import jit64, wide
 from .marks import EXACT, Marks
-from .packing import Packing
+from .packing import Packing, over_chunks
 
 
 class Tokens(NamedTuple):
@@ -86,12 +86,11 @@ def walk(
         S = jnp.where(real[:, None, None, None], S, before)  # Padding is entitled to no rounding.
         return S, (o, S if keep_states else None)
 
-    @jax.checkpoint  # A vjp keeps one state in 64, and computes the others again.
     def block(S: Array, x: tuple[Tokens, Array]) -> tuple[Array, Any]:
         S, (o, states) = jax.lax.scan(token, S, jax.tree.map(lambda y: y.swapaxes(0, 1), x))
         return S, (o.swapaxes(0, 1), states)
 
-    S, (o, states) = jax.lax.scan(block, S, (jax.tree.map(packing.chunked, x), packing.real))
+    S, (o, states) = over_chunks(block, S, (jax.tree.map(packing.chunked, x), packing.real))
     return S, packing.unchunked(o), None if states is None else states.reshape(-1, *S.shape)
 
 

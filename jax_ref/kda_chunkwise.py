@@ -10,7 +10,7 @@ from jax import Array
 from .fp64 import jit64, wide
 from .kda import Tokens, activate, first_state, in_sequences
 from .marks import EXACT, Marks
-from .packing import Packing
+from .packing import Packing, over_chunks
 from .solve import inverse_of_identity_plus
 
 Stages = dict[str, Array]
@@ -71,7 +71,6 @@ def _run(
     def chunked(y: Array) -> Array:  # [chunk, sequence, head, C, ...]
         return packing.chunked(y).swapaxes(2, 3)
 
-    @jax.checkpoint
     def step(S: Array, inputs: tuple[Tokens, Stages]) -> tuple[Array, Stages]:
         S, stages = jax.vmap(jax.vmap(lambda *args: _chunk(*args, marks)))(S, *inputs)  # type: ignore[call-arg]
         return S, {name: stages[name] for name in wanted or stages}
@@ -82,7 +81,7 @@ def _run(
         if name != "final_state"
     }
     S = first_state(x, packing.sequences, initial_state, state_v_first)
-    S, stages = jax.lax.scan(step, S, (jax.tree.map(chunked, x), known))
+    S, stages = over_chunks(step, S, (jax.tree.map(chunked, x), known))
     out = {n: packing.listed(y) if n in _PER_CHUNK else packing.unchunked(y.swapaxes(2, 3)) for n, y in stages.items()}
     return out | {"final_state": S.mT if state_v_first else S}
 

@@ -3,11 +3,21 @@
 Sequences are padded with zeros. A token with a zero gate and a zero beta leaves the state as it is.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from typing import Any
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
+
+
+def over_chunks(step: Callable[[Array, Any], tuple[Array, Any]], S: Array, chunks: Any) -> tuple[Array, Any]:
+    """`jax.lax.scan`, whose vjp keeps only the state before each chunk and computes the rest again."""
+    if len(jax.tree.leaves(chunks)[0]) > 1:
+        return jax.lax.scan(jax.checkpoint(step), S, chunks)
+    S, out = step(S, jax.tree.map(lambda x: x[0], chunks))  # This needs no more memory, and compiles far sooner.
+    return S, jax.tree.map(lambda x: x[None], out)
 
 
 class Packing:
