@@ -9,7 +9,10 @@ from typing import Any
 
 _LIBRARIES = {"torch", "triton", "jax", "jaxlib", "numpy", "torchax", __package__, *sys.stdlib_module_names}
 _NO_ROOM = (errno.ENOSPC, errno.EDQUOT, errno.ENOMEM, errno.EMFILE)
-_ALLOCATORS_SAY = ("out of memory", "can't allocate memory", "resource_exhausted", "cublas_status_alloc_failed")
+_ALLOCATORS_SAY = (
+    *("out of memory", "can't allocate memory", "resource_exhausted"),
+    *("cuda_error_out_of_memory", "cudaerrormemoryallocation", "cublas_status_alloc_failed"),
+)
 
 
 class BadInput(ValueError):

@@ -57,6 +57,8 @@ def examine(exam: Exam) -> Iterator[Row]:
                     yield row
                     if row.kind is Kind.RAISED and not is_usable(trial.device):
                         return
+                    if row.kind is Kind.OUT_OF_ROOM and trial.device == "cuda":  # A kept CUDA graph may now fault.
+                        return
     except (BadInput, CannotJudge):
         raise
     except Exception as error:

@@ -15,6 +15,7 @@ from ..workers.gather import gather
 from .tasks import CaseTask
 
 OWN, PLAIN = "own", "plain torch"
+_LEAST_GIB = 1  # Small cases, each with two kernels, would otherwise crowd out one that needs most of the card.
 _COLUMNS = ["op", "kernel", "runs of a case", "rows", "failed", "unjudged", "most budget used", "in"]
 
 
@@ -62,7 +63,7 @@ def count_alarms(
     device = choose_device(device)
     command = ("alarms", "--suite", suite, "--device", device)
     tasks = [
-        AlarmTask(spec, None, op.name, case.name, case.gpu_gib, device, each, command)
+        AlarmTask(spec, None, op.name, case.name, max(case.gpu_gib, _LEAST_GIB), device, each, command)
         for spec, op in find_ops(specs, None).items()
         for _, case in select([op], suite, pattern)
         for each in range(seed, seed + seeds)

@@ -19,11 +19,10 @@ Steer = Callable[
 
 
 def _disturbance(rows: Sequence[Row]) -> str | None:
-    """Trouble that other cases may have caused: they took the memory, or left the worker's CUDA context unfit."""
+    """Trouble that other cases may have caused, by taking the memory."""
     if any(row.status == "fail" for row in rows):  # A fault that shows only now and then must not get away.
         return None
-    troubles = (row for row in rows if row.is_trouble)
-    return next((row.reason for row in troubles if row.kind is Kind.OUT_OF_ROOM or "CUDA error" in row.reason), None)
+    return next((row.reason for row in rows if row.kind is Kind.OUT_OF_ROOM), None)
 
 
 def gather(

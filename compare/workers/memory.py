@@ -29,13 +29,18 @@ def limit(gib: float | None) -> None:
     driver.cuMemPoolSetAttribute(pool, threshold, driver.cuuint64_t(_KEPT_DURING))
 
 
-def give_back() -> None:
-    """After a case. A kernel that spills registers leaves the driver holding that much stack for every thread."""
+def give_back() -> bool:
+    """After a case. A kernel that spills registers leaves the driver holding that much stack for every thread.
+
+    Returns whether the process is still fit for use. The driver frees that stack before it allocates a smaller one, and
+    another worker can take the memory in between. A CUDA graph from before would then fault.
+    """
     driver, pool = _pool()
     if torch.cuda.memory_reserved() > _KEPT_AFTER:
         gc.collect()
         torch.cuda.empty_cache()
         torch.cuda.synchronize()
     driver.cuMemPoolTrimTo(pool, _KEPT_AFTER)
-    if driver.cuCtxGetLimit(stack := driver.CUlimit.CU_LIMIT_STACK_SIZE)[1] > _USUAL_STACK:
-        driver.cuCtxSetLimit(stack, _USUAL_STACK)
+    if driver.cuCtxGetLimit(stack := driver.CUlimit.CU_LIMIT_STACK_SIZE)[1] <= _USUAL_STACK:
+        return True
+    return bool(driver.cuCtxSetLimit(stack, _USUAL_STACK)[0] == driver.CUresult.CUDA_SUCCESS)

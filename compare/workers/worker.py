@@ -11,7 +11,7 @@ from ..errors import BadInput, CannotJudge
 from ..harness.device import is_usable, require_backends, worker_environment
 from ..harness.nursery import Nursery
 from ..harness.processes import end_own_group
-from ..row import trouble_row
+from ..row import Kind, Row, trouble_row
 from . import memory
 from .task import Task
 
@@ -42,6 +42,13 @@ def _is_worn_out() -> bool:
     return Path("/proc/self/maps").read_bytes().count(b"\n") > _MOST_MAPPINGS
 
 
+def _can_go_on(device: str, rows: list[Row]) -> bool:
+    """If memory ran out while the driver was resizing the stack, a CUDA graph that is kept would fault."""
+    if any(row.kind is Kind.OUT_OF_ROOM for row in rows) or not is_usable(device):
+        return False
+    return (device != "cuda" or memory.give_back()) and not _is_worn_out()
+
+
 def nursery_for(device: str) -> Nursery:
     """It imports while its caller goes on. Close it."""
     if device != "cuda":
@@ -61,6 +68,7 @@ def serve(connection: Connection, device: str, room_gib: float) -> None:
     conditions.observers.append(lambda inside: connection.send(says[inside]))
     while True:
         task: Task = connection.recv()
+        rows: list[Row] = []
         try:
             require_backends(device)
             if device == "cuda":
@@ -68,11 +76,11 @@ def serve(connection: Connection, device: str, room_gib: float) -> None:
             loaded = task.load()
             connection.send(Says.STARTED)
             for row in task.rows(loaded):
+                rows.append(row)
                 connection.send(row)
         except (BadInput, CannotJudge) as error:
             connection.send(error)
         except Exception as error:
-            connection.send(trouble_row(task.op, task.case, "process", error))
-        if (usable := is_usable(device)) and device == "cuda":
-            memory.give_back()
-        connection.send(Says.DONE if usable and not _is_worn_out() else Says.SPOILED)
+            rows.append(trouble_row(task.op, task.case, "process", error))
+            connection.send(rows[-1])
+        connection.send(Says.DONE if _can_go_on(device, rows) else Says.SPOILED)

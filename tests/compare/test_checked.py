@@ -91,7 +91,14 @@ def test_an_exception_shows_the_users_own_line_and_keeps_its_traceback():
 
 
 @pytest.mark.parametrize(
-    "error", [MemoryError(), torch.OutOfMemoryError("CUDA"), OSError(errno.ENOSPC, "No space left on device")]
+    "error",
+    [
+        MemoryError(),
+        torch.OutOfMemoryError("CUDA"),
+        OSError(errno.ENOSPC, "No space left on device"),
+        RuntimeError("CUDA error 2: CUDA_ERROR_OUT_OF_MEMORY"),  # the driver's name for it
+        RuntimeError("cudaErrorMemoryAllocation"),  # the runtime's
+    ],
 )
 def test_running_out_of_room_blames_nobody_and_is_no_pass(error):
     def kernel(inp):
@@ -100,6 +107,19 @@ def test_running_out_of_room_blames_nobody_and_is_no_pass(error):
         return 2 * inp
 
     report = compare.verify(op(kernel, cases=[CASE, Case("large", lambda draw: {"inp": draw.normal(3)})]))
+    assert (report.exit_status, report.rows[-1].kind, report.failures) == (3, "out_of_room", [])
+
+
+@pytest.mark.gpu
+def test_a_kernel_is_not_blamed_for_a_fault_that_follows_a_full_card():
+    errors = [None, "out of memory"]
+
+    def kernel(inp):
+        if error := errors.pop(0) if errors else "an illegal memory access was encountered":
+            raise RuntimeError(f"CUDA error: {error}")
+        return 2 * inp
+
+    report = compare.verify(op(kernel, cases=[dataclasses.replace(CASE, checks=("determinism", "layout"))]))
     assert (report.exit_status, report.rows[-1].kind, report.failures) == (3, "out_of_room", [])
 
 

@@ -20,10 +20,10 @@ def inputs(draw, how):
     first = is_first_try(how)
     if how == "always-full" or (first and how == "crowded"):
         raise torch.OutOfMemoryError("CUDA out of memory")
-    if first and how == "unfit":
-        raise RuntimeError("CUDA error: unspecified launch failure")
+    if first and how == "no-stack":
+        raise RuntimeError("CUDA error 2: CUDA_ERROR_OUT_OF_MEMORY")
     if first and how == "broken":
-        raise KeyError("x")
+        raise RuntimeError("CUDA error: unspecified launch failure")
     return {"x": draw.normal(40, 8), "flaky": first and how == "flaky"}
 
 def plain(x, flaky):
@@ -35,7 +35,7 @@ def declare(*kinds):
     cases = [Case(how, lambda draw, how=how: inputs(draw, how), checks=()) for how in kinds]
     return Op("theirs", lambda x, flaky: 2 * x + flaky, lambda x, flaky: 2 * x, cases, plain=plain)
 
-DISTURBED = declare("right", "crowded", "also-right", "unfit")
+DISTURBED = declare("right", "crowded", "also-right", "no-stack")
 AT_FAULT = declare("always-full", "broken", "flaky")
 """
 
@@ -60,9 +60,15 @@ def tries(folder, *cases):
 def test_a_disturbed_case_gets_its_verdict_and_the_report_tells_of_the_first_try(words, folder):
     result, report = command(*words, "disturbed:DISTURBED", "--jobs", "1")
     assert (result.exit_code, report.partial, report.interrupted) == (0, False, False)
-    assert tries(folder, "right", "crowded", "also-right", "unfit") == [1, 2, 1, 2]
+    assert tries(folder, "right", "crowded", "also-right", "no-stack") == [1, 2, 1, 2]
     assert len({row.case.split(",")[0] for row in report.rows if row.decides}) == 4
-    assert "CUDA out of memory" in result.stdout and "unspecified launch failure" in result.stdout
+    assert "CUDA out of memory" in result.stdout and "CUDA_ERROR_OUT_OF_MEMORY" in result.stdout
+
+
+def test_a_worker_is_replaced_once_memory_has_run_out_in_it(folder):
+    command("run", "disturbed:DISTURBED", "--jobs", "1")
+    right, crowded, after = ((folder / case).read_text().split()[0] for case in ("right", "crowded", "also-right"))
+    assert right == crowded != after
 
 
 def test_no_fault_gets_away_and_no_case_gets_a_third_try(folder):
@@ -82,4 +88,4 @@ def test_merging_keeps_what_each_shard_tells(folder):
         command("run", "disturbed:DISTURBED", "--jobs", "1", "--shard", f"{shard}/2", saved=f"{shard}.json")
     result, report = command("merge", "1.json", "2.json")
     assert result.exit_code == 0
-    assert [note.split()[1] for note in report.run["notes"]] == ["crowded", "unfit"]
+    assert [note.split()[1] for note in report.run["notes"]] == ["crowded", "no-stack"]

@@ -3,6 +3,7 @@
 import time
 from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
+from unittest import mock
 
 import pytest
 import torch
@@ -16,6 +17,7 @@ from compare.budget.traced import steps
 from compare.checks.function.trial import FunctionTrial
 from compare.commands.run import RunTask
 from compare.harness.patches.compiling import OneAtATime
+from compare.workers import memory, worker
 from compare.workers.turns import Seat, Turns, in_order
 
 
@@ -75,6 +77,24 @@ def test_every_task_gets_one_turn_within_the_room(needs, random):
         ended.append((seat := random.choice(busy)).task)
         seat.task = None
     assert Counter(ended) == Counter(tasks)
+
+
+@pytest.mark.parametrize(("stack", "status", "goes_on"), [(1024, 2, True), (8000, 0, True), (8000, 2, False)])
+def test_a_worker_is_replaced_if_the_driver_could_not_shrink_its_stack(stack, status, goes_on, monkeypatch):
+    driver = mock.Mock(**{"cuCtxGetLimit.return_value": (0, stack), "cuCtxSetLimit.return_value": (status,)})
+    driver.CUresult.CUDA_SUCCESS = 0
+    monkeypatch.setattr(memory, "_pool", lambda: (driver, None))
+    monkeypatch.setattr(worker, "is_usable", lambda device: True)
+    monkeypatch.setattr(worker, "_is_worn_out", lambda: False)
+    assert worker._can_go_on("cuda", []) is goes_on
+
+
+@pytest.mark.gpu
+def test_a_worker_gives_back_a_large_stack_and_goes_on():
+    torch.zeros(1, device="cuda")
+    driver, _ = memory._pool()
+    driver.cuCtxSetLimit(stack := driver.CUlimit.CU_LIMIT_STACK_SIZE, 2048)
+    assert (driver.cuCtxGetLimit(stack)[1], memory.give_back(), driver.cuCtxGetLimit(stack)[1]) == (2048, True, 1024)
 
 
 def test_a_traced_reference_takes_the_hosts_branch_when_it_runs_there(monkeypatch):
