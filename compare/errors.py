@@ -8,6 +8,7 @@ from collections.abc import Iterable, Iterator
 from typing import Any
 
 _LIBRARIES = {"torch", "triton", "jax", "jaxlib", "numpy", "torchax", __package__, *sys.stdlib_module_names}
+_INSIDE_TRITON = ("torch_impl.interpreter", "torch_impl.interpreter_speed")  # our patches to its interpreter
 _NO_ROOM = (errno.ENOSPC, errno.EDQUOT, errno.ENOMEM, errno.EMFILE)
 _ALLOCATORS_SAY = (
     *("out of memory", "can't allocate memory", "resource_exhausted"),
@@ -39,7 +40,7 @@ def describe(error: BaseException) -> str:
 
 def is_library(module: str | None) -> bool:
     """Whether a module is Python's, a framework's or the judge's, and so not the code that is being judged."""
-    return (module or "").partition(".")[0] in _LIBRARIES
+    return (module or "").partition(".")[0] in _LIBRARIES or module in _INSIDE_TRITON
 
 
 def origin(error: BaseException) -> dict[str, Any]:
