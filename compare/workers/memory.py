@@ -32,8 +32,8 @@ def limit(gib: float | None) -> None:
 def give_back() -> bool:
     """After a case. A kernel that spills registers leaves the driver holding that much stack for every thread.
 
-    Returns whether the process is still fit for use. The driver frees that stack before it allocates a smaller one, and
-    another worker can take the memory in between. A CUDA graph from before would then fault.
+    Returns whether the process is still fit for use. On a full card even shrinking can fail, and after a failed resize
+    a CUDA graph from before may fault.
     """
     driver, pool = _pool()
     if torch.cuda.memory_reserved() > _KEPT_AFTER:
