@@ -18,7 +18,7 @@ DTYPES = (tl.int1, tl.uint8, tl.int32, tl.uint32, tl.int64, tl.float16, tl.bfloa
 SHAPES = ((), (1,), (4,), (8,), (4, 1), (1, 8), (4, 8), (2, 4, 8), (3,), (4.0,))
 NUMBERS = (0, -0.0, 1, 1.0, True, -1, 300, 2**31, 2**40, 0.1, 1e300, float("nan"))
 OPERATIONS = [getattr(operator, name) for name in "add sub mul truediv floordiv mod lt eq and_ lshift".split()]
-OPERATIONS += [lambda a, b: tl.broadcast(a, b)[0]]
+OPERATIONS += [lambda a, b: tl.broadcast(a, b)[0], lambda a, b: (a + b)[None], lambda a, b: (a * b)[:, None]]
 
 
 def digest(*arrays):

@@ -85,6 +85,23 @@ def _keep_broadcasts() -> None:
     stock.interpreter_semantic.broadcast_impl_value = to_one_shape
 
 
+def _keep_new_axes() -> None:
+    expand = stock.interpreter_semantic.expand_dims
+    results: dict[tuple[str, int], tuple[Any, Any]] = {}
+
+    def with_axis(input: Any, axis: Any) -> Any:  # Triton's names
+        if type(axis) is not int or axis < 0 or not input.type.is_block():
+            return expand(input, axis)
+        if known := results.get(key := (input.type.name, axis)):
+            data = input.handle.data[known[1]]
+            return tl.tensor(stock.TensorHandle(data, input.handle.dtype.scalar), known[0])
+        out = expand(input, axis)
+        results[key] = out.type, (*[slice(None)] * axis, None)
+        return out
+
+    stock.interpreter_semantic.expand_dims = with_axis
+
+
 def _keep_promotions() -> None:
     """Which dtypes the two operands of an operation get. With a number, that depends on its value."""
     semantic = stock.interpreter_semantic
@@ -147,6 +164,7 @@ def install() -> None:
     _call_builtins_directly()
     _keep_types()
     _keep_broadcasts()
+    _keep_new_axes()
     _keep_promotions()
     _patch_language_less()
     builder = stock.interpreter_builder  # These overflow checks are computed, but only reported in debug mode.

@@ -85,7 +85,9 @@ def worker_environment(device: str) -> dict[str, str]:
         # The older emitters save a fifth of most cases' time, though a traced loop can take longer with them.
         # XLA aborts on a flag that it does not know.
         older = " --xla_cpu_use_fusion_emitters=false" * metadata.version("jaxlib").startswith("0.10.")
-        settings |= {"JAX_PLATFORMS": "cpu", "XLA_FLAGS": f"--xla_backend_optimization_level=0 {one_piece}{older}"}
+        passes = "simplify-while-loops,while-loop-invariant-code-motion,cpu-parallel-task-assigner"
+        hasty = f"--xla_backend_optimization_level=0 --xla_disable_hlo_passes={passes}"
+        settings |= {"JAX_PLATFORMS": "cpu", "XLA_FLAGS": f"{hasty} {one_piece}{older}"}
     else:  # JAX's own pool never gives memory back, and other workers need it.
         settings |= {"XLA_PYTHON_CLIENT_ALLOCATOR": "platform", "XLA_FLAGS": f"--xla_gpu_autotune_level=0 {one_piece}"}
         settings["TRITON_CACHE_MANAGER"] = f"{__package__}.patches.compiling:OneAtATime"
