@@ -2,7 +2,6 @@
 
 import os
 import sys
-from importlib import metadata
 from pathlib import Path
 
 import torch
@@ -80,15 +79,14 @@ def worker_environment(device: str) -> dict[str, str]:
         "TF_CPP_MIN_LOG_LEVEL": "3",
         "OMP_NUM_THREADS": "1",
     }
-    one_piece = "--xla_cpu_parallel_codegen_split_count=1"  # The workers have filled the cores already.
-    if device == "cpu":  # Compiling takes far longer than running, at these sizes.
-        # The older emitters save a fifth of most cases' time, though a traced loop can take longer with them.
-        # XLA aborts on a flag that it does not know.
-        older = " --xla_cpu_use_fusion_emitters=false" * metadata.version("jaxlib").startswith("0.10.")
+    # On the host, compiling takes far longer than running. The workers have filled the cores already, and the older
+    # emitters take 40% of the time, though a traced loop can take longer with them.
+    host = "--xla_cpu_parallel_codegen_split_count=1 --xla_backend_extra_options=xla_cpu_disable_new_fusion_emitters=1"
+    if device == "cpu":
         passes = "simplify-while-loops,while-loop-invariant-code-motion,cpu-parallel-task-assigner"
         hasty = f"--xla_backend_optimization_level=0 --xla_disable_hlo_passes={passes}"
-        settings |= {"JAX_PLATFORMS": "cpu", "XLA_FLAGS": f"{hasty} {one_piece}{older}"}
+        settings |= {"JAX_PLATFORMS": "cpu", "XLA_FLAGS": f"{hasty} {host}"}
     else:  # JAX's own pool never gives memory back, and other workers need it.
-        settings |= {"XLA_PYTHON_CLIENT_ALLOCATOR": "platform", "XLA_FLAGS": f"--xla_gpu_autotune_level=0 {one_piece}"}
+        settings |= {"XLA_PYTHON_CLIENT_ALLOCATOR": "platform", "XLA_FLAGS": f"--xla_gpu_autotune_level=0 {host}"}
         settings["TRITON_CACHE_MANAGER"] = f"{__package__}.patches.compiling:OneAtATime"
     return {name: value for name, value in settings.items() if name not in os.environ}
