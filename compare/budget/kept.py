@@ -26,8 +26,11 @@ T = TypeVar("T")
 FOLDER = "KERNTWIN_COMPILED_DIR"  # Workers set it. Any other process could have patched a reference.
 _PATIENCE_SECONDS = 60  # for another worker that is compiling the same, after which this one does so too
 _ROOT = Path(__file__).resolve().parents[2]
-# On the host, a reference gets small tensors only, and takes far longer to compile than to run.
-_COMPILER_OPTIONS: dict[str, Any] = {"cpu": {"xla_backend_optimization_level": 0}}
+# A reference takes far longer to compile than to run, and the workers have filled the cores already.
+_COMPILER_OPTIONS: dict[str, Any] = {
+    "cpu": {"xla_backend_optimization_level": 0},  # It gets small tensors only.
+    "gpu": {"xla_gpu_enable_triton_gemm": False, "xla_gpu_force_compilation_parallelism": 1},  # cuBLAS comes compiled.
+}
 
 
 @functools.cache

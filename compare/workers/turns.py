@@ -9,6 +9,7 @@ from .task import Task
 # While a team of ranks starts CUDA, every process on the card waits. So a family begins with one team, and gets
 # one more for each such span that it has been at work.
 _SECONDS_PER_TEAM = 15
+_SLOW = 2  # A task of that effort or more, if it started last, would keep the whole run waiting.
 
 
 @dataclass(eq=False)
@@ -48,13 +49,13 @@ class Turns:
             age = now - self._since.get(task.family, now)
             return not task.has_team or teams[task.family] <= age / _SECONDS_PER_TEAM
 
-        def rank(seat: Seat, task: Task) -> tuple[bool, bool, bool, int]:
+        def rank(seat: Seat, task: Task) -> tuple[bool, bool, int, int]:
             """A task that needs most of the card would wait until the end, and a team's tasks run one by one.
 
-            Of the others, a family stays with its worker while the rest have other slow tasks to take.
+            Of the others, a family stays with its worker while the rest have tasks to take that are about as slow.
             """
             kin = -1 if task.family in seat.families else task.family in taken
-            return task.gpu_gib <= self._room / 2, not task.has_team, not task.effort, kin
+            return task.gpu_gib <= self._room / 2, not task.has_team, -min(task.effort, _SLOW), kin
 
         fitting = [task for task in waiting if not task.gpu_gib or task.gpu_gib <= left]
         pairs = ((seat, task) for seat in idle if seat.team for task in fitting if task.family == seat.team)

@@ -1,10 +1,12 @@
 """What keeps many workers on one card from waiting for each other, or from compiling the same thing."""
 
+import threading
 import time
 from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
 from unittest import mock
 
+import filelock
 import pytest
 import torch
 from hypothesis import given
@@ -16,13 +18,14 @@ from compare.budget.bridge import in_fp64_on
 from compare.budget.traced import steps
 from compare.checks.function.trial import FunctionTrial
 from compare.commands.run import RunTask
+from compare.harness import conditions
 from compare.harness.patches.compiling import OneAtATime
 from compare.workers import memory, worker
 from compare.workers.turns import Seat, Turns, in_order
 
 
-def task(name, gib=0, mesh=()):
-    return RunTask("", None, "op", name, gib, "cuda", 0, (), False, False, (), mesh=mesh)
+def task(name, gib=0, mesh=(), effort=0):
+    return RunTask("", None, "op", name, gib, "cuda", 0, (), False, False, (), mesh=mesh, effort=effort)
 
 
 def fill(turns, seats, waiting, now=0):
@@ -39,12 +42,48 @@ def test_a_kernel_that_many_need_at_once_is_compiled_once(tmp_path, monkeypatch)
         cache = OneAtATime("key")
         if cache.get_group("kernel.json"):
             return False
+        parts = {name: cache.put("{}", name) for name in ("kernel.cubin", "kernel.json")}
         time.sleep(0.1)
-        cache.put_group("kernel.json", {"kernel.json": cache.put("{}", "kernel.json")})
+        cache.put_group("kernel.json", parts)
         return True
 
     with ThreadPoolExecutor(4) as threads:
         assert sum(threads.map(compiles, range(4))) == 1
+
+
+@pytest.mark.parametrize(("name", "builds"), [("launcher.so", 1), ("kernel.cubin", 1), ("kernel.autotune.json", 4)])
+def test_so_is_a_binary_on_its_own_but_ranks_may_have_to_tune_together(name, builds, tmp_path, monkeypatch):
+    monkeypatch.setenv("TRITON_CACHE_DIR", str(tmp_path))
+    caches, together = [OneAtATime("key") for _ in range(4)], threading.Barrier(builds, timeout=30)
+
+    def build(cache):
+        if cache.get_file(name):
+            return False
+        together.wait()
+        time.sleep(0.1)
+        return bool(cache.put(b"", name))
+
+    with ThreadPoolExecutor(4) as threads:
+        assert sum(threads.map(build, caches)) == builds
+    filelock.FileLock(caches[0].lock_path).acquire(timeout=0)  # It raises if one of them has kept the lock.
+
+
+@pytest.mark.parametrize("look", ["get_file", "get_group"])
+def test_nobody_waits_for_a_compilation_that_has_failed(look, tmp_path, monkeypatch):
+    monkeypatch.setenv("TRITON_CACHE_DIR", str(tmp_path))
+    kept_by_the_traceback = OneAtATime("key")
+    other = filelock.FileLock(kept_by_the_traceback.lock_path, timeout=0)
+    with conditions.observed(True), ThreadPoolExecutor(1) as backward:
+        assert backward.submit(getattr(kept_by_the_traceback, look), "launcher.so").result() is None
+        with pytest.raises(filelock.Timeout):
+            other.acquire()
+    with other:
+        assert other.is_locked
+
+
+def test_a_kernel_that_has_no_override_is_compiled_as_usual(tmp_path, monkeypatch):
+    monkeypatch.setenv("TRITON_OVERRIDE_DIR", str(tmp_path))
+    assert OneAtATime("key", override=True).get_file("kernel.cubin") is None
 
 
 def test_a_case_in_another_dtype_waits_for_the_worker_that_has_its_shapes():
@@ -55,6 +94,12 @@ def test_a_case_in_another_dtype_waits_for_the_worker_that_has_its_shapes():
         seats[ended].task = None
         started.append(fill(turns, seats, waiting))
     assert started == [[names[0], names[2]], [names[0], names[3]], [names[1], names[3]], [names[4], names[3]]]
+
+
+def test_a_slow_case_does_not_wait_for_that_worker_behind_quick_ones():
+    efforts = {"long-bf16": 4, "long-fp32": 3, "wide-bf16": 2, "short-bf16": 1}
+    waiting, seats = in_order([task(name, effort=x) for name, x in efforts.items()]), [Seat() for _ in range(3)]
+    assert fill(Turns(0), seats, waiting) == ["long-bf16", "wide-bf16", "long-fp32"]
 
 
 def test_a_mesh_keeps_its_ranks_and_gets_more_only_if_its_cases_are_slow():
