@@ -8,7 +8,8 @@ from collections.abc import Iterable, Iterator
 from typing import Any
 
 _LIBRARIES = {"torch", "triton", "jax", "jaxlib", "numpy", "torchax", __package__, *sys.stdlib_module_names}
-_INSIDE_TRITON = ("torch_impl.interpreter", "torch_impl.interpreter_speed")  # our patches to its interpreter
+# Our patches to Triton's interpreter
+_INSIDE_TRITON = ("torch_impl.interpreter", "torch_impl.interpreter_speed", "torch_impl.interpreter_operators")
 _NO_ROOM = (errno.ENOSPC, errno.EDQUOT, errno.ENOMEM, errno.EMFILE)
 _ALLOCATORS_SAY = (
     *("out of memory", "can't allocate memory", "resource_exhausted"),

@@ -14,9 +14,12 @@ import numpy as np
 import triton.language as tl
 from triton.runtime import interpreter as stock
 
+from .interpreter_operators import OPERATORS, direct
+
 Replacement = Callable[..., Any]
 _OPERANDS = (tl.tensor, int, float)
 _NUMBERS_KEPT = 2**14
+_CHECKS_FOR_A_SEMANTIC = tl.core.builtin(lambda: None).__code__  # the wrapper around each builtin, which does no more
 
 
 def replaces(owner: Any, name: str) -> Callable[[Replacement], None]:
@@ -146,7 +149,12 @@ def _patch_language_less() -> None:
 
 @functools.cache
 def _interpreted(builtin: Any) -> Any:
-    return lambda *args, _semantic=None, **kwargs: builtin(*args, _semantic=stock.interpreter_semantic, **kwargs)
+    inner = builtin.__wrapped__ if builtin.__code__ is _CHECKS_FOR_A_SEMANTIC else builtin
+
+    def call(*args: Any, _semantic: Any = None, **kwargs: Any) -> Any:
+        return inner(*args, _semantic=stock.interpreter_semantic, **kwargs)
+
+    return direct(builtin.__name__, call) if builtin.__name__ in OPERATORS else call
 
 
 def _call_builtins_directly() -> None:
@@ -156,8 +164,8 @@ def _call_builtins_directly() -> None:
             if tl.core.is_builtin(member):
                 scope.set_attr(owner, name, _interpreted(member))
 
-    unwrap = tl.core._unwrap_if_constexpr
-    tl.core._unwrap_if_constexpr = lambda x: x if type(x) in _OPERANDS else unwrap(x)
+    unwrap, plain = tl.core._unwrap_if_constexpr, {*_OPERANDS, tl.dtype, tl.pointer_type, bool, str, type(None)}
+    tl.core._unwrap_if_constexpr = lambda x: x if type(x) in plain else unwrap(x)
 
 
 def install() -> None:
