@@ -2,6 +2,7 @@
 
 The noise is a hash of each value and its position. So it needs no key threaded through a reference's loops, it is the
 same when a checkpointed vjp computes a value again, and a value that repeats at one place errs alike, as in a kernel.
+It is written in `lax`, which JAX traces sooner than `jnp`: a reference and its vjp have dozens of marks.
 """
 
 import dataclasses
@@ -34,17 +35,18 @@ def _summed_over(letters: str, shape: tuple[int, ...], kept: str) -> int:
 
 def rounding_bound(x: Array, half_ulp: Any, tiny: Any) -> Array:
     """The most that rounding moves x, in a dtype with that half-ulp at 1 and that smallest normal number."""
-    exponent = lax.bitcast_convert_type(x, jnp.uint64) & np.uint64(0x7FF << 52)
-    return jnp.minimum(jnp.abs(x), half_ulp * jnp.maximum(lax.bitcast_convert_type(exponent, jnp.float64), tiny))
+    exponent = lax.bitwise_and(lax.bitcast_convert_type(x, jnp.uint64), np.uint64(0x7FF << 52))
+    return lax.min(lax.abs(x), lax.mul(half_ulp, lax.max(lax.bitcast_convert_type(exponent, jnp.float64), tiny)))
 
 
 def uniform(x: Array, seed: Any, phase: Any = np.uint32(0)) -> Array:  # noqa: B008
     """From -1 to 1: a hash of the seed, of each fp64 value as fp32 sees it, and of its position."""
-    seed = lax.iota(jnp.uint32, x.size).reshape(x.shape) * np.uint32(0x9E3779B1) + seed
-    h = (lax.bitcast_convert_type(x, jnp.uint64) >> np.uint64(29)).astype(jnp.uint32) ^ seed
+    seed = lax.add(lax.mul(lax.reshape(lax.iota(jnp.uint32, x.size), x.shape), np.uint32(0x9E3779B1)), seed)
+    h = lax.shift_right_logical(lax.bitcast_convert_type(x, jnp.uint64), np.uint64(29))
+    h = lax.bitwise_xor(lax.convert_element_type(h, jnp.uint32), seed)
     for multiplier in (0x85EBCA6B, 0xC2B2AE35):
-        h = (h ^ (h >> np.uint32(15))) * np.uint32(multiplier)
-    return (h + phase).astype(jnp.float64) * 2.0**-31 - 1
+        h = lax.mul(lax.bitwise_xor(h, lax.shift_right_logical(h, np.uint32(15))), np.uint32(multiplier))
+    return lax.sub(lax.mul(lax.convert_element_type(lax.add(h, phase), jnp.float64), 2.0**-31), 1.0)
 
 
 @jax.tree_util.register_dataclass
@@ -65,13 +67,16 @@ class Noise:
 
     @functools.partial(jax.jit, static_argnums=(2, 3, 4))  # It is then traced once for each shape, not for each mark.
     def _error_of(self, x: Array, terms: int, working: bool, skip_exact: bool) -> Array:
-        bits, size = lax.bitcast_convert_type(x, jnp.uint64), jnp.abs(x)
+        size, zeros = lax.abs(x), lax.full_like(x, 0)
         # A long sum errs like a random walk.
-        bound = jnp.where(size < _SINGLE_TINY, size, size * (SINGLE * (SINGLE_STEP + math.sqrt(terms))))
+        bound = lax.select(lax.lt(size, _SINGLE_TINY), size, lax.mul(size, SINGLE * (SINGLE_STEP + math.sqrt(terms))))
         if working:
             rounding = rounding_bound(x, self.half_ulp, self.tiny)
-            bound += jnp.where((bits & self.low_bits) == 0, 0, rounding) if skip_exact else rounding
-        return jnp.where(jnp.isfinite(x), bound * uniform(x, self.seed, phase=self.phase), 0)
+            if skip_exact:
+                lacking = lax.bitwise_and(lax.bitcast_convert_type(x, jnp.uint64), self.low_bits)
+                rounding = lax.select(lax.eq(lacking, np.uint64(0)), zeros, rounding)
+            bound = lax.add(bound, rounding)
+        return lax.select(lax.is_finite(x), lax.mul(bound, uniform(x, self.seed, phase=self.phase)), zeros)
 
     def _on_cotangent(self, x: Array, terms: int, working: bool, skip_exact: bool = False) -> Array:
         @jax.custom_vjp
