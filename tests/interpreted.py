@@ -52,6 +52,7 @@ def outcome(seed, x):
         y = pick.choice(OPERATIONS)(*pick.sample(operands, 2))
     except Exception as error:
         return f"refused: {describe(error)}"
+    y = y.value if isinstance(y, tl.constexpr) else y  # One on the left wraps the result.
     data = y.handle.data - x.handle.data if y.dtype.is_ptr() else y.handle.data
     # A sum's order follows the strides of numbers. What is loaded lies by rows, however the pointers lay.
     strides = [step for step, size in zip(data.strides, data.shape, strict=True) if size > 1 and not y.dtype.is_ptr()]

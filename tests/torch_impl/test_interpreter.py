@@ -1,3 +1,5 @@
+from pathlib import Path
+
 import pytest
 import torch
 import triton
@@ -5,6 +7,7 @@ import triton.language as tl
 from helpers import python
 
 import compare
+from compare.errors import is_library
 from torch_impl import interpreter, solve_tril
 
 
@@ -52,6 +55,12 @@ def test_the_shortcuts_change_no_result_and_no_error():
     lines = plain.stdout.splitlines()
     assert quick.stdout.splitlines() == lines
     assert 0.2 < sum(line.startswith("refused") for line in lines) / len(lines) < 0.8
+
+
+def test_no_patch_to_the_interpreter_is_taken_for_the_kernels_own_line():
+    patches = [file.stem for file in Path(interpreter.__file__).parent.glob("interpreter*.py")]
+    assert len(patches) > 1
+    assert [name for name in (*patches, "plan") if not is_library(f"torch_impl.{name}")] == ["plan"]
 
 
 def test_cpu_tensors_without_the_interpreter_are_told_what_to_do():
