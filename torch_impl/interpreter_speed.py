@@ -79,6 +79,8 @@ def _keep_broadcasts() -> None:
         return tl.tensor(stock.TensorHandle(data, dtype), to)
 
     def to_one_shape(lhs: Any, rhs: Any) -> tuple[Any, Any]:
+        if type(lhs) is not tl.tensor or type(rhs) is not tl.tensor:
+            return broadcast(lhs, rhs)
         if known := results.get(key := (lhs.type.name, rhs.type.name)):
             return spread(lhs, known[0], known[2]), spread(rhs, known[1], known[2])
         lhs, rhs = broadcast(lhs, rhs)
