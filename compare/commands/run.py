@@ -2,7 +2,7 @@
 
 import contextlib
 import dataclasses
-from collections.abc import Hashable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 from ..errors import BadInput
@@ -14,6 +14,7 @@ from ..ops.selection import find_ops, select
 from ..result import Report, held_to_own_backward
 from ..row import Row
 from ..workers.gather import gather
+from ..workers.turns import GIB_PER_RANK
 from ..workers.worker import nursery_for
 from .tasks import CaseTask, Pins, as_asked
 
@@ -31,16 +32,6 @@ class RunTask(CaseTask):
     ranks: int | None = 0
     timeout: float = 900
     hosted: bool = False
-    mesh: tuple[int, ...] = dataclasses.field(default=(), kw_only=True)
-
-    @property
-    def has_team(self) -> bool:
-        return bool(self.mesh) and self.device == "cuda"
-
-    @property
-    def family(self) -> Hashable:
-        """On a GPU, sharded cases gain most by sharing their ranks."""
-        return self.mesh if self.has_team else super().family
 
     def load(self) -> Op:
         return as_asked(self.spec, self.kernel, self.where, self.forward_only, self.ranks)
@@ -60,9 +51,9 @@ class RunTask(CaseTask):
 
 def _needs(op: Op, case: Case, device: str, hosted: bool) -> dict[str, Any]:
     """The fields by which a task is scheduled. Ranks that share the judge's card each have a CUDA context there."""
-    mesh = tuple(case.sharding.mesh(case.ranks) or ()) if case.ranks else ()
-    gib = case.gpu_gib + (case.ranks if device == "cuda" and not hosted else 0)
-    return {"gpu_gib": gib, "effort": _effort(op, case), "mesh": mesh}
+    ranks = case.ranks if device == "cuda" and not hosted else 0
+    team = tuple(case.sharding.mesh(ranks) or ()) if ranks else ()
+    return {"gpu_gib": case.gpu_gib + GIB_PER_RANK * ranks, "effort": _effort(op, case), "team": team}
 
 
 def _effort(op: Op, case: Case) -> int:
@@ -70,9 +61,7 @@ def _effort(op: Op, case: Case) -> int:
     if op.space and case.choice and (unusual := op.space.unusual(case.choice).keys() - {"dtype"}):
         if unusual <= {*op.space.regimes, "calls"} and not {"layout", "configs"} & {*case.checks}:
             return 0
-    return (
-        1 + 2 * bool(op.differentiable and case.gradients) + sum(name in case.checks for name in ("configs", "stages"))
-    )
+    return 1 + 2 * bool(op.differentiable and case.gradients) + ("configs" in case.checks) + bool(case.gpu_gib)
 
 
 def run_suite(

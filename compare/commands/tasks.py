@@ -10,6 +10,7 @@ from dataclasses import dataclass
 from ..op import Case, Op
 from ..ops.selection import find_op
 from ..row import Row
+from ..workers.task import Mesh
 
 Pins = tuple[tuple[str, str], ...]
 
@@ -41,15 +42,12 @@ class CaseTask:
     seed: int
     command: tuple[str, ...]  # the subcommand, and its options that repeating this case needs too
     effort: int = dataclasses.field(default=0, kw_only=True)
+    team: Mesh = dataclasses.field(default=(), kw_only=True)
 
     @property
     def family(self) -> Hashable:
         """Cases whose names differ only from the dtype on have the same shapes, and share most of their compiling."""
         return _family(self.op, self.case)
-
-    @property
-    def has_team(self) -> bool:
-        return False
 
     def load(self) -> Op:
         return find_op(self.spec, self.kernel)

@@ -163,9 +163,7 @@ class Pool:
             if seat.task and (ending := worker.poll(seat.task, self._timeout)):
                 task, seat.task = seat.task, None
                 if ending is Says.SPOILED:
-                    worker.process.close()  # Its GPU memory must be back before another task counts on it.
-                    del self._workers[seat]
-                    seat.families, seat.team = set(), None
+                    self._retire(seat)
                 yield Finished(task, worker.rows, time.monotonic() - worker.started)
 
     def _start_what_fits(self) -> None:
@@ -176,3 +174,9 @@ class Pool:
             seat.take(task)
             self._workers[seat].give(task)
             self._waiting.remove(task)
+        for seat in self._turns.in_the_way(self._seats, self._waiting):
+            self._retire(seat)
+
+    def _retire(self, seat: Seat) -> None:
+        self._workers.pop(seat).process.close()  # Its GPU memory must be back before another task counts on it.
+        seat.clear()

@@ -5,6 +5,8 @@ from typing import Any, Protocol
 
 from ..row import Row
 
+Mesh = tuple[int, ...]
+
 
 class Task(Protocol):
     """It is hashed, and pickled on its way to the worker."""
@@ -28,8 +30,8 @@ class Task(Protocol):
         """Tasks that have the same are quicker on one worker."""
 
     @property
-    def has_team(self) -> bool:
-        """Whether it starts ranks on the card, which its worker then keeps for the next task of its family."""
+    def team(self) -> Mesh:
+        """The ranks that it starts on the card, if any. Its worker keeps them for the next task that has the same."""
 
     def load(self) -> Any:
         """In the worker: import what it needs. This does not count towards the timeout."""

@@ -67,3 +67,22 @@ def test_a_worker_makes_way_before_it_runs_out_of_memory_mappings(nursery):
             rows += [row for ended in pool.step() for row in ended.rows]
     assert [row.status for row in rows] == ["info"] * 3
     assert rows[0].value == rows[1].value != rows[2].value
+
+
+def test_a_worker_whose_ranks_are_in_the_way_has_ended_before_a_large_case_starts(nursery, monkeypatch):
+    def pids(pool):
+        found = {}
+        while pool.pending:
+            found |= {ended.task.op: ended.rows[0].value for ended in pool.step()}
+        return found
+
+    def task(name, gib, team=()):
+        return Mapping("", None, name, "0", gib, "cpu", 0, (), team=team)
+
+    monkeypatch.setattr("compare.workers.pool._free_gib", lambda device: 12)
+    with Pool([task("sharded", 4, (4,)), task("small", 0)], nursery, "cpu", 2, 60) as pool:
+        before = pids(pool)
+        pool.replace([task("medium", 6)])
+        assert (pids(pool), psutil.pid_exists(before["sharded"])) == ({"medium": before["small"]}, True)
+        pool.replace([task("large", 10)])
+        assert (pids(pool), psutil.pid_exists(before["sharded"])) == ({"large": before["small"]}, False)

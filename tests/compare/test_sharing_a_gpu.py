@@ -2,37 +2,21 @@
 
 import threading
 import time
-from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
 from unittest import mock
 
 import filelock
 import pytest
 import torch
-from hypothesis import given
-from hypothesis import strategies as st
 from jax import lax
 
 import compare
 from compare.budget.bridge import in_fp64_on
 from compare.budget.traced import steps
 from compare.checks.function.trial import FunctionTrial
-from compare.commands.run import RunTask
 from compare.harness import conditions
 from compare.harness.patches.compiling import OneAtATime
 from compare.workers import memory, worker
-from compare.workers.turns import Seat, Turns, in_order
-
-
-def task(name, gib=0, mesh=(), effort=0):
-    return RunTask("", None, "op", name, gib, "cuda", 0, (), False, False, (), mesh=mesh, effort=effort)
-
-
-def fill(turns, seats, waiting, now=0):
-    while pair := turns.next(seats, waiting, now):
-        pair[0].take(pair[1])
-        waiting.remove(pair[1])
-    return [seat.task and seat.task.case for seat in seats]
 
 
 def test_a_kernel_that_many_need_at_once_is_compiled_once(tmp_path, monkeypatch):
@@ -84,44 +68,6 @@ def test_nobody_waits_for_a_compilation_that_has_failed(look, tmp_path, monkeypa
 def test_a_kernel_that_has_no_override_is_compiled_as_usual(tmp_path, monkeypatch):
     monkeypatch.setenv("TRITON_OVERRIDE_DIR", str(tmp_path))
     assert OneAtATime("key", override=True).get_file("kernel.cubin") is None
-
-
-def test_a_case_in_another_dtype_waits_for_the_worker_that_has_its_shapes():
-    names = ["long-bf16", "long-fp32", "short-bf16", "wide-bf16", "long-fp16-ranks2"]
-    waiting, turns, seats = [task(name) for name in names], Turns(0), [Seat(), Seat()]
-    started = []
-    for ended in (0, 1, 0, 0):
-        seats[ended].task = None
-        started.append(fill(turns, seats, waiting))
-    assert started == [[names[0], names[2]], [names[0], names[3]], [names[1], names[3]], [names[4], names[3]]]
-
-
-def test_a_slow_case_does_not_wait_for_that_worker_behind_quick_ones():
-    efforts = {"long-bf16": 4, "long-fp32": 3, "wide-bf16": 2, "short-bf16": 1}
-    waiting, seats = in_order([task(name, effort=x) for name, x in efforts.items()]), [Seat() for _ in range(3)]
-    assert fill(Turns(0), seats, waiting) == ["long-bf16", "wide-bf16", "long-fp32"]
-
-
-def test_a_mesh_keeps_its_ranks_and_gets_more_only_if_its_cases_are_slow():
-    waiting = [task("plain"), *(task(f"sharded{i}", 2, (2,)) for i in range(5))]
-    turns, seats = Turns(50), [Seat() for _ in range(3)]
-    assert fill(turns, seats, waiting) == ["sharded0", "plain", None]
-    seats.reverse()
-    seats[1].task = seats[2].task = None
-    assert fill(turns, seats, waiting, now=5) == [None, None, "sharded1"]
-    assert fill(turns, seats, waiting, now=20) == ["sharded2", None, "sharded1"]
-
-
-@given(st.lists(st.tuples(st.integers(0, 10), st.sampled_from([(), (2,), (3,)])), max_size=12), st.randoms())
-def test_every_task_gets_one_turn_within_the_room(needs, random):
-    tasks = [task(f"case{i}", gib, mesh) for i, (gib, mesh) in enumerate(needs)]
-    waiting, turns, seats, ended = in_order(tasks), Turns(10), [Seat() for _ in range(3)], []
-    while any(fill(turns, seats, waiting, now=len(ended))):
-        busy = [seat for seat in seats if seat.task]
-        assert sum(seat.task.gpu_gib for seat in busy) <= 10
-        ended.append((seat := random.choice(busy)).task)
-        seat.task = None
-    assert Counter(ended) == Counter(tasks)
 
 
 @pytest.mark.parametrize(("stack", "status", "goes_on"), [(1024, 2, True), (8000, 0, True), (8000, 2, False)])

@@ -47,7 +47,7 @@ class Mutant:
     gpu_gib: float = 0
     effort: int = 0
     family: None = None
-    has_team: bool = False
+    team: tuple[()] = ()
 
     @property
     def name(self) -> str:
