@@ -1,5 +1,6 @@
 """The process in which kernels run."""
 
+import contextlib
 import enum
 import os
 import threading
@@ -66,6 +67,12 @@ def serve(connection: Connection, device: str, room_gib: float) -> None:
     threading.Thread(target=_end_with_parent, daemon=True).start()
     says = {True: Says.IN_KERNEL, False: Says.IN_JUDGE, None: Says.ON_RANKS}
     conditions.observers.append(lambda inside: connection.send(says[inside]))
+    with contextlib.suppress(EOFError, ConnectionError):  # The judge was killed.
+        _take_tasks(connection, device, room_gib)
+    end_own_group()
+
+
+def _take_tasks(connection: Connection, device: str, room_gib: float) -> None:
     while True:
         task: Task = connection.recv()
         rows: list[Row] = []

@@ -4,6 +4,7 @@ import contextlib
 import mmap
 import os
 import signal
+import time
 
 import psutil
 import pytest
@@ -12,6 +13,7 @@ from compare.commands.tasks import CaseTask
 from compare.harness.nursery import Child, Nursery
 from compare.row import Kind, Row
 from compare.workers.pool import Pool
+from compare.workers.worker import serve
 
 
 def obeys(connection):
@@ -86,3 +88,16 @@ def test_a_worker_whose_ranks_are_in_the_way_has_ended_before_a_large_case_start
         assert (pids(pool), psutil.pid_exists(before["sharded"])) == ({"medium": before["small"]}, True)
         pool.replace([task("large", 10)])
         assert (pids(pool), psutil.pid_exists(before["sharded"])) == ({"large": before["small"]}, False)
+
+
+@pytest.mark.parametrize("busy", [False, True])
+def test_a_worker_whose_judge_has_gone_ends_without_a_word(busy, capfd):
+    with contextlib.closing(Nursery.importing([], {})) as own:
+        child = Child(own, serve, "cpu", 0)
+        if busy:
+            child.connection.send(Mapping("", None, "op", "0", 0, "cpu", 0, ()))
+        child.connection.close()
+        deadline = time.monotonic() + 120
+        while child.is_alive() and time.monotonic() < deadline:
+            time.sleep(0.05)
+        assert (child.is_alive(), "Traceback" in capfd.readouterr().err) == (False, False)
