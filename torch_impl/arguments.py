@@ -1,13 +1,18 @@
 """Argument checks whose errors name the argument, what came and what was expected."""
 
-from collections.abc import Sequence
+import math
+import types
+from collections.abc import Mapping, Sequence
 
+import numpy as np
 import torch
 
-from .buffers import Buffer
+from .buffers import Array, Buffer
+from .no_backward import refuse_tangents
 
 FLOATS = (torch.bfloat16, torch.float16, torch.float32)
 INTEGERS = (torch.int32, torch.int64)
+_MOST_CANDIDATES = 100_000  # that numpy tries before two interleaved tensors count as overlapping
 
 
 def expect(
@@ -37,3 +42,81 @@ def autocast(x: torch.Tensor) -> torch.Tensor:
         if torch.is_autocast_enabled(x.device.type):
             return x.to(torch.get_autocast_dtype(x.device.type))
     return x
+
+
+def finite_number(name: str, x: object) -> float:
+    """Return a scalar argument as a float within fp32's range.
+
+    A kernel takes a scalar as a constant. So a tensor is read only where that loses nothing: not if a derivative is
+    wanted of it, and not inside a compiled graph.
+    """
+    if isinstance(x, torch.Tensor):
+        if x.requires_grad and torch.is_grad_enabled():
+            raise NotImplementedError(f"{name}: it gets no gradient, but is a tensor that requires one. Pass a float.")
+        refuse_tangents(name, (x,))
+        if torch.compiler.is_compiling():
+            raise TypeError(f"{name}: expected a float in a compiled graph, got a tensor")
+        x = x.detach()
+    try:
+        number = math.nan if isinstance(x, str | bytes) else float(x)  # type: ignore[arg-type]
+    except (TypeError, ValueError, RuntimeError, OverflowError):
+        number = math.nan
+    if not -1e38 < number < 1e38:
+        raise ValueError(f"{name}: expected a finite number, got {x!r}")
+    return number
+
+
+def _span(x: torch.Tensor) -> int:
+    """Return the bytes from a tensor's first element to the end of its last."""
+    if x.is_contiguous():
+        return x.nbytes
+    return (1 + sum((size - 1) * stride for size, stride in zip(x.shape, x.stride(), strict=True))) * x.itemsize
+
+
+def _addresses(x: torch.Tensor) -> np.ndarray:
+    """Return an array that lies where x does. It must never be read, since x may be on a GPU."""
+    strides = tuple(stride * x.itemsize for stride in x.stride())
+    layout = {"data": (x.data_ptr(), True), "shape": tuple(x.shape), "strides": strides, "typestr": f"|V{x.itemsize}"}
+    return np.asarray(types.SimpleNamespace(__array_interface__=layout))
+
+
+def first_overlap(x: torch.Tensor, others: Sequence[torch.Tensor | None]) -> int | None:
+    """Return the index of the first of `others` that shares a byte with x, or None if none does.
+
+    Views that only interleave, such as the parts of one fused projection, share none. The tensors must be real ones,
+    so under torch.compile this belongs inside the op.
+    """
+    start = x.data_ptr()
+    end = start + _span(x)
+    for i, other in enumerate(others):
+        if other is None or (address := other.data_ptr()) >= end or address + _span(other) <= start:
+            continue
+        if other.device != x.device or not (x.numel() and other.numel()):
+            continue
+        try:
+            if np.shares_memory(_addresses(x), _addresses(other), _MOST_CANDIDATES):  # type: ignore[arg-type, call-arg, unused-ignore]
+                return i
+        except np.exceptions.TooHardError:
+            return i
+    return None
+
+
+def refuse_overlap(name: str, written: torch.Tensor, others: Mapping[str, torch.Tensor | None]) -> None:
+    """Raise if a tensor that is written in place shares memory with one of `others`."""
+    index = first_overlap(written, list(others.values()))
+    if index is not None:
+        raise ValueError(f"{name}: it is written in place, so it must not share memory with {list(others)[index]}")
+
+
+def refuse_self_overlap(name: str, written: Array) -> None:
+    """Raise unless each axis of a tensor that is written in place steps over all the axes of smaller stride."""
+    if not written.numel():
+        return
+    reach = 1
+    for stride, size in sorted(zip(written.stride(), written.shape, strict=True)):
+        if size > 1 and stride < reach:
+            raise ValueError(
+                f"{name}: it is written in place, so expected memory of its own for each element, got an expanded or "
+                f"overlapping tensor of shape {list(written.shape)} with strides {list(written.stride())}"
+            )
+        reach += (size - 1) * stride
