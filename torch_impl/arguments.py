@@ -66,7 +66,7 @@ def finite_number(name: str, x: object) -> float:
     return number
 
 
-def _span(x: torch.Tensor) -> int:
+def span_bytes(x: torch.Tensor) -> int:
     """Return the bytes from a tensor's first element to the end of its last."""
     if x.is_contiguous():
         return x.nbytes
@@ -87,9 +87,9 @@ def first_overlap(x: torch.Tensor, others: Sequence[torch.Tensor | None]) -> int
     so under torch.compile this belongs inside the op.
     """
     start = x.data_ptr()
-    end = start + _span(x)
+    end = start + span_bytes(x)
     for i, other in enumerate(others):
-        if other is None or (address := other.data_ptr()) >= end or address + _span(other) <= start:
+        if other is None or (address := other.data_ptr()) >= end or address + span_bytes(other) <= start:
             continue
         if other.device != x.device or not (x.numel() and other.numel()):
             continue
