@@ -6,12 +6,12 @@ from collections.abc import Callable, Mapping
 from typing import Any
 
 from .commands.tasks import as_asked
+from .declare import Op
+from .declare.space import as_text as value_as_text
 from .errors import BadInput
 from .harness.device import choose_device, require_backends
 from .harness.machine import describe_machine
 from .harness.processes import MOST_RANKS
-from .op import Op
-from .op.space import as_text as value_as_text
 from .ops.selection import find_kernel, find_op, select
 from .report.terminal import as_text
 from .result import Report, held_to_own_backward

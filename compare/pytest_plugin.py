@@ -15,7 +15,7 @@ from kerntwin_pytest import (  # noqa: F401
 )
 
 if TYPE_CHECKING:
-    from .op import Op
+    from .declare import Op
     from .result import Report
 
 

@@ -9,8 +9,8 @@ import torch
 import triton
 import triton.language as tl
 
+from compare.declare.drawn import Drawn
 from compare.errors import describe
-from compare.op.drawn import Drawn
 from compare.ops.selection import find_op
 from torch_impl import interpreter, interpreter_speed
 

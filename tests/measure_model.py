@@ -58,8 +58,8 @@ def measure(name, traced):
     require_backends(device)
     op, rows, seconds = OPS.get(name) or marked_attention(), {}, 0.0
     if traced:
-        form = op.rounding_model and unmarked(op.rounding_model)
-        op = dataclasses.replace(op, reference=unmarked(op.reference), rounding_model=form, fully_marked=False)
+        form = op.kernel_form and unmarked(op.kernel_form)
+        op = dataclasses.replace(op, reference=unmarked(op.reference), kernel_form=form, fully_marked=False)
     for case in (dataclasses.replace(case, checks=()) for case in op.cases if case.quick):
         exam, start = exam_for(op, case, device, 0), time.process_time()
         assert exam.trial.oracle.budgets

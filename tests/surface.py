@@ -8,7 +8,7 @@ import click
 PACKAGES = ("compare", "torch_impl", "jax_ref")
 # The modules that the docs of that commit gave, with the names that a reader was sent there for.
 DOCUMENTED = {
-    "compare.op": "Benchmark Case Draw EXTRA_CHECKS Findings Groups Inputs Op Peer Replay Stages Stepper",
+    "compare.declare": "Benchmark Case Draw EXTRA_CHECKS Findings Groups Inputs Op Peer Replay Stages Stepper",
     "compare.budget": "Budget CHANCE TILE_FLOOR TILE_LIMIT Verdict WHOLE_LIMIT",
     "compare.ops": "OPS",
     "compare.ops.moe_replay": "stage_trace tokens_per_expert weight_statistics",

@@ -6,8 +6,8 @@ from collections.abc import Callable, Iterator, Mapping
 import torch
 from torch import Tensor
 
-from ..op import Inputs
-from ..op.drawn import Drawn
+from ..declare import Inputs
+from ..declare.drawn import Drawn
 from .bridge import to_torch
 from .models import Traced
 from .noise import half_ulp_of

@@ -12,8 +12,8 @@ import jax
 import torch
 from torch import Tensor
 
-from ..op.drawn import Drawn
-from ..op.names import check_ranks
+from ..declare.drawn import Drawn
+from ..declare.names import check_ranks
 from . import kept
 from .allowance import Allowance
 from .bridge import in_fp64_on, lent, to_jax, to_torch
@@ -58,7 +58,7 @@ class Oracle:
         constants = {name: x for name, x in inputs.items() if not isinstance(x, Tensor)}
         constants |= {name: tuple(inputs[name].tolist()) for name in op.static if isinstance(inputs.get(name), Tensor)}
         largest = max((x.numel() for x in inputs.values() if isinstance(x, Tensor)), default=0)
-        narrow = set(op.narrow) - set(drawn.differentiable)  # JAX gives a gradient the dtype of its input.
+        narrow = set(op.not_widened) - set(drawn.differentiable)  # JAX gives a gradient the dtype of its input.
         self._drawn, self._draws = (
             drawn,
             16 if largest < 2**22 else 4,
@@ -89,7 +89,7 @@ class Oracle:
     def tracing(self) -> Iterator[None]:
         """The context in which to use a model."""
         op = self._drawn.op
-        references = (op.reference, op.rounding_model, op.chunked, op.stages.reference if op.stages else None)
+        references = (op.reference, op.kernel_form, op.chunked, op.stages.reference if op.stages else None)
         with in_fp64_on(self._drawn.judged_on), current(*references):
             yield
 
@@ -143,7 +143,7 @@ class Oracle:
     def _models_for(self, problem: Problem) -> list[RoundingModel]:
         case = self._drawn.case
         models = models_for(problem, self._fused, case.precision)
-        may_ring = case.ranks > 1 and case.precision != "fused" and not self._drawn.op.strict
+        may_ring = case.ranks > 1 and case.precision != "fused" and not self._drawn.op.own_kernel
         return [*models, Ring(models[-1], problem, case.ranks)] if may_ring and narrow_results(problem) else models
 
     @functools.cached_property

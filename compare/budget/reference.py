@@ -11,8 +11,8 @@ import jax
 import jax.numpy as jnp
 import torch
 
-from ..op import Inputs, Op
-from ..op.calling import by_name, call
+from ..declare import Inputs, Op
+from ..declare.calling import by_name, call
 
 Arrays = dict[str, Any]
 # JAX keeps what it traced by the function's identity, in `jit`, `scan` and `checkpoint` alike. It adds this to the key.
@@ -61,7 +61,7 @@ class Reference:
     def of(cls, op: Op, constants: Inputs) -> "Reference":
         """A constant that is not plain data may change between two calls, so its reference equals no other."""
         plain = all(isinstance(x, bool | int | float | str | torch.dtype) for x in jax.tree.leaves(constants))
-        key = (id(op.reference), id(op.rounding_model), tuple(op.outputs), repr(constants)) if plain else object()
+        key = (id(op.reference), id(op.kernel_form), tuple(op.outputs), repr(constants)) if plain else object()
         return cls(key, op, constants)
 
     def named(self, function: Callable[..., Any]) -> str | None:
@@ -72,7 +72,7 @@ class Reference:
     @property
     def kernel_form(self) -> Callable[..., Any]:
         """The function that has a kernel's rounding points."""
-        return self.op.rounding_model or self.op.reference
+        return self.op.kernel_form or self.op.reference
 
     def results(
         self,

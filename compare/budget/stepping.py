@@ -14,7 +14,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ..op.optimizer import Options
+from ..declare.optimizer import Options
 from .allowance import TIE_ROOM
 from .bridge import in_fp64_on
 from .noise import SINGLE

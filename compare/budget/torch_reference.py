@@ -13,10 +13,10 @@ import jax
 import torch
 from torch import Tensor
 
+from ..declare import Inputs
+from ..declare.calling import by_name, call
+from ..declare.drawn import Drawn
 from ..errors import describe, is_out_of_room, origin
-from ..op import Inputs
-from ..op.calling import by_name, call
-from ..op.drawn import Drawn
 from . import kept
 from .bridge import to_torch
 from .reference import Arrays, Reference

@@ -3,9 +3,9 @@
 import itertools
 from collections.abc import Callable, Iterator
 
+from ..declare import Case, Space
+from ..declare.case import Choice
 from ..harness.failure import KernelFailure
-from ..op import Case, Space
-from ..op.case import Choice
 from ..row import Kind
 
 _FAVOURITES = (128, 64, 256, 32, 16)  # the sizes that a narrow kernel is most likely written for

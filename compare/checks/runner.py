@@ -7,13 +7,13 @@ from typing import Any
 
 import torch
 
+from ..declare import BaseOp, Case, Op, OptimizerOp
+from ..declare.case import Choice
+from ..declare.space import as_text
 from ..errors import BadInput, CannotJudge
 from ..harness.device import is_usable, require_dtype
 from ..harness.failure import KernelFailure
 from ..harness.ranks.team import Launch
-from ..op import Case, Op
-from ..op.case import Choice
-from ..op.space import as_text
 from ..row import Kind, Row, trouble_row
 from .function.exam import FunctionExam
 from .function.ranks import ShardedExam
@@ -22,13 +22,19 @@ from .optimizer.exam import OptimizerExam, ShardedOptimizerExam
 from .trial import Exam, Trial
 
 
-def exam_for(op: Op, case: Case, device: str, seed: int, launch: Launch | None = None) -> Exam:
+def exam_for(op: BaseOp, case: Case, device: str, seed: int, launch: Launch | None = None) -> Exam:
     """This is the one place that tells the kinds of op apart."""
-    if case.ranks:
-        return (ShardedExam if op.stepper is None else ShardedOptimizerExam)(op, case, device, seed, launch or Launch())
-    if op.only_sharded:
+    op.check_case(case)
+    if op.only_sharded and not case.ranks:
         raise BadInput(f"op {op.name} has a sharded kernel, which only `kerntwin run` and `verify` can call")
-    return (FunctionExam if op.stepper is None else OptimizerExam)(op, case, device, seed)
+    if isinstance(op, OptimizerOp):
+        if case.ranks:
+            return ShardedOptimizerExam(op, case, device, seed, launch or Launch())
+        return OptimizerExam(op, case, device, seed)
+    assert isinstance(op, Op)
+    if case.ranks:
+        return ShardedExam(op, case, device, seed, launch or Launch())
+    return FunctionExam(op, case, device, seed)
 
 
 def unavailable(case: Case, device: str) -> str | None:
@@ -65,10 +71,10 @@ def examine(exam: Exam) -> Iterator[Row]:
         yield trouble_row(trial.op.name, trial.case.name, name, error)
 
 
-_narrowings: dict[tuple[int, str], tuple[Op, Narrowing]] = {}  # of the last op that refused a case
+_narrowings: dict[tuple[int, str], tuple[BaseOp, Narrowing]] = {}  # of the last op that refused a case
 
 
-def _narrowing(op: Op, device: str) -> Narrowing:
+def _narrowing(op: BaseOp, device: str) -> Narrowing:
     assert op.space is not None
     if (key := (id(op), device)) not in _narrowings:
         _narrowings.clear()
@@ -81,7 +87,7 @@ def _as_texts(choice: Choice) -> dict[str, str] | None:
 
 
 def judge_case(
-    op: Op, case: Case, device: str, seed: int, explains: bool = True, launch: Launch | None = None
+    op: BaseOp, case: Case, device: str, seed: int, explains: bool = True, launch: Launch | None = None
 ) -> Iterator[Row]:
     """As `examine`. A generated case also says what it covered, and if refused, is tried within what is accepted."""
     exam, decided, refused = exam_for(op, case, device, seed, launch), False, False

@@ -3,11 +3,11 @@
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any, NamedTuple, Protocol
 
+from ..declare import Case
+from ..declare.case import Choice
+from ..declare.drawn import Drawn, OpKind
 from ..errors import describe
 from ..harness.failure import KernelFailure
-from ..op import Case, Op
-from ..op.case import Choice
-from ..op.drawn import Drawn
 from ..row import Kind, Row
 
 
@@ -19,15 +19,15 @@ def sought(explain: Callable[..., str], *args: Any) -> str:
         return f"its cause could not be sought: {describe(error).splitlines()[0]}"
 
 
-class Trial(Drawn):
+class Trial(Drawn[OpKind]):
     """One case while it is checked."""
 
-    def __init__(self, op: Op, case: Case, device: str, seed: int) -> None:
+    def __init__(self, op: OpKind, case: Case, device: str, seed: int) -> None:
         super().__init__(op, case, device, seed)
         self.failed = False  # whether a check has failed so far
         self.explains = True  # whether to seek a failure's cause, which takes more runs of the reference
 
-    def restart(self, op: Op | None = None) -> None:
+    def restart(self, op: OpKind | None = None) -> None:
         """Forget what the kernel did, and keep the budgets. `op` is this op with another kernel."""
         self.op, self.failed = op or self.op, False
 
@@ -46,7 +46,7 @@ class Trial(Drawn):
             self.case.optional
             and failure.kind is Kind.RAISED
             and check in ("accuracy", "trajectory")
-            and not self.op.strict
+            and not self.op.own_kernel
         ):
             reason = f"this case's arguments are optional, and {failure}"
             return self.row(check, tensor, "unsupported", **failure.fields() | {"kind": Kind.REFUSED, "reason": reason})

@@ -4,9 +4,9 @@ import dataclasses
 from collections.abc import Iterator, Sequence
 from typing import Any
 
+from ..declare import Op
 from ..harness.device import choose_device
 from ..harness.machine import describe_machine
-from ..op import Op
 from ..ops.selection import find_ops, select
 from ..report.digest import percent
 from ..result import Report, Table

@@ -5,11 +5,11 @@ import dataclasses
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
+from ..declare import Case, Op
 from ..errors import BadInput
 from ..files import is_dump, split_dump
 from ..harness.device import choose_device
 from ..harness.machine import describe_machine, source_digest
-from ..op import Case, Op
 from ..ops.selection import find_ops, select
 from ..result import Report, held_to_own_backward
 from ..row import Row

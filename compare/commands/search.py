@@ -9,12 +9,12 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
+from ..declare import Op, OptimizerOp, Space
+from ..declare.case import Choice
 from ..errors import BadInput
 from ..files import check_writable
 from ..harness.device import choose_device
 from ..harness.machine import describe_machine
-from ..op import Op, Space
-from ..op.case import Choice
 from ..result import Report, held_to_own_backward
 from ..row import Row
 from ..workers.gather import gather
@@ -94,7 +94,7 @@ def search(
     op = as_asked(spec, kernel, pins, forward_only)
     if not op.space:
         raise BadInput(f"op {op.name} has no Space to draw cases from: docs/cases.md shows how to declare one")
-    if save and op.stepper:
+    if save and isinstance(op, OptimizerOp):
         raise BadInput("--save: an optimizer's case is a whole training, which no dump holds. Its name repeats it.")
     if save:
         check_writable(save)

@@ -7,7 +7,7 @@ import shlex
 from collections.abc import Hashable
 from dataclasses import dataclass
 
-from ..op import Case, Op
+from ..declare import Case, Op
 from ..ops.selection import find_op
 from ..row import Row
 from ..workers.task import Mesh

@@ -8,7 +8,7 @@ from pathlib import Path
 from types import ModuleType
 from typing import Any
 
-from ..op import Op
+from ..declare import Op
 
 _OURS = {
     "chunk_kda": "kda_chunk",
@@ -42,7 +42,7 @@ def kernels() -> list[tuple[Callable[..., Any], str]]:
     """Each without its decorators, and with its op's name on a command line. Ours come first."""
     ours = sys.modules.get("torch_impl")
     found = [(getattr(ours, name), op) for name, op in _OURS.items() if ours]
-    found += [(op.kernel, spec) for spec, op in declared_ops() if op.stepper is None]
+    found += [(op.kernel, spec) for spec, op in declared_ops()]
     return [(kernel if inspect.ismethod(kernel) else inspect.unwrap(kernel), spec) for kernel, spec in found]
 
 

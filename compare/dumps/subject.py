@@ -8,9 +8,9 @@ from typing import Any, NamedTuple
 
 from torch import Tensor
 
+from ..declare import Case, Inputs, Op, OptimizerOp, Replay
+from ..declare.calling import required
 from ..errors import BadInput
-from ..op import Case, Inputs, Op, Replay
-from ..op.calling import required
 from .entries import Entries
 from .index import Index
 from .origin import ORIGIN, Origin
@@ -65,7 +65,7 @@ def _spellings(op: Op) -> dict[str, list[str]]:
     replay = op.replay or Replay()
     parameters = inspect.signature(op.kernel if op.replay else op.reference).parameters.values()
     named = [p.name for p in parameters if p.kind not in (p.VAR_POSITIONAL, p.VAR_KEYWORD) and p.name != "out"]
-    return {} if op.stepper else spellings(named, op.outputs, replay.aliases)
+    return {} if isinstance(op, OptimizerOp) else spellings(named, op.outputs, replay.aliases)
 
 
 def likeliest(values: Mapping[str, Any], ops: Mapping[str, Op]) -> list[tuple[Op, float]]:

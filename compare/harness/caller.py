@@ -6,9 +6,9 @@ from typing import Any, NamedTuple, Protocol
 import torch
 from torch import Tensor
 
-from ..op import Inputs
-from ..op.calling import by_name, call
-from ..op.drawn import Drawn
+from ..declare import Inputs
+from ..declare.calling import by_name, call
+from ..declare.drawn import Drawn
 from ..row import Kind
 from .conditions import calling_kernel
 from .device import is_usable

@@ -6,8 +6,8 @@ from typing import Any
 
 import torch
 
+from ..declare.drawn import Drawn
 from ..errors import CannotJudge
-from ..op.drawn import Drawn
 from . import patches
 from .failure import KernelFailure, failure_from
 from .poison import Guarded, poisoned_allocations

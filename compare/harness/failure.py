@@ -3,8 +3,8 @@
 import dis
 from typing import Any
 
+from ..declare import BaseOp, Op
 from ..errors import causes, describe, is_library, is_out_of_room, origin
-from ..op import Op
 from ..row import Kind, Status
 from .patches import OutOfBounds, needs_a_gpu
 
@@ -33,13 +33,14 @@ class KernelFailure(Exception):
         self.origin["groups"] = {"rank": ranks}
         return self
 
-    def status(self, op: Op) -> Status:
+    def status(self, op: BaseOp) -> Status:
         if self.kind is Kind.OUT_OF_ROOM:
             return "inconclusive"
         if self.kind is Kind.UNAVAILABLE:
             return "unsupported"
-        declined = self.kind is Kind.REFUSED or (self.kind is Kind.NO_BACKWARD and op.backward_optional)
-        return "unsupported" if declined and not op.strict else "fail"
+        may_lack_a_backward = isinstance(op, Op) and op.backward_optional
+        declined = self.kind is Kind.REFUSED or (self.kind is Kind.NO_BACKWARD and may_lack_a_backward)
+        return "unsupported" if declined and not op.own_kernel else "fail"
 
     def fields(self) -> dict[str, Any]:
         """Of a row."""

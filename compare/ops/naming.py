@@ -2,7 +2,7 @@
 
 import torch
 
-from ..op.space import as_text
+from ..declare.space import as_text
 
 BF16, FP16, FP32 = torch.bfloat16, torch.float16, torch.float32
 DTYPES = (BF16, FP16, FP32)

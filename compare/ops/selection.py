@@ -7,9 +7,9 @@ import sys
 from collections.abc import Callable, Sequence
 from typing import Any
 
+from ..declare import BaseOp, Case
 from ..errors import BadInput, describe, is_out_of_room, origin
 from ..files import is_dump, split_dump
-from ..op import Case, Op
 
 
 def load(spec: str) -> Any:
@@ -45,7 +45,7 @@ def find_kernel(kernel: Callable[..., Any] | str) -> Callable[..., Any]:
     return function
 
 
-def find_op(spec: str, kernel: str | None = None) -> Op:
+def find_op(spec: str, kernel: str | None = None) -> BaseOp:
     """A built-in op by its name, anyone's as MODULE:NAME, or a dump's with that dump as its case."""
     if is_dump(spec):
         from ..dumps.subject import as_regression, open_dump
@@ -55,7 +55,7 @@ def find_op(spec: str, kernel: str | None = None) -> Op:
         op = as_regression(open_dump(path, NAMED, find_op(named) if named else None), path)
     elif ":" in spec:
         op = load(spec)
-        if not isinstance(op, Op):
+        if not isinstance(op, BaseOp):
             raise BadInput(f"{spec}: expected a compare.Op, got {type(op).__name__}. For a kernel, use --kernel.")
     else:
         from .registry import NAMED
@@ -66,7 +66,7 @@ def find_op(spec: str, kernel: str | None = None) -> Op:
     return op if kernel is None else op.with_kernel(find_kernel(kernel))
 
 
-def find_ops(specs: Sequence[str], kernel: str | None) -> dict[str, Op]:
+def find_ops(specs: Sequence[str], kernel: str | None) -> dict[str, BaseOp]:
     """The named ops, or all built-in ones. This imports triton, so choose the device first."""
     if kernel and len(specs) != 1:
         raise BadInput("--kernel stands in for one op's kernel: name exactly one op")
@@ -77,7 +77,7 @@ def find_ops(specs: Sequence[str], kernel: str | None) -> dict[str, Op]:
     return {spec: find_op(spec, kernel) for spec in specs}
 
 
-def select(ops: Sequence[Op], suite: str, pattern: str | None) -> list[tuple[Op, Case]]:
+def select(ops: Sequence[BaseOp], suite: str, pattern: str | None) -> list[tuple[BaseOp, Case]]:
     """The suite's cases that the pattern picks. The name of a generated case picks it, even if no suite has it."""
     if suite not in ("quick", "full"):
         raise BadInput(f"suite: expected quick or full, got {suite!r}")
@@ -86,7 +86,7 @@ def select(ops: Sequence[Op], suite: str, pattern: str | None) -> list[tuple[Op,
     return [(op, op.case(case.name) or case) for op, case in named] or matching(listed, pattern)
 
 
-def matching(cases: list[tuple[Op, Case]], pattern: str | None) -> list[tuple[Op, Case]]:
+def matching(cases: list[tuple[BaseOp, Case]], pattern: str | None) -> list[tuple[BaseOp, Case]]:
     """A pattern picks the case of that very name, or else all that hold it or match it."""
     if pattern is None:
         return cases

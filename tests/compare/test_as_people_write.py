@@ -134,7 +134,11 @@ def pallas_softmax(interpret, fault=1.0):
 def test_a_pallas_kernel_with_its_gradient(interpret, dtype):
     def run(kernel, **options):
         declared = op(
-            compare.from_jax(kernel), lambda x: jax.nn.softmax(x), dtype, compare.op.EXTRA_CHECKS, differentiable="x"
+            compare.from_jax(kernel),
+            lambda x: jax.nn.softmax(x),
+            dtype,
+            compare.declare.EXTRA_CHECKS,
+            differentiable="x",
         )
         return compare.verify(declared, **options)
 

@@ -135,7 +135,7 @@ def test_a_case_that_cannot_be_drawn_blames_nobody_and_is_no_pass():
         ({"differentiable": ("Inp",)}, "`differentiable` has 'Inp', which is not an input. Did you mean 'inp'?"),
         ({"differentiable": ("w",), "reference": lambda **x: x["inp"]}, "`differentiable` has 'w'"),
         ({"static": ("lengths",)}, "`static` has 'lengths', which is not an input. Expected one of: inp"),
-        ({"narrow": ("imp",)}, "`narrow` has 'imp'"),
+        ({"not_widened": ("imp",)}, "`not_widened` has 'imp'"),
         ({"mutates": ("dyy",)}, "Did you mean 'dy'?"),
         ({"output_dtypes": {"Y": torch.float32}}, "Did you mean 'y'?"),
         ({"axes": {"out": ("a", "b")}}, "`axes` has 'out'"),

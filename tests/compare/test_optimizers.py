@@ -173,8 +173,8 @@ def test_our_own_draws_may_not_repeat():
             self.param_groups[0]["step"] = 0
 
     def first_steps_draws(optimizer, step, *rest):
-        return SHORT.stepper.draws(optimizer, 0, *rest)
+        return SHORT.rule.draws(optimizer, 0, *rest)
 
-    op = dataclasses.replace(SHORT, kernel=Stuck, stepper=dataclasses.replace(SHORT.stepper, draws=first_steps_draws))
+    op = dataclasses.replace(SHORT, kernel=Stuck, rule=dataclasses.replace(SHORT.rule, draws=first_steps_draws))
     (row,) = compare.verify(op).failures
     assert (row.check, row.reason) == ("properties", "first bad step 1; its random draws repeat earlier ones")

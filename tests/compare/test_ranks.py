@@ -18,9 +18,9 @@ import compare
 from compare import Case, Op, Report, Sharding
 from compare.checks.runner import judge_case
 from compare.cli import main
+from compare.declare.drawn import Drawn
 from compare.harness.ranks.pieces import Placed
 from compare.harness.ranks.team import Launch, Team, backend_for
-from compare.op.drawn import Drawn
 from compare.ops import OPS
 
 TESTS = os.pathsep.join([str(ROOT), str(ROOT / "tests"), os.environ.get("PYTHONPATH", "")])

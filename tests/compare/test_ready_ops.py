@@ -12,8 +12,8 @@ from helpers import to_numpy
 
 import compare
 from compare.cli import main
-from compare.op.calling import by_name, call
-from compare.op.drawn import Drawn
+from compare.declare.calling import by_name, call
+from compare.declare.drawn import Drawn
 from compare.ops import OPS
 from compare.ops.ready import READY
 

@@ -12,7 +12,7 @@ from helpers import python
 
 import compare
 from compare import Op, Space
-from compare.op.drawn import Drawn
+from compare.declare.drawn import Drawn
 from compare.ops.registry import NAMED
 from compare.report.terminal import as_text
 

@@ -259,7 +259,7 @@ def test_fp8_goes_in_and_out_through_every_check(fp8):
             return {"a": d.normal(40, 32, dtype=fp8), "b": d.normal(32, 24, dtype=fp8)}
 
         fields = {"output_dtypes": {"y": fp8}}
-        return judged(kernel, jnp.matmul, draw, BF16, ("a", "b"), fields=fields, checks=compare.op.EXTRA_CHECKS)
+        return judged(kernel, jnp.matmul, draw, BF16, ("a", "b"), fields=fields, checks=compare.declare.EXTRA_CHECKS)
 
     report = run(1)
     assert (report.ok, report.partial) == (True, False), as_text(report)

@@ -23,8 +23,8 @@ def _verify(trial: FunctionTrial, name: str, forcing: Callable[[], AbstractConte
 
 
 def configs(trial: FunctionTrial) -> Iterator[Row]:
-    for i, forcing in enumerate(trial.op.configs):
-        yield _verify(trial, f"config {i}", forcing)
+    for name, forcing in trial.op.configs.items():
+        yield _verify(trial, name, forcing)
     if trial.op.configs:
         return
     counts: list[int] = []

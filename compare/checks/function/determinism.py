@@ -27,7 +27,7 @@ def compare_runs(trial: FunctionTrial, check: str, earlier: Run, later: Run, ten
     )
     if not changed:
         return None
-    if trial.op.strict:
+    if trial.op.own_kernel:
         reason = f"a repeat changed the bits of {changed}"
         return trial.row(check, tensor or changed, "fail", kind=Kind.NOT_REPEATABLE, reason=reason)
     return trial.worst_row(

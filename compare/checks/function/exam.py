@@ -5,10 +5,10 @@ from typing import Any
 
 import torch
 
+from ...declare import Case, Op
+from ...declare.calling import by_name, call
+from ...declare.names import check_names
 from ...harness.conditions import calling_kernel
-from ...op import Case, Op
-from ...op.calling import by_name, call
-from ...op.names import check_names
 from ...row import Row
 from ..trial import Pass
 from . import accuracy, configs, determinism, layout, memory, sequences, stages, tangent

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from ...budget.tiles import Tiling
 from ...budget.verdict import Verdict
-from ...op import Groups
+from ...declare import Groups
 from ...result import finite
 from .trial import FunctionTrial
 

@@ -8,11 +8,11 @@ from typing import Any
 
 from torch import Tensor
 
+from ...declare import Case, Op
+from ...declare.names import check_names
+from ...declare.sharding import PARTIAL
 from ...harness.ranks.function import ShardedCaller
 from ...harness.ranks.team import Launch, Team
-from ...op import Case, Op
-from ...op.names import check_names
-from ...op.sharding import PARTIAL
 from ...row import Kind, Row
 from . import accuracy, determinism, memory
 from .determinism import same_bits

@@ -6,11 +6,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ...declare import Inputs
+from ...declare.calling import by_name, call
 from ...harness.caller import Run
 from ...harness.conditions import calling_kernel
 from ...harness.poison import Guarded, overwrite
-from ...op import Inputs
-from ...op.calling import by_name, call
 from ...row import Kind, Row
 from .trial import FunctionTrial
 
@@ -70,7 +70,7 @@ def twice(trial: FunctionTrial) -> Iterator[Row]:
     if not trial.differentiable or trial.first.backward_failure or set(trial.op.mutates) & set(trial.inputs):
         return
     run = trial.run(backwards=2)
-    if (failure := run.backward_failure) and failure.kind in (Kind.RAISED, Kind.REFUSED) and not trial.op.strict:
+    if (failure := run.backward_failure) and failure.kind in (Kind.RAISED, Kind.REFUSED) and not trial.op.own_kernel:
         yield trial.row(
             "twice", "gradients", "info", reason=f"a second backward raises, and so misleads nobody: {failure}"
         )

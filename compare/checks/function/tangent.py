@@ -5,9 +5,9 @@ from collections.abc import Iterator
 import torch
 from torch import Tensor
 
+from ...declare.calling import by_name, call
 from ...harness.conditions import calling_kernel
 from ...harness.failure import KernelFailure
-from ...op.calling import by_name, call
 from ...row import Kind, Row
 from .trial import FunctionTrial
 

@@ -5,15 +5,15 @@ import functools
 import torch
 
 from ...budget.oracle import Oracle
+from ...declare import Case, Op
 from ...harness.caller import Caller, Run, TorchCaller
-from ...op import Case, Op
 from ...row import Row, Status
 from ..trial import Trial
 
 _MUCH_BYTES = 2**28
 
 
-class FunctionTrial(Trial):
+class FunctionTrial(Trial[Op]):
     def __init__(self, op: Op, case: Case, device: str, seed: int, share: bool = False) -> None:
         """With `share`, no kernel will run, so the oracle need not copy large inputs."""
         super().__init__(op, case, device, seed)

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from ...op.optimizer import Options
+from ...declare.optimizer import Options
 
 
 class Constructor(NamedTuple):

@@ -8,9 +8,9 @@ from typing import Any
 
 import torch
 
+from ...declare import Case, OptimizerOp
 from ...harness.ranks.optimizer import on_ranks
 from ...harness.ranks.team import Launch, Team
-from ...op import Case, Op
 from ...row import Row
 from ..function.ranks import backend_row
 from ..trial import Pass
@@ -25,7 +25,7 @@ _EXERCISED_STEPS = 6  # The cases' rare events fall within these.
 
 
 class OptimizerExam:
-    def __init__(self, op: Op, case: Case, device: str, seed: int) -> None:
+    def __init__(self, op: OptimizerOp, case: Case, device: str, seed: int) -> None:
         self.trial = OptimizerTrial(op, case, device, seed)
 
     def checks(self) -> Iterator[tuple[str, Callable[[OptimizerTrial], Iterator[Row]]]]:
@@ -61,7 +61,7 @@ class OptimizerExam:
 class ShardedOptimizerExam(OptimizerExam):
     """The same course, with each step taken on the ranks. Their checkpoints are not judged."""
 
-    def __init__(self, op: Op, case: Case, device: str, seed: int, launch: Launch) -> None:
+    def __init__(self, op: OptimizerOp, case: Case, device: str, seed: int, launch: Launch) -> None:
         super().__init__(op, dataclasses.replace(case, checks=()), device, seed)
         self._launch = launch
 

@@ -48,4 +48,4 @@ def resume(trial: OptimizerTrial) -> Iterator[Row]:
         yield trial.row("resume", "updates", "pass", reason="equal bits after a save and a resume")
     else:  # Someone who brings an optimizer asks about its maths; its checkpoints are reported, not held against it.
         fields["reason"] = f"does not survive a save and a resume: {difference}"
-        yield trial.row("resume", "updates", "fail" if trial.op.strict else "unsupported", **fields)
+        yield trial.row("resume", "updates", "fail" if trial.op.own_kernel else "unsupported", **fields)

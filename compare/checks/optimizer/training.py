@@ -7,9 +7,9 @@ import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
+from ...declare.optimizer import Group, Options
 from ...harness.conditions import calling_kernel
 from ...harness.failure import KernelFailure
-from ...op.optimizer import Group, Options
 from ...row import Kind
 from .trial import OptimizerTrial
 

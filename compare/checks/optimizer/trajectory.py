@@ -113,7 +113,7 @@ def _keeps_a_master_copy(trial: OptimizerTrial) -> bool:
 
 def trajectory(trial: OptimizerTrial) -> Iterator[Row]:
     rows = list(_rows(trial, trial.course.redrawn))
-    if any(row.status == "fail" for row in rows) and trial.course.redrawn and not trial.op.strict:
+    if any(row.status == "fail" for row in rows) and trial.course.redrawn and not trial.op.own_kernel:
         rows = list(_rows(trial, redrawn=False)) if _keeps_a_master_copy(trial) else rows
     yield from rows
 
@@ -134,7 +134,7 @@ def _rows(trial: OptimizerTrial, redrawn: bool) -> Iterator[Row]:
         known = stepper.draws(training.optimizer, t, step.recorded, starts, trial.options)
         if known is not None:
             # The reference takes these as they come, so it would not notice that they repeat.
-            for i in _repeating(known, drawn) if trial.op.strict else ():
+            for i in _repeating(known, drawn) if trial.op.own_kernel else ():
                 violations.setdefault(i, (t, "its random draws repeat earlier ones"))
             known = as_jax(known)
             return known, _repeated(known)

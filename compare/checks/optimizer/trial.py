@@ -5,33 +5,33 @@ from collections.abc import Iterable, Iterator
 
 from torch import Tensor
 
+from ...declare import Course, OptimizerOp, Stepper
+from ...declare.case import Choice
+from ...declare.optimizer import Options, UpdateRule
+from ...declare.space import as_text
 from ...harness.conditions import calling_kernel
-from ...op import Course, Op, Stepper
-from ...op.case import Choice
-from ...op.optimizer import Options, UpdateRule
-from ...op.space import as_text
 from ...row import Kind, Row
 from ..trial import Trial
 from .constructor import Constructor, fitted
 
 
-class OptimizerTrial(Trial):
+class OptimizerTrial(Trial[OptimizerOp]):
     _constructor: Constructor | None = None
 
     @property
     def stepper(self) -> Stepper:
-        assert isinstance(self.op.stepper, Stepper)
-        return self.op.stepper
+        assert isinstance(self.op.rule, Stepper)
+        return self.op.rule
 
     @property
     def rule(self) -> UpdateRule:
-        assert isinstance(self.op.stepper, UpdateRule)
-        return self.op.stepper
+        assert isinstance(self.op.rule, UpdateRule)
+        return self.op.rule
 
     @property
     def follows_draws(self) -> bool:
         """Whether the reference is given the optimizer's random numbers."""
-        return isinstance(self.op.stepper, Stepper)
+        return isinstance(self.op.rule, Stepper)
 
     @functools.cached_property
     def course(self) -> Course:
@@ -39,9 +39,14 @@ class OptimizerTrial(Trial):
         try:
             return Course(**inputs)
         except TypeError as error:
-            raise self.refuse(f"expected `draw` to return the fields of a compare.op.Course: {error}") from error
+            raise self.refuse(f"expected `draw` to return the fields of a compare.declare.Course: {error}") from error
 
-    def restart(self, op: Op | None = None) -> None:
+    def axes(self, name: str) -> tuple[str, ...] | None:
+        """The state tensors Q0, Q1, ... have the axes that are declared for Q."""
+        declared = {**self.op.axes, **self.case.axes}
+        return declared.get(name) or declared.get(name.rstrip("0123456789"))
+
+    def restart(self, op: OptimizerOp | None = None) -> None:
         super().restart(op)
         self._constructor = None
 
@@ -51,7 +56,7 @@ class OptimizerTrial(Trial):
 
     @property
     def defaults(self) -> Options:
-        return dict(self.op.stepper.defaults) if self.op.stepper else {}
+        return dict(self.op.rule.defaults)
 
     @property
     def _pins(self) -> Options:

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from ...budget.stepping import UPDATE, Factory, Given, Stepping, couples_parameters
 from ...budget.traced.rounding import Level
-from ...op.space import as_text
+from ...declare.space import as_text
 from ...row import Row
 from ..trial import sought
 from .series import Outcome, Series

@@ -13,10 +13,10 @@ import triton
 
 from ...checks.runner import exam_for, examine
 from ...checks.trial import Exam, Trial
+from ...declare import Benchmark, Op, Peer
 from ...errors import describe
 from ...harness.conditions import calling_kernel
 from ...harness.failure import KernelFailure
-from ...op import Benchmark, Op, Peer
 from ...row import Kind, Row
 from . import clock
 from .tables import FIRST_CALL, FLOOR, HOST, MEMORY, OURS, PEER_GATE, TIME

@@ -3,10 +3,10 @@
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
+from ...declare import Op
 from ...errors import BadInput, CannotJudge
 from ...harness.device import choose_device
 from ...harness.machine import describe_machine
-from ...op import Op
 from ...ops.selection import find_ops, matching
 from ...result import Report
 from ...row import Row

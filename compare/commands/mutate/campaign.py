@@ -12,12 +12,12 @@ from types import FrameType
 from typing import Any
 
 from ...checks.runner import exam_for, unavailable
+from ...declare import Op
 from ...errors import CannotJudge, is_library
 from ...harness.failure import KernelFailure
 from ...harness.machine import describe_machine
 from ...harness.patches import intercepting
 from ...harness.patches.calls import Function
-from ...op import Op
 from ...ops.selection import find_ops, select
 from ...result import Report
 from ...workers.gather import gather

@@ -5,8 +5,8 @@ from pathlib import Path
 
 import torch
 
+from ...declare import Draw
 from ...dumps.writing import save_dump
-from ...op import Draw
 from ...ops import OPS
 from ...ops.kda.inputs import KdaInputs
 from ...ops.moe_lora import MoeInputs

@@ -9,12 +9,12 @@ from torch import Tensor
 
 from ...checks.function import accuracy, stages
 from ...checks.function.trial import FunctionTrial
+from ...declare import Case, Findings, Inputs, Op
+from ...declare.names import check_names
 from ...dumps.finiteness import is_bad, is_finite
 from ...dumps.subject import Subject
 from ...harness.device import require_dtype
 from ...harness.failure import KernelFailure
-from ...op import Case, Findings, Inputs, Op
-from ...op.names import check_names
 from ...report.digest import headline, tile
 from ...row import Kind, Row
 from .places import places
@@ -93,7 +93,7 @@ def _kernel_fault(trial: FunctionTrial, rows: list[Row], work: Work) -> str | No
         trial.restart()
         runs.append(list(_kernel_rows(trial)))
         rows[before:] = next((run for run in runs if any(row.status == "fail" for row in run)), runs[0])
-        if trial.device == "cpu" and trial.op.strict and not any(row.status == "fail" for row in runs[0]):
+        if trial.device == "cpu" and trial.op.own_kernel and not any(row.status == "fail" for row in runs[0]):
             break  # Our kernels cannot vary in the interpreter.
     bad = [run for run in runs if any(row.status == "fail" for row in run)]
     if not bad:

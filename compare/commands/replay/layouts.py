@@ -3,9 +3,9 @@
 from collections.abc import Callable, Mapping
 from typing import Any
 
+from ...declare import Op
 from ...dumps.subject import Subject
 from ...errors import BadInput
-from ...op import Op
 from .diagnose import Replayed
 from .recorded import check_shapes
 

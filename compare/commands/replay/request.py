@@ -9,6 +9,7 @@ from typing import Any
 
 from torch import Tensor
 
+from ...declare import Op
 from ...dumps.declared import declared_ops
 from ...dumps.finiteness import is_finite
 from ...dumps.origin import Origin
@@ -16,7 +17,6 @@ from ...dumps.pickles import Skipped
 from ...dumps.subject import Subject, edited, likeliest, recognise, the_op
 from ...dumps.writing import save_dump
 from ...errors import BadInput
-from ...op import Op
 from ...ops.registry import NAMED
 from ...ops.selection import find_op
 from .diagnose import Diagnosis, diagnose

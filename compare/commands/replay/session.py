@@ -7,12 +7,12 @@ from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
 
+from ...declare import Op
 from ...dumps.reading import MAX_GIB, read_dump
 from ...errors import BadInput
 from ...files import check_writable
 from ...harness.device import choose_device, require_backends
 from ...harness.machine import describe_machine
-from ...op import Op
 from ...ops.selection import find_kernel
 from ...result import Report
 from ...workers.interrupts import INTERRUPTS

@@ -4,8 +4,8 @@ from collections.abc import Callable, Iterator
 
 from torch import Tensor
 
+from ...declare import Inputs
 from ...dumps.subject import Subject
-from ...op import Inputs
 
 
 def _sliced(subject: Subject, tensors: Inputs, axis: str, part: slice) -> Inputs:

@@ -8,9 +8,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ...op import Case, Inputs, Op
-from ...op.calling import by_name, call, required
-from ...op.drawn import Drawn
+from ...declare import Case, Inputs, Op
+from ...declare.calling import by_name, call, required
+from ...declare.drawn import Drawn
 from ..caller import Run, TorchCaller
 from .pieces import Placed, placed
 from .team import Team, first_of

@@ -13,8 +13,8 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from ...op import Case, Op
-from ...op.drawn import Drawn
+from ...declare import Case, Op
+from ...declare.drawn import Drawn
 from ...row import Kind
 from ..conditions import calling_kernel
 from ..failure import KernelFailure

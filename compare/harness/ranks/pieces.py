@@ -8,8 +8,8 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from ...op.drawn import Drawn
-from ...op.sharding import PARTIAL, Place
+from ...declare.drawn import Drawn
+from ...declare.sharding import PARTIAL, Place
 
 
 class Placed(NamedTuple):

@@ -15,8 +15,8 @@ from typing import Any, NamedTuple
 import torch
 import torch.distributed as dist
 
-from ...op import Op
-from ...op.drawn import Drawn
+from ...declare import Op
+from ...declare.drawn import Drawn
 from ...row import Kind
 from ..conditions import observed
 from ..device import require_dtype

@@ -17,7 +17,7 @@ from jax_ref.kda import activate, first_state
 from jax_ref.packing import Packing
 
 from ...budget.bridge import to_jax
-from ...op import Findings, Inputs
+from ...declare import Findings, Inputs
 from ...result import Table
 
 _ORDERS_OF_MAGNITUDE = 100  # times the most that a stable recurrence could reach

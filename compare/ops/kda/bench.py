@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from ...op import Benchmark, Case, Inputs
+from ...declare import Benchmark, Case, Inputs
 from ..naming import BF16, FP16, named
 from . import peers
 from .inputs import KdaInputs

@@ -12,7 +12,7 @@ import torch_impl
 from torch_impl.kda.tilings import TUNED
 from torch_impl.launch import forcing
 
-from ...op import EXTRA_CHECKS, Carry, Case, Op, Stages
+from ...declare import EXTRA_CHECKS, Carry, Case, Op, Stages
 from ..naming import BF16, DTYPES, FP16, FP32, named
 from . import bench, plain
 from .inputs import KdaInputs as X
@@ -97,7 +97,8 @@ _COMMON: dict[str, Any] = {
     "output_dtypes": {"final_state": FP32},
     "static": ("cu_seqlens",),
     "tile": {"key": 128, "value": 128},
-    "strict": True,
+    "own_kernel": True,
+    "fully_marked": True,
     "carry": Carry("token", "initial_state", "final_state"),
 }
 
@@ -108,8 +109,9 @@ KDA_CHUNK = Op(
     replay=replay(chunked=True),
     plain=plain.kda_chunk,
     benchmarks=bench.CHUNK,
-    rounding_model=jax_ref.kda_chunkwise,
+    kernel_form=jax_ref.kda_chunkwise,
     differentiable=("q", "k", "v", "g", "beta", "A_log", "dt_bias", "initial_state"),
+    backward_optional=True,  # Other people's inference kernels are judged against this op too.
     stages=Stages(
         order={
             "gate": ("log_decay", "strength"),
@@ -123,7 +125,7 @@ KDA_CHUNK = Op(
         reference=jax_ref.kda_stages,
         trace=torch_impl.chunk_kda_stages,
     ),
-    configs=[functools.partial(forcing, row) for row in range(len(TUNED.scans))],
+    configs={f"config {row}": functools.partial(forcing, row) for row in range(len(TUNED.scans))},
     cases=(
         _quick("model-T63-K60", BF16, X("model", 63, 1, 60, 40, group=2, negative=True), *EXTRA_CHECKS),
         _quick("bounded-128-0-128", BF16, X("bounded", 260, 1, 16, 24, group=2, lengths=(128, 0, 128), v_first=True)),

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 import torch
 
-from ...op import Draw, Inputs
+from ...declare import Draw, Inputs
 from ..naming import FP32
 
 

@@ -15,7 +15,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ...op import Inputs, Peer
+from ...declare import Inputs, Peer
 
 Settings = dict[str, Callable[..., Any]]
 

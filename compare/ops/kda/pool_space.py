@@ -5,9 +5,9 @@ from typing import Any
 
 import torch
 
-from ...op import Draw, Inputs, Space
-from ...op.case import Choice
-from ...op.space import DTYPES
+from ...declare import Draw, Inputs, Space
+from ...declare.case import Choice
+from ...declare.space import DTYPES
 from ..naming import FP32
 from ..regimes import extreme
 

@@ -12,7 +12,7 @@ from torch import Tensor
 from jax_ref import EXACT, Marks
 from jax_ref.kda_pool import kda_in_pool
 
-from ...op import Draw, Inputs
+from ...declare import Draw, Inputs
 from ..naming import FP32
 from .inputs import KdaInputs
 

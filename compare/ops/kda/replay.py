@@ -10,8 +10,8 @@ from torch import Tensor
 from torch_impl.kda.sequences import check_bounds
 from torch_impl.kda.validate import validate
 
+from ...declare import Findings, Inputs, Op, Replay
 from ...dumps.entries import Entries
-from ...op import Findings, Inputs, Op, Replay
 from .analysis import investigate
 from .pools import observed
 

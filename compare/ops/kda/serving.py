@@ -8,7 +8,7 @@ import torch
 import torch_impl
 from torch_impl.launch import forcing
 
-from ...op import Case, Op
+from ...declare import Case, Op
 from ..naming import BF16, FP16, FP32, named
 from . import plain, pools
 from .inputs import KdaInputs as X
@@ -50,7 +50,8 @@ def _op(name: str, summary: str, kernel: Any, chunked: bool, **fields: Any) -> O
         mutates=("initial_state", "out"),
         tile={"key": 128, "value": 128},
         replay=replay(chunked, pooled=True),
-        strict=True,
+        own_kernel=True,
+        fully_marked=True,
         plain=pools.observed(functools.partial(plain.in_pool, plain.kda_chunk if chunked else plain.kda_recurrent)),
         **fields,
     )
@@ -108,8 +109,8 @@ KDA_PREFILL = _op(
     "Kimi Delta Attention, chunkwise, in place on a pool of states",
     torch_impl.chunk_kda,
     chunked=True,
-    rounding_model=pools.chunkwise,
-    configs=[functools.partial(forcing, row) for row in range(2)],
+    kernel_form=pools.chunkwise,
+    configs={f"config {row}": functools.partial(forcing, row) for row in range(2)},
     cases=(
         _case("in-place", FP32, Pool(X("unnormed", 35, 1, 16, 16, B=2), 2)),
         _case("packed", BF16, Pool(_PACK, 6, (4, 1, -1, 0), out=True), "layout"),

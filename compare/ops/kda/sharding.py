@@ -10,8 +10,8 @@ from torch import Tensor
 
 import torch_impl
 
-from ...op import Case, Draw, Inputs, Sharding
-from ...op.sharding import PARTIAL
+from ...declare import Case, Draw, Inputs, Sharding
+from ...declare.sharding import PARTIAL
 from ..naming import BF16, FP16, FP32, named
 from .inputs import KdaInputs
 

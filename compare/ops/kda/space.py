@@ -8,9 +8,9 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from ...op import Draw, Inputs, Space
-from ...op.case import Choice
-from ...op.space import CALLS
+from ...declare import Draw, Inputs, Space
+from ...declare.case import Choice
+from ...declare.space import CALLS
 from ..naming import FP32
 from ..regimes import bounds, extreme, with_special_rows
 from .replay import V_FIRST

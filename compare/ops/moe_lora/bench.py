@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ...op import Inputs, Peer
+from ...declare import Inputs, Peer
 from .shards import WEIGHTS
 
 

@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 
-from ...op import EXTRA_CHECKS, Benchmark, Case, Draw, Inputs
+from ...declare import EXTRA_CHECKS, Benchmark, Case, Draw, Inputs
 from ..naming import BF16, DTYPES, FP16, FP32, named
 from .bench import GROUPED_MM, work
 from .inputs import MoeInputs, cancelling_slots

@@ -7,7 +7,7 @@ import torch_impl
 from torch_impl.launch import forcing
 from torch_impl.moe_lora.tilings import TILINGS
 
-from ...op import Groups, Op, Stages
+from ...declare import Groups, Op, Stages
 from . import plain
 from .cases import BENCHMARKS, CASES
 from .replay import REPLAY
@@ -33,7 +33,7 @@ MOE_LORA = Op(
         **dict.fromkeys(("down", "dslots"), ("token", "slot", "hidden")),
     },
     differentiable=("input_data", "weights", *WEIGHTS),
-    narrow=tuple(WEIGHTS),
+    not_widened=tuple(WEIGHTS),
     tile={"token": 1},  # Neighbouring tokens go to different experts.
     stages=Stages(
         order={"gate": ("gate",), "up": ("up",), "activation": ("hidden",), "down": ("down",), "combine": ("y",)},
@@ -49,9 +49,11 @@ MOE_LORA = Op(
         },
     ),
     groups=Groups("expert", labels="expert_ids", axis="expert"),
-    configs=[functools.partial(forcing, row) for row in range(len(TILINGS))],
+    configs={f"config {row}": functools.partial(forcing, row) for row in range(len(TILINGS))},
     replay=REPLAY,
-    strict=True,
+    own_kernel=True,
+    fully_marked=True,
+    backward_optional=True,  # Other people's inference kernels are judged against this op too.
     plain=plain.moe_lora,
     benchmarks=BENCHMARKS,
     cases=(*CASES, *SPACE.cases()),

@@ -8,7 +8,7 @@ import torch
 
 import torch_impl
 
-from ...op import Draw, Inputs
+from ...declare import Draw, Inputs
 from ..naming import FP32
 from .shards import PROJECTIONS, WEIGHTS
 

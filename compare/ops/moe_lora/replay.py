@@ -10,9 +10,9 @@ from torch_impl import shard_moe_lora
 from torch_impl.moe_lora.operands import Operands
 from torch_impl.moe_lora.validate import validate
 
+from ...declare import Findings, Inputs, Op, Replay
 from ...dumps.entries import Entries
 from ...errors import BadInput
-from ...op import Findings, Inputs, Op, Replay
 from ...result import Table, fold
 from ...row import Row
 from .shards import BASE, PROJECTIONS, WEIGHTS, check_shards

@@ -5,7 +5,7 @@ from typing import Any
 
 import torch_impl
 
-from ...op import Case, Sharding
+from ...declare import Case, Sharding
 from ..naming import BF16, FP16, FP32, named
 from .inputs import MoeInputs
 from .shards import BASE, WEIGHTS

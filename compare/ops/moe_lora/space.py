@@ -5,8 +5,8 @@ from typing import Any
 
 import torch
 
-from ...op import Draw, Inputs, Space
-from ...op.case import Choice
+from ...declare import Draw, Inputs, Space
+from ...declare.case import Choice
 from ..naming import FP32
 from ..regimes import extreme, with_special_rows
 from .inputs import MoeInputs

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ...op import Case, Inputs, Peer
+from ...declare import Case, Inputs, Peer
 from .plain import EagerPSGD
 
 

@@ -7,7 +7,7 @@ import torch
 
 from torch_impl import PSGDQuad
 
-from ...op import Benchmark, Case, Draw, Inputs, Op, Sharding
+from ...declare import Benchmark, Case, Draw, Inputs, OptimizerOp, Sharding
 from ..naming import BF16, FP32, named
 from .bench import peers, work
 from .inputs import Shapes, psgd_inputs, whitening
@@ -45,16 +45,15 @@ _SHARDED = (
     _case("whiten-momentum-last", FP32, psgd_inputs(_UNEVEN, 3, **_LATE)),
 )
 
-PSGD_QUAD = Op(
+PSGD_QUAD = OptimizerOp(
     name="psgd_quad",
     summary="The PSGD-QUAD optimizer: its update and all of its state, step by step",
     kernel=PSGDQuad,
     reference=reference,
-    stepper=STEPPER,
+    rule=STEPPER,
     axes={"Q": ("row", "column"), "update": ("row", "column"), "momentum": ("row", "column")},
-    outputs=("update",),
     replay=REPLAY,
-    strict=True,
+    own_kernel=True,
     plain=EagerPSGD,
     benchmarks=[
         Benchmark(

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from torch_impl.psgd_quad.draws import balance_coin, update_coin
 
-from ...op import Draw, Inputs
+from ...declare import Draw, Inputs
 from ..naming import FP32
 
 Shapes = Sequence[tuple[int, ...]]

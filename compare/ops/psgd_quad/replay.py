@@ -1,6 +1,5 @@
 """Replaying one PSGD-QUAD step from a parameter, its gradient and its saved state, as an op of plain tensors."""
 
-import dataclasses
 import functools
 import inspect
 from collections.abc import Callable, Mapping
@@ -15,9 +14,9 @@ from torch_impl.psgd_quad import draws as shipped
 from torch_impl.psgd_quad.options import check_options
 from torch_impl.psgd_quad.state import check_saved, factor_count, fourth_moment, initial_state
 
+from ...declare import Findings, Inputs, Op, Replay
 from ...dumps.entries import Entries
 from ...errors import BadInput
-from ...op import Findings, Inputs, Op, Replay
 from ...result import Table
 from .twin import STEPPER, reference, state_names
 
@@ -125,13 +124,16 @@ def _arguments(op: Op, entries: Entries) -> tuple[Op, Inputs]:
     }
     draws["noise"] = shipped.noise(key_, tuple(param.shape))[0]
     names = state_names(param)
-    step_op = dataclasses.replace(
-        op,
+    step_op = Op(
+        op.name,
+        cases=[],
         kernel=functools.partial(_kernel, PSGDQuad),
         reference=functools.partial(_reference, param.dtype),
         outputs=("update", *(f"new_{name}" for name in names)),
         output_dtypes={f"new_{name}": torch.float64 for name in names if name[0] == "L"},
-        stepper=None,
+        replay=op.replay,
+        own_kernel=True,
+        fully_marked=True,
         axes=_axes(param, state),
     )
     return step_op, {

@@ -4,9 +4,9 @@ from typing import Any
 
 import torch
 
-from ...op import Draw, Inputs, Space
-from ...op.case import Choice
-from ...op.courses import EVENTS, with_events
+from ...declare import Draw, Inputs, Space
+from ...declare.case import Choice
+from ...declare.courses import EVENTS, with_events
 from ..naming import BF16, FP32
 from .inputs import psgd_inputs
 

@@ -14,7 +14,7 @@ from torch_impl import PSGDQuad
 from torch_impl.psgd_quad import draws as shipped
 from torch_impl.psgd_quad.state import factor_count
 
-from ...op import Draw, Stepper
+from ...declare import Draw, Stepper
 from ..naming import FP32
 
 State = dict[str, Any]

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from jax_ref import ready as reference
 
-from ...op import Case, Draw, Inputs
+from ...declare import Case, Draw, Inputs
 from ..naming import BF16, FP16, FP32, named
 from . import spaces
 from .declaring import Kernel, in_each_dtype, in_fp32, parameters, ready

@@ -8,8 +8,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ...declare import EXTRA_CHECKS, Case, Draw, Inputs, Op
 from ...harness.failure import KernelFailure
-from ...op import EXTRA_CHECKS, Case, Draw, Inputs, Op
 from ...row import Kind
 from ..naming import BF16, DTYPES, named
 

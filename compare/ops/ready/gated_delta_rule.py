@@ -10,7 +10,7 @@ from torch import Tensor
 
 from jax_ref import ready as reference
 
-from ...op import Carry, Case, Draw, Inputs
+from ...declare import Carry, Case, Draw, Inputs
 from ..kda import plain
 from ..naming import BF16, FP16, FP32, named
 from . import spaces

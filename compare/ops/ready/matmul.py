@@ -6,7 +6,7 @@ import torch
 
 from jax_ref import ready as reference
 
-from ...op import Case, Draw, Inputs
+from ...declare import Case, Draw, Inputs
 from ..naming import BF16, FP16, FP32, named
 from . import spaces
 from .declaring import in_each_dtype, in_fp32, ready

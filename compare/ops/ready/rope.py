@@ -7,7 +7,7 @@ from torch import Tensor
 
 from jax_ref import ready as reference
 
-from ...op import Draw, Inputs
+from ...declare import Draw, Inputs
 from ..naming import BF16, FP16, FP32
 from . import spaces
 from .declaring import in_each_dtype, in_fp32, ready

@@ -6,9 +6,9 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 
-from ...op import Draw, Inputs, Space
-from ...op.case import Choice
-from ...op.space import CALLS
+from ...declare import Draw, Inputs, Space
+from ...declare.case import Choice
+from ...declare.space import CALLS
 from ..naming import FP32
 from ..regimes import bounds, extreme, with_special_rows
 

@@ -13,8 +13,8 @@ import torch_impl
 from torch_impl.kda.sequences import check_bounds
 from torch_impl.kda.solve import validate
 
+from ...declare import EXTRA_CHECKS, Case, Draw, Inputs, Op, Replay, Space
 from ...dumps.entries import Entries
-from ...op import EXTRA_CHECKS, Case, Draw, Inputs, Op, Replay, Space
 from ..naming import BF16, FP16, FP32, named
 from ..regimes import bounds, with_special_rows
 from . import plain
@@ -122,7 +122,8 @@ SOLVE_TRIL = Op(
     measures={"residual": residual},
     output_dtypes={"inverse": FP32},
     replay=Replay(arguments=_arguments, reads=_reads, shrinks=("batch", "head"), mend=lambda x, cut, *_: (cut, True)),
-    strict=True,
+    own_kernel=True,
+    fully_marked=True,
     plain=plain.solve_tril,
     cases=(
         _case("repeated", FP32, (1, 64, 2, 64), checks=("tangent",)),

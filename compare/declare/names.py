@@ -37,7 +37,7 @@ def _arguments(drawn: Drawn) -> set[str]:
     if takes_any:  # An optional input then shows only in the cases that have it, or by having axes.
         named |= {name for name in op.axes if not nearest(name, named, _NEAR_MISS)}
         for other in (Drawn(op, case, drawn.device, drawn.seed) for case in op.cases if not case.gpu_gib):
-            if not {*op.differentiable, *op.static, *op.narrow} <= named:
+            if not {*op.differentiable, *op.static, *op.not_widened} <= named:
                 named |= set(other.inputs)
     return named
 
@@ -45,7 +45,7 @@ def _arguments(drawn: Drawn) -> set[str]:
 def check_names(drawn: Drawn) -> None:
     op, case = drawn.op, drawn.case
     inputs = _arguments(drawn)
-    for field in ("differentiable", "static", "narrow"):
+    for field in ("differentiable", "static", "not_widened"):
         _expect(drawn, f"`{field}`", getattr(op, field), inputs, "an input")
     _expect(drawn, "`frozen`", case.frozen, op.differentiable, "in `differentiable`")
     for name in drawn.differentiable:

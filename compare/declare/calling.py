@@ -5,7 +5,7 @@ from collections.abc import Callable
 from typing import Any
 
 from .case import Inputs
-from .declaration import Op
+from .function_op import Op
 
 
 def required(function: Callable[..., Any]) -> tuple[str, ...]:

@@ -9,6 +9,7 @@ from torch import Tensor
 
 from .draw import Draw
 
+Kernel = Callable[..., Any]
 Inputs = dict[str, Any]
 Choice = dict[str, Any]  # a value for each dimension of a Space, and its "dtype"
 EXTRA_CHECKS = ("stages", "determinism", "layout", "stale", "configs")

@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, Generic, TypeVar
 
 import torch
 from torch import Tensor
@@ -10,17 +10,18 @@ from torch.utils._pytree import tree_leaves
 
 from ..errors import BadInput
 from ..row import Row, Status
+from .base_op import BaseOp
 from .case import Case, Inputs
-from .declaration import Op
 from .draw import Draw
 
+OpKind = TypeVar("OpKind", bound=BaseOp, covariant=True)
 _FEW_ELEMENTS = 2**15
 
 
-class Drawn:
+class Drawn(Generic[OpKind]):
     """The inputs, and what the declaration says of each tensor. Both the kernel's side and the oracle read it."""
 
-    def __init__(self, op: Op, case: Case, device: str, seed: int) -> None:
+    def __init__(self, op: OpKind, case: Case, device: str, seed: int) -> None:
         self.op, self.case, self.device, self.seed = op, case, device, seed
 
     @property

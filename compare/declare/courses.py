@@ -1,5 +1,6 @@
 """Declaring an optimizer: the trainings that any optimizer is put through, as a `Space`."""
 
+import dataclasses
 import functools
 import inspect
 from collections.abc import Callable, Mapping, Sequence
@@ -10,9 +11,9 @@ from torch import Tensor
 
 from ..errors import nearest
 from .case import Choice, Inputs
-from .declaration import Op
 from .draw import Draw
 from .optimizer import Group, Options, UpdateRule, uneven
+from .optimizer_op import OptimizerOp
 from .space import Dimensions, Space
 
 Shapes = list[tuple[int, ...]]
@@ -131,7 +132,7 @@ def optimizer_op(
     matmul_dtype: torch.dtype | None = None,
     matrices_only: bool = False,
     **fields: Any,
-) -> Op:
+) -> OptimizerOp:
     """An op whose kernel is an optimizer's constructor, `kernel(params, **options)`.
 
     Args:
@@ -143,6 +144,8 @@ def optimizer_op(
         matmul_dtype: if the optimizer multiplies matrices in this dtype by design, whatever the parameters' is.
         fields: more fields of the Op.
     """
+    for unknown in fields.keys() - {field.name for field in dataclasses.fields(OptimizerOp)}:
+        raise ValueError(f"op {name}: `{unknown}` cannot apply to an optimizer")
     factory = reference if callable(reference) else lambda: reference
     arguments = [p for p in inspect.signature(factory).parameters.values() if p.kind is p.POSITIONAL_OR_KEYWORD]
     if bare := [p.name for p in arguments if p.default is p.empty]:
@@ -173,4 +176,4 @@ def optimizer_op(
         calls=(),
     )
     rule = UpdateRule(defaults, variants or {}, forms or {}, matmul_dtype)
-    return Op(name, kernel, factory, space.cases(), outputs=("update",), stepper=rule, space=space, **fields)
+    return OptimizerOp(name, kernel, factory, space.cases(), rule=rule, space=space, **fields)
