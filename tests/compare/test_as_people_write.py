@@ -18,6 +18,7 @@ from triton.language.extra.cuda.libdevice import tanh as cuda_tanh
 
 import compare
 from compare import Case, Op
+from compare.declare import EXTRA_CHECKS
 from compare.report.terminal import as_text
 
 exp = libdevice.fast_expf
@@ -137,7 +138,7 @@ def test_a_pallas_kernel_with_its_gradient(interpret, dtype):
             compare.from_jax(kernel),
             lambda x: jax.nn.softmax(x),
             dtype,
-            compare.declare.EXTRA_CHECKS,
+            EXTRA_CHECKS,
             differentiable="x",
         )
         return compare.verify(declared, **options)
