@@ -1,13 +1,10 @@
 """Who holds what of a DTensor. Nothing here imports DTensor, which is slow, until a caller has one."""
 
-import functools
-import itertools
 import math
 from collections.abc import Sequence
 from typing import Any
 
 import torch
-import torch.distributed as dist
 from torch import Tensor
 
 from .launch import ceil_div
@@ -36,18 +33,6 @@ def as_dtensor(part: Tensor, mesh: Any, placements: Sequence[Any], shape: Sequen
     return DTensor.from_local(part, mesh, placements, shape=torch.Size(shape), stride=strides)
 
 
-@functools.cache
-def _group_of_ranks(world: Any, ranks: tuple[int, ...]) -> Any:
-    return world if len(ranks) == world.size() else dist.new_group(list(ranks), use_local_synchronization=True)
-
-
-def group_of(mesh: Any) -> Any:
-    """One process group over all dimensions of the mesh."""
-    if mesh.ndim == 1:
-        return mesh.get_group()
-    return _group_of_ranks(dist.group.WORLD, tuple(sorted(mesh.mesh.flatten().tolist())))
-
-
 def by_mesh(tensors: Sequence[Any]) -> dict[Any, list[int]]:
     """The positions of the DTensors on each mesh that this rank is in, from the smallest mesh to the largest."""
     found: dict[Any, list[int]] = {}
@@ -55,12 +40,6 @@ def by_mesh(tensors: Sequence[Any]) -> dict[Any, list[int]]:
         if is_dtensor(x) and is_here(x):
             found.setdefault(x.device_mesh, []).append(position)
     return dict(sorted(found.items(), key=lambda item: item[0].size()))
-
-
-def coordinates(mesh: Any) -> list[tuple[int, ...]]:
-    """Of each rank of `group_of(mesh)`, in that group's order."""
-    found = dict(zip(mesh.mesh.flatten().tolist(), itertools.product(*map(range, mesh.shape)), strict=True))
-    return [found[rank] for rank in dist.get_process_group_ranks(group_of(mesh))]
 
 
 def chunk(whole: slice, index: int, count: int) -> slice:

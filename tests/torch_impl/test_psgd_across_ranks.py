@@ -163,6 +163,42 @@ def test_it_takes_one_processs_state_and_partial_gradients(device):
         assert "momentum of parameter 0 is a DTensor" in said
 
 
+def _one_stage_of_five(device):
+    mesh = dist.DeviceMesh(device, [[0, 1], [3, 4]])
+    dist.new_group([0, 2])  # The mesh's ranks now differ in how many groups they are in.
+    if mesh.get_coordinate() is None:
+        return dist.barrier()
+    torch.manual_seed(0)
+    plain = [nn.Parameter(torch.randn(5, 3, device=device)) for _ in range(4)]
+    placements = [[Replicate(), Shard(0)], [Shard(1), Shard(0)], [Shard(0), Replicate()], [Shard(0), Shard(0)]]
+    params = []
+    for p, how in zip(plain, placements, strict=True):
+        p.grad = torch.randn_like(p)
+        params.append(nn.Parameter(distribute_tensor(p.detach().clone(), mesh, how, src_data_rank=None)))
+        params[-1].grad = distribute_tensor(p.grad, mesh, how, src_data_rank=None)
+    optimizer = PSGDQuad(params, **OPTIONS)
+    with mock.patch.object(dist, "new_group", side_effect=AssertionError("under NCCL, that needs the whole world")):
+        optimizer.step()
+        for state in optimizer.state.values():
+            state.update({name: x.to("cpu", copy=True) for name, x in state.items() if name != "step"})
+        optimizer.step()
+        optimizer.param_groups[0]["seed"] += dist.get_rank() == 4
+        said = refusal(optimizer.step)
+    alone = PSGDQuad(plain, **OPTIONS)
+    alone.step(), alone.step()
+    found = [p.full_tensor().detach() for p in params]
+    dist.barrier()
+    return found, [p.detach() for p in plain], said
+
+
+def test_it_steps_on_a_mesh_that_is_smaller_than_the_world_and_makes_no_group(device):
+    found = on_ranks(5, _one_stage_of_five, device)
+    assert found.pop(2) is None
+    for got, expected, said in found:
+        _assert_close(got, expected)
+        assert "and rank 4 has" in said
+
+
 @settings(derandomize=True, database=None, deadline=None)
 @given(st.lists(st.tuples(st.integers(1, 1000), st.integers(1, 2**26)), min_size=1), st.integers(1, 9))
 def test_each_job_has_one_owner_within_its_share_of_the_work_and_of_a_round(jobs, ranks):

@@ -51,5 +51,5 @@ def run_batch(members: Sequence[Active], grads: Tensor, state: State, positions:
 def apply_updates(params: list[Tensor], updates: Sequence[Tensor], group: Mapping[str, Any]) -> None:
     lr = float(group["lr"])
     if group["weight_decay"]:
-        torch._foreach_mul_(params, 1 - lr * group["weight_decay"])
+        torch._foreach_mul_(params, 1 - lr * float(group["weight_decay"]))
     torch._foreach_add_(params, list(updates), alpha=-lr)

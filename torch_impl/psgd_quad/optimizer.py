@@ -11,9 +11,20 @@ from torch.optim.optimizer import ParamsT
 from .. import interpreter
 from ..meshes import is_dtensor, is_here, local
 from . import sharded
+from .aliases import without_aliases
 from .batches import Active, alike, apply_updates, fits, momentum_factor, run_batch
-from .options import check_options, check_spelling
-from .state import FORMAT_VERSION, Batch, check_saved, fourth_moment, initial_state, moved_to, stack
+from .options import check_constants, check_options, check_spelling
+from .state import (
+    FORMAT_VERSION,
+    check_saved,
+    factor_names,
+    fourth_moment,
+    initial_state,
+    moved_to,
+    positions_on,
+    tensor_names,
+)
+from .step import State
 
 
 def _new_state(p: Tensor, group: dict[str, Any], scale: float | Tensor) -> dict[str, Any]:
@@ -28,6 +39,11 @@ def _check(p: Tensor, position: int) -> None:
         sharded.check_parameter(p, position)
     if p.grad.layout != torch.strided:
         raise TypeError(f"parameter {position}: expected a dense gradient, got a sparse one ({p.grad.layout})")
+    if (p.grad.shape, p.grad.device) != (p.shape, p.device):
+        raise ValueError(
+            f"parameter {position}: expected a gradient {list(p.shape)} on {p.device}, like the parameter, "
+            f"got {list(p.grad.shape)} on {p.grad.device}"
+        )
     if p.dtype not in (torch.float32, torch.bfloat16):
         why = " fp16 lacks the range for the preconditioner: keep fp32 parameters under autocast."
         raise TypeError(
@@ -108,11 +124,6 @@ class PSGDQuad(torch.optim.Optimizer):
             defaults["maximize"] = True
         check_options(defaults)
         super().__init__(params, defaults)
-        self._batches: dict[tuple[int, ...], Batch] = {}
-
-    def __setstate__(self, state: dict[str, Any]) -> None:
-        super().__setstate__(state)
-        self._batches = {}
 
     def add_param_group(self, param_group: dict[str, Any]) -> None:
         # The seed, the step and the version live in the groups, because checkpointing tools keep nothing else.
@@ -181,9 +192,11 @@ class PSGDQuad(torch.optim.Optimizer):
             return loss
         if self._is_priming(active):
             for _, p, _, group in active:
-                self.state[p].update(_new_state(p, group, group["preconditioner_init_scale"] or 1.0))
+                self.state[p].update(_new_state(p, group, float(group["preconditioner_init_scale"] or 1)))
             return loss
         self._start([x for x in active if not self.state.get(x.p) or self._awaits_its_scale(x)])
+        for x in active:
+            self._bring_back(x.p)
         for members in alike([x for x in active if not is_dtensor(x.p)], self.state):
             self._step_batch(members)
         sharded.step_sharded([x for x in active if is_dtensor(x.p)], self.state)
@@ -198,13 +211,18 @@ class PSGDQuad(torch.optim.Optimizer):
         active = []
         params = [(group, p) for group in self.param_groups for p in group["params"]]
         with sharded.agreeing([p for _, p in params]) as facts:
+            for group in self.param_groups:
+                check_constants(group)
             for position, (group, p) in enumerate(params):
                 if p.grad is None or p.numel() == 0 or not is_here(p):
                     continue
                 _check(p, position)
+                if state := self.state.get(p):
+                    check_saved(p, state, position, "state")
                 active.append(Active(position, p, p.grad, group))
                 if is_dtensor(p):
                     facts[position] = self._facts(active[-1])
+            active = without_aliases(active, self.state)
         return [_as_its_parameter(x) for x in active]
 
     def _facts(self, x: Any) -> str:
@@ -225,28 +243,28 @@ class PSGDQuad(torch.optim.Optimizer):
 
     def _start(self, new: list[Active]) -> None:
         automatic = [x.grad for x in new if x.group["preconditioner_init_scale"] is None]
-        moment = fourth_moment(automatic) if automatic else None
+        moment = fourth_moment(automatic) if automatic else torch.zeros(())
+        scale: float | Tensor
         for _, p, _, group in new:
-            scale = group["preconditioner_init_scale"]
-            if moment is not None and scale is None:
-                scale = (moment.to(p.device) + group["damping"] ** 4) ** (-1 / 8)
+            if group["preconditioner_init_scale"] is not None:
+                scale = float(group["preconditioner_init_scale"])
+            else:
+                scale = (moment.to(p.device) + float(group["damping"]) ** 4) ** (-1 / 8)
             self.state[p].update(_new_state(p, group, scale))
 
-    def _batch(self, members: list[Active]) -> Batch:
-        positions, states = tuple(x.position for x in members), [self.state[x.p] for x in members]
-        if positions not in self._batches or not self._batches[positions].holds(states, members[0].p):
-            params = self._params()
-            for old in [old for old in self._batches if set(old) & set(positions)]:
-                # One view that is left behind would keep the whole of the old batch alive.
-                for position, views in zip(old, self._batches.pop(old).views, strict=True):
-                    state = self.state[params[position]]
-                    if position not in positions:
-                        state.update({name: x.clone() for name, x in views.items() if state.get(name) is x})
-            self._batches[positions] = stack(states, positions, members[0].p)
-        return self._batches[positions]
+    def _bring_back(self, p: Tensor) -> None:
+        """Give p's state its device and dtype again, if either has been moved or cast since the last step."""
+        state = self.state[p]
+        state["step"] = int(state["step"])
+        state.update({name: sharded.placed(p, name, moved_to(p, name, state[name])) for name in tensor_names(p)})
 
     def _step_batch(self, members: list[Active]) -> None:
-        batch, b = self._batch(members), momentum_factor(members[0], self.state[members[0].p])
+        p, states = members[0].p, [self.state[x.p] for x in members]
+        stacked = {name: torch.stack([state[name] for state in states]).contiguous() for name in tensor_names(p)}
+        batch = State(stacked["momentum"], *([stacked[name] for name in factor_names(p, kind)] for kind in "QL"))
         grads = torch.stack([x.grad for x in members]).contiguous()
-        updates = run_batch(members, grads, batch.state, batch.positions, b)
+        positions = positions_on(p, [x.position for x in members])
+        updates = run_batch(members, grads, batch, positions, momentum_factor(members[0], states[0]))
+        for name, values in stacked.items():
+            torch._foreach_copy_([state[name] for state in states], values.unbind())
         apply_updates([x.p for x in members], updates.unbind(), members[0].group)

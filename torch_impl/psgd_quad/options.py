@@ -4,6 +4,8 @@ import difflib
 from collections.abc import Callable, Collection, Mapping
 from typing import Any
 
+from torch import Tensor
+
 _NEAR_MISS = 0.83  # max_momentum, which a scheduler adds, is 0.8 from momentum.
 _AT_LEAST_0: tuple[str, Callable[[Any], Any]] = ("a number of at least 0", lambda x: x >= 0)
 _FROM_0_TO_1: tuple[str, Callable[[Any], Any]] = ("a number from 0 to 1", lambda x: 0 <= x <= 1)
@@ -32,7 +34,21 @@ def check_spelling(group: Mapping[str, Any], options: Collection[str]) -> None:
                 raise ValueError(f"{key}: PSGDQuad has no such option. Did you mean {known[near]!r}?")
 
 
+def check_constants(options: Mapping[str, Any]) -> None:
+    """An option may be a tensor with one element. The step reads it as a number, so it can give it no gradient."""
+    for name in _RULES:
+        value = options[name]
+        for x in value if isinstance(value, tuple | list) else [value]:
+            if not isinstance(x, Tensor):
+                continue
+            if x.requires_grad:
+                raise ValueError(f"{name}: the step is not differentiable, but this tensor requires a gradient")
+            if x.numel() != (2 if x is value and name == "grad_clip_max_amps" else 1):
+                raise ValueError(f"{name}: expected {_RULES[name][0]}, got a tensor {list(x.shape)}")
+
+
 def check_options(options: Mapping[str, Any]) -> None:
+    check_constants(options)
     for name, (wanted, allowed) in _RULES.items():
         try:
             fine = allowed(options[name])

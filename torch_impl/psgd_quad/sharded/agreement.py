@@ -9,12 +9,13 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from ...meshes import by_mesh, group_of
+from ...meshes import by_mesh
+from ..collectives import Members
 
 
 def _largest(numbers: Sequence[int], mesh: Any) -> list[int]:
     found = torch.tensor(numbers, dtype=torch.int64, device=mesh.device_type)
-    dist.all_reduce(found, dist.ReduceOp.MAX, group_of(mesh))
+    Members(mesh).all_reduce(found, dist.ReduceOp.MAX)
     return found.tolist()
 
 
@@ -23,8 +24,7 @@ def _shared_error(error: Exception | None, facts: dict[int, str], mesh: Any) -> 
     refused, highest, lowest = _largest([error is not None, digest, -digest], mesh)
     if not refused and highest == -lowest:
         return None
-    said: list[Any] = [None] * mesh.size()
-    dist.all_gather_object(said, (dist.get_rank(), error, facts), group_of(mesh))
+    said = Members(mesh).all_gather_object((dist.get_rank(), error, facts))
     for rank, theirs, _ in said:
         if theirs is not None:
             return error or type(theirs)(f"{theirs} (on rank {rank})")

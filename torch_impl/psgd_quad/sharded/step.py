@@ -5,7 +5,6 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 import torch
-import torch.distributed as dist
 from torch import Tensor
 
 from ...launch import on_device_of
@@ -13,7 +12,7 @@ from ...meshes import local
 from ..batches import Active, alike, apply_updates, fits, momentum_factor, run_batch
 from ..draws import Key
 from ..elementwise import blend
-from ..state import factor_names, moved_to, positions_on
+from ..state import factor_names, positions_on
 from ..step import State
 from .traffic import Parcel, Post
 
@@ -60,10 +59,11 @@ def _round(post: Post, jobs: Sequence[tuple[Active, int]], states: States) -> No
         return batch
 
     def parcel(x: Active, owner: int, name: str, shard: Any, part: Tensor | None = None) -> Parcel:
-        return Parcel(local(shard) if part is None else part, shard.placements, owner, wholes.get((x.position, name)))
+        part = local(shard) if part is None else part
+        return Parcel(part, shard.shape, shard.placements, owner, wholes.get((x.position, name)))
 
     batches = []
-    for members in alike([x for x, owner in jobs if owner == post.rank], states):
+    for members in alike([x for x, owner in jobs if owner == post.members.own], states):
         p = members[0].p
         factors = [stacked(members, name, states[p][name].shape) for name in factor_names(p, "Q")]
         bounds = [torch.stack([states[x.p][name] for x in members]) for name in factor_names(p, "L")]
@@ -86,7 +86,7 @@ def _round(post: Post, jobs: Sequence[tuple[Active, int]], states: States) -> No
     if places := [(x, name) for x, _ in fitted for name in factor_names(x.p, "L")]:
         zero = like.new_zeros((), dtype=torch.float64)
         shared = torch.stack([wholes.get((x.position, name), zero) for x, name in places])
-        dist.all_reduce(shared, group=post.group)
+        post.members.all_reduce(shared)
         torch._foreach_copy_([states[x.p][name] for x, name in places], shared.unbind())
     for (x, _), update in zip(jobs, updates, strict=True):
         _advance_momentum(x, states[x.p])
@@ -98,12 +98,9 @@ def step_sharded(active: Sequence[Active], states: States) -> None:
     """Step DTensor parameters, whose gradients are placed as they are."""
     together: dict[tuple[Any, torch.dtype], list[Active]] = defaultdict(list)
     for x in active:
-        state = states[x.p]
-        if state["momentum"].dtype != x.p.dtype:  # The model was cast after its last step.
-            state.update({name: moved_to(x.p, name, each) for name, each in state.items() if name != "step"})
         together[x.p.device_mesh, x.p.dtype].append(x)  # type: ignore[attr-defined]
     for (mesh, _), members in together.items():
         post = Post(mesh)
         costs, sizes = [_cost(x.p, states[x.p]) for x in members], [x.p.numel() for x in members]
-        for owners in rounds(costs, sizes, post.ranks):
+        for owners in rounds(costs, sizes, post.members.count):
             _round(post, [(members[job], owner) for job, owner in owners.items()], states)
