@@ -61,7 +61,8 @@ def _effort(op: Op, case: Case) -> int:
     if op.space and case.choice and (unusual := op.space.unusual(case.choice).keys() - {"dtype"}):
         if unusual <= {*op.space.regimes, "calls"} and not {"layout", "configs"} & {*case.checks}:
             return 0
-    return 1 + 2 * bool(op.differentiable and case.gradients) + ("configs" in case.checks) + bool(case.gpu_gib)
+    has_backward = isinstance(op, Op) and bool(op.differentiable) and case.gradients
+    return 1 + 2 * has_backward + ("configs" in case.checks) + bool(case.gpu_gib)
 
 
 def run_suite(
