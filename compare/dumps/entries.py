@@ -19,13 +19,18 @@ def _is_fp8(x: Any) -> bool:
     return isinstance(x, Tensor) and x.is_floating_point() and x.itemsize == 1
 
 
+def is_dense(x: object) -> bool:
+    """Tell whether x is a tensor of real numbers in the ordinary layout."""
+    return isinstance(x, Tensor) and x.layout == torch.strided and not (x.is_meta or x.is_complex() or x.is_quantized)
+
+
 def _dense(name: str, x: Any) -> Tensor:
     if isinstance(x, list | tuple | int | float) and not isinstance(x, bool):
         try:
             x = torch.tensor(x)
         except (TypeError, ValueError, RuntimeError):
             pass
-    if not isinstance(x, Tensor) or x.layout != torch.strided or x.is_meta or x.is_complex() or x.is_quantized:
+    if not is_dense(x):
         got = x.type() if isinstance(x, Tensor) else repr(x) if isinstance(x, Skipped) else type(x).__name__
         raise BadInput(f"{name}: expected a dense real tensor, got {got}")
     return x
@@ -73,6 +78,12 @@ class Entries:
                 self._reshapes.setdefault(each, []).append(change)
         self.note(note)
 
+    def lay_out(self, name: str, x: Tensor) -> Tensor:
+        """Take x from the dump's layout of the named tensor to the op's."""
+        for change in self._reshapes.get(name, ()):
+            x = change(x)
+        return x
+
     def _at(self, name: str, path: str, stacked: bool) -> Tensor:
         """One entry as a tensor, with its scales applied."""
         x = self._entries[path]
@@ -94,9 +105,7 @@ class Entries:
         if name not in self:
             raise BadInput(f"the dump has no {name}. If it has another name, use --rename THAT={name}.")
         parts = [self._at(name, path, stacked) for path in self._take(name, stacked)]
-        x = _stack(name, parts) if len(parts) > 1 else parts[0]
-        for change in self._reshapes.get(name, ()):
-            x = change(x)
+        x = self.lay_out(name, _stack(name, parts) if len(parts) > 1 else parts[0])
         dtype = dtype or (torch.float32 if x.dtype == torch.float64 else x.dtype)
         if x.dtype == dtype or x.is_floating_point() != dtype.is_floating_point:
             return x

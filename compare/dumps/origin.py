@@ -52,6 +52,12 @@ class Origin:
             + f" on rank {self.rank}" * (self.rank is not None)
         )
 
+    def accounts_for(self, path: str) -> bool:
+        """Tell whether the entry at this path is known to be no output: an argument, a parameter or a gradient."""
+        gradients = [f"d{name}" for name in self.differentiable]
+        known = [*self.positional, *self.keywords, *self.cotangents, *gradients, STATE, GRADIENTS]
+        return any(f"{path}.".startswith(f"{name}.") for name in known)
+
     def entries(self) -> dict[str, Any]:
         return {ORIGIN: dataclasses.asdict(self)}
 

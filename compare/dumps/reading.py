@@ -12,7 +12,7 @@ import numpy as np
 from torch import Tensor, strided
 
 from ..errors import BadInput, describe
-from .pickles import read_objects, read_torch
+from .pickles import read_numpy_objects, read_unzipped, read_zipped
 from .tree import by_path
 
 FORMAT_VERSION = 1
@@ -47,7 +47,7 @@ def _read_npz(path: Path, archive: zipfile.ZipFile) -> dict[str, Any]:
             header = np.lib.format.read_array_header_1_0 if version == (1, 0) else np.lib.format.read_array_header_2_0
             (shape, fortran, dtype), start = header(member), member.tell()
             if dtype.hasobject:
-                arrays[info.filename.removesuffix(".npy")] = read_objects(member, shape)
+                arrays[info.filename.removesuffix(".npy")] = read_numpy_objects(member, shape)
                 continue
             if math.prod(shape) * dtype.itemsize > info.file_size - start:
                 raise BadInput(f"it is corrupt: {info.filename} is too short for its shape {list(shape)}")
@@ -75,7 +75,7 @@ def _read_zip(path: Path, max_gib: float) -> Any:
             raise BadInput(f"it is corrupt: the checksum of {damaged} is wrong")
         if not is_torch:
             return _read_npz(path, archive)
-    return read_torch(path, zipped=True, mmap=all(info.compress_type == zipfile.ZIP_STORED for info in members))
+    return read_zipped(path, mmap=all(info.compress_type == zipfile.ZIP_STORED for info in members))
 
 
 def _read_safetensors(path: Path) -> dict[str, Any]:
@@ -111,7 +111,7 @@ def read_dump(path: str | Path, max_gib: float = MAX_GIB) -> dict[str, Any]:
         elif head[8:] == b"{":
             loaded = _read_safetensors(path)
         elif head[:1] == b"\x80":
-            loaded = read_torch(path, zipped=False, mmap=False)
+            loaded = read_unzipped(path)
         else:
             raise BadInput(
                 next(x for start, x in _NOT_DUMPS.items() if head.startswith(start)) if head else "it is empty"

@@ -2,7 +2,7 @@
 
 import dataclasses
 import inspect
-from collections.abc import Collection, Mapping
+from collections.abc import Callable, Collection, Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -11,7 +11,7 @@ from torch import Tensor
 from ..declare import Case, Inputs, Op, OptimizerOp, Replay
 from ..declare.calling import required
 from ..errors import BadInput
-from .entries import Entries
+from .entries import Entries, is_dense
 from .index import Index
 from .origin import ORIGIN, Origin
 from .reading import MAX_GIB, read_dump
@@ -26,6 +26,8 @@ class Subject(NamedTuple):
     notes: list[str]
     unused: dict[str, Any]  # by path
     summed: set[str]  # recorded gradients that have no budget, since the op gets their input broadcast
+    unnamed: dict[str, Tensor]  # the unused tensors, by path, of which nothing says what they are
+    lay_out: Callable[[str, Tensor], Tensor]  # takes a tensor from the dump's layout of the named one to the op's
 
     @property
     def replay(self) -> Replay:
@@ -118,7 +120,7 @@ def _by_position(values: Mapping[str, Any], op: Op) -> dict[str, Any]:
 def recognise(
     values: Mapping[str, Any], ops: Mapping[str, Op], op: Op | None = None, must_use: Collection[str] = ()
 ) -> Subject:
-    op = op or the_op(values, ops)
+    op, origin = op or the_op(values, ops), Origin.of(values)
     values = {path: x for path, x in _by_position(values, op).items() if path.partition(".")[0] != ORIGIN}
     entries = Entries(values, _spellings(op), needs(op))
     entries.used |= {"op", "kerntwin_dump"}
@@ -142,7 +144,10 @@ def recognise(
         x = next((x for x in entries.unscaled if scales[0].startswith(x)), entries.unscaled[0])
         how = f"If it is to be multiplied by {scales[0]}, add --rename {scales[0]}={x}_scale_inv."
         raise BadInput(f"{x} is fp8, and it is not known how the scales {', '.join(scales[:6])} apply. {how}")
-    return Subject(op, inputs, recorded, cotangents, entries.notes, unused_entries, summed)
+    unnamed = {path: x for path, x in unused_entries.items() if is_dense(x) and x.numel()}
+    if origin:
+        unnamed = {path: x for path, x in unnamed.items() if not origin.accounts_for(path)}
+    return Subject(op, inputs, recorded, cotangents, entries.notes, unused_entries, summed, unnamed, entries.lay_out)
 
 
 def _moved(path: str, old: str, new: str) -> str:

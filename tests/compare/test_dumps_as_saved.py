@@ -214,6 +214,64 @@ def test_every_recorded_result_is_judged(replayed):
     assert "own final_state does not match" in said and "Also wrong: dq" in said
 
 
+@pytest.mark.parametrize("name", ["kernel_output", "o_triton", "actual", "debug.run.1.kernel.got"])
+def test_a_tensor_of_an_outputs_shape_is_judged_under_any_name(replayed, name):
+    assert replayed(KDA | {name: OUT}).endswith(f"and the recorded {name} (taken for o) matches.")
+    said = replayed(KDA | {name: 1.01 * OUT})
+    assert said.startswith("recorded_output_wrong") and f"own {name} (taken for o) does not match" in said
+
+
+def test_an_unnamed_result_beside_a_right_one_and_in_other_layouts(replayed):
+    wrong = WITH_OUTPUT | {"expected": OUT, "actual": 1.01 * OUT}
+    assert "own actual (taken for o) does not match" in replayed(wrong) and "--set NAME=none" in replayed(wrong)
+    assert replayed(wrong, settings={"actual": None}).startswith("ok")
+    assert replayed(KDA | {"actual": 1.01 * OUT.flatten(2)}).startswith("recorded_output_wrong")
+    assert replayed(KDA | {"mask": OUT > 0, "other": OUT.reshape(16, 80)}).startswith("ok")
+    turned = each(lambda x: x.transpose(1, 2), KDA | {"actual": OUT}) | {"head_first": True}
+    assert replayed(turned).endswith("actual (taken for o) matches.")
+    assert replayed(turned | {"actual": turned["actual"].flip(1)}).startswith("recorded_output_wrong")
+
+
+def test_an_unnamed_gradient_is_told_from_the_output(replayed):
+    q = KDA["q"].clone().requires_grad_()
+    dq = torch.autograd.grad(plain.kda_recurrent(*(KDA | {"q": q}).values())[0], q, OUT)[0]
+    assert replayed(KDA | {"do": OUT, "got": dq}).endswith("got (taken for dq) matches.")
+    assert "got (taken for dq) does not match" in replayed(KDA | {"do": OUT, "got": 1.01 * dq})
+
+
+def rounded_call(dtype):
+    """A call in a 16-bit dtype, widened as for numpy. g is in fp32, and the output is exact before it is rounded."""
+    inputs = each(lambda x: x.to(dtype).float(), KDA) | {"g": KDA["g"]}
+    return inputs, plain.kda_recurrent(*inputs.values())[0]
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+def test_values_that_fit_a_narrower_dtype_are_read_as_that(replayed, dtype):
+    inputs, exact = rounded_call(dtype)
+    for name in ("output", "actual"):
+        said = replayed(each(lambda x: x.numpy(), inputs | {name: exact.to(dtype).float()}))
+        assert said.startswith(f"ok: The dump's values fit {dtype}") and said.endswith("matches.")
+    assert replayed(inputs | {"output": exact}).startswith("ok: The inputs")
+
+
+def test_a_wrong_output_does_not_pass_as_a_narrower_dtype(replayed):
+    inputs, exact = rounded_call(torch.bfloat16)
+    one_token = exact.clone()
+    one_token[0, 7] = 0
+    wrong_dumps = {
+        "wrong in bf16 too": inputs | {"output": (1.05 * exact).bfloat16().float()},
+        "one token of it": inputs | {"output": one_token.bfloat16().float()},
+        "an fp32 kernel that is slightly off": inputs | {"output": 1.002 * exact},
+        "the same with no name": inputs | {"actual": 1.002 * exact},
+        "an fp32 kernel that rounds its output": KDA | {"output": OUT.bfloat16().float()},
+        "the same where only q fits": KDA | {"q": inputs["q"], "output": OUT.bfloat16().float()},
+    }
+    for name, dump in wrong_dumps.items():
+        assert replayed(dump).startswith("recorded_output_wrong"), name
+    inputs, exact = rounded_call(torch.float16)
+    assert replayed(inputs | {"output": exact.bfloat16().float()}).startswith("recorded_output_wrong")
+
+
 @pytest.mark.slow
 def test_heads_first_is_inferred_and_said(replayed):
     turned = each(lambda x: x.transpose(1, 2), WITH_OUTPUT)

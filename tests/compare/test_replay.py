@@ -147,7 +147,7 @@ def as_numpy(x):
 
 SAVERS = {
     "zip": lambda x, path: torch.save(x | {"layer_idx": 3, "expert_num": np.int64(4), "note": "<b>"}, path),
-    "legacy": lambda x, path: torch.save(x, path, _use_new_zipfile_serialization=False),
+    "legacy": lambda x, path: save_unzipped(x, path),
     "nested": lambda x, path: torch.save({"inputs": x | {"up_proj": torch.nn.Parameter(x["up_proj"])}}, path),
     "numpy values": lambda x, path: torch.save(as_numpy(x), path),
     "npz": lambda x, path: np.savez(path.open("wb"), **as_numpy(x)),
@@ -162,6 +162,34 @@ def test_dumps_load_as_people_save_them(save, tmp_path):
     save(x, tmp_path / "dump")
     loaded = compare.load_dump(tmp_path / "dump")
     torch.testing.assert_close({name: loaded[name] for name in x}, x, rtol=0, atol=0)
+
+
+def save_unzipped(entries, path):
+    torch.save(entries, path, _use_new_zipfile_serialization=False)
+
+
+def test_the_unzipped_format_opens_whole(tmp_path):
+    base = torch.arange(24.0).view(4, 6)
+    dtypes = (torch.bfloat16, torch.float16, torch.float64, torch.int64, torch.uint8, torch.bool, torch.float8_e4m3fn)
+    saved = {str(dtype)[6:]: base.to(dtype) for dtype in dtypes}
+    saved |= {"base": base, "view": base[1:, ::2].T, "again": base, "empty": base[:0].clone(), "none": None}
+    saved |= {"parameter": torch.nn.Parameter(-base), "sparse": base.to_sparse(), "number": 0.5}
+    save_unzipped(saved, tmp_path / "old.pt")
+    loaded = compare.load_dump(tmp_path / "old.pt")
+    torch.testing.assert_close({name: loaded[name] for name in saved}, saved, rtol=0, atol=0)
+    assert loaded["view"].untyped_storage().data_ptr() == loaded["base"].data_ptr()
+
+
+def test_an_unzipped_file_that_is_cut_anywhere_or_has_no_data_is_refused(tmp_path):
+    save_unzipped({"a": torch.ones(300), "b": torch.ones(2)}, path := tmp_path / "old.pt")
+    whole = path.read_bytes()
+    without_storages = whole[: whole.rindex(b"\x80\x02]")] + pickle.dumps([], 2)
+    claims_more = whole.replace(b"cpuq\x06M,\x01", b"cpuq\x06M,\x71")
+    assert claims_more != whole
+    for damaged in (*(whole[:size] for size in range(1, len(whole), 7)), without_storages, claims_more):
+        path.write_bytes(damaged)
+        with pytest.raises(ValueError, match=r"cut short|corrupt"):
+            compare.load_dump(path)
 
 
 class Payload:
@@ -197,6 +225,9 @@ def without(name):
         (flip_a_bit, "", "checksum"),
         (lying_npz, "", "too short for its shape"),
         (lambda path: torch.save({"q": Payload(path.with_name("ran"))}, path), "", "never unpickled"),
+        (lambda path: save_unzipped({"q": Payload(path.with_name("ran"))}, path), "", "never unpickled"),
+        (lambda path: save_unzipped({"q": torch.nn.Linear(2, 2)}, path), "", "never unpickled"),
+        (lambda path: path.write_bytes(pickle.dumps(Payload(path.with_name("ran")), 2)), "", "a plain pickle"),
         (lambda path: torch.save(moe(), path, pickle_protocol=4), "", "pickle protocol 4"),
         (lambda path: path.write_bytes(pickle.dumps({"q": np.ones(2)}, 5)), "", "again with torch.save"),
         (lambda path: path.write_bytes(gzip.compress(path.read_bytes())), "", "gzip: unpack it first"),

@@ -7,7 +7,7 @@ from ...declare import Op
 from ...dumps.subject import Subject
 from ...errors import BadInput
 from .diagnose import Replayed
-from .recorded import check_shapes
+from .recorded import check_shapes, recorded_results
 
 
 def _explains(subject: Subject, device: str) -> bool:
@@ -15,9 +15,11 @@ def _explains(subject: Subject, device: str) -> bool:
     trial = Replayed(subject.op, subject._replace(cotangents={}).case("layout"), device, 0, share=True)
     check_shapes(subject._replace(cotangents={}), trial)
     verdicts = []
-    for name in subject.recorded.keys() & trial.oracle.shapes.keys():
-        truth = trial.oracle.truths[name]
-        got = subject.recorded[name].to(device).reshape(truth.shape)
+    results = recorded_results(subject, trial)
+    named = [label for label in results if label in subject.recorded]
+    for label in named or results:
+        name, got = next(iter(results[label].items()))
+        truth, got = trial.oracle.truths[name], got.to(device)
         if got.isfinite().any() and truth.isfinite().all():
             verdicts.append(trial.oracle.judge(name, got.where(got.isfinite(), truth.to(got.dtype))).status)
     return "pass" in verdicts and "fail" not in verdicts

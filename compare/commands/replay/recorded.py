@@ -1,5 +1,8 @@
 """The outputs and gradients that a dump recorded, against their budgets."""
 
+import dataclasses
+import math
+
 import torch
 from torch import Tensor
 
@@ -12,6 +15,7 @@ from ...report.digest import headline, number
 from ...result import fold
 from ...row import Kind, Row
 from .places import places
+from .unnamed import unnamed_results
 
 
 def _label(trial: FunctionTrial, name: str) -> str:
@@ -35,6 +39,29 @@ def check_shapes(subject: Subject, trial: FunctionTrial) -> None:
         ):
             expected = f"{'integers' if exact else 'floats'} of shape {list(shape)}"
             raise BadInput(f"{_label(trial, name)}: expected {expected}, got {got.dtype} {list(got.shape)}")
+
+
+def recorded_results(subject: Subject, trial: FunctionTrial) -> dict[str, dict[str, Tensor]]:
+    """Give each recorded tensor that has a budget, as every result that it may be.
+
+    A tensor that was recognised is listed under its result's name, and any other under its path in the dump.
+    """
+    shapes = _shapes(subject, trial)
+    named = {name: {name: x.reshape(shapes[name])} for name, x in subject.recorded.items() if name in shapes}
+    return unnamed_results(subject, shapes, trial.oracle.exact) | named
+
+
+def _judged_unnamed(trial: FunctionTrial, path: str, candidates: dict[str, Tensor]) -> tuple[Row, str | None]:
+    """Judge a tensor as the result that it matches, or else as the one that it comes closest to."""
+    judged = {name: _judged(trial, name, x.to(trial.device)) for name, x in candidates.items()}
+
+    def distance(name: str) -> tuple[bool, bool, float]:
+        row = judged[name][0]
+        return row.status != "pass", row.status != "fail", math.inf if row.budget_used is None else row.budget_used
+
+    name = min(judged, key=distance)
+    row, wrong = judged[name]
+    return dataclasses.replace(row, tensor=f"{path} (taken for {name})"), wrong
 
 
 def _judged(trial: FunctionTrial, name: str, got: Tensor) -> tuple[Row, str | None]:
@@ -79,6 +106,8 @@ def judge_recorded(subject: Subject, trial: FunctionTrial) -> tuple[list[Row], s
         else _only_finite(subject, trial, name, x)
         for name, x in subject.recorded.items()
     ]
+    for path, candidates in unnamed_results(subject, shapes, trial.oracle.exact).items():
+        found.append(_judged_unnamed(trial, path, candidates))
     wrong = [(row.tensor, what) for row, what in found if what]
     if not wrong:
         return [row for row, _ in found], None

@@ -20,6 +20,7 @@ from ...errors import BadInput
 from ...ops.registry import NAMED
 from ...ops.selection import find_op
 from .diagnose import Diagnosis, diagnose
+from .dtypes import in_narrower_dtype
 from .layouts import other_layout
 from .no_op import diagnose_call
 from .shrink import shrink
@@ -90,10 +91,20 @@ class Request:
         )
 
     def _with_op(self, values: dict[str, Any], op: Op) -> None:
-        work, read, inferred = self.work, functools.partial(self._read, values, op), None
+        work, inferred, narrowed = self.work, None, []
         work.ops = [op.name]
         if self.tp is not None and not (op.replay and op.replay.partition):
             raise BadInput(f"--tp: {op.name} has no tensor-parallel form")
+
+        def read(flags: Mapping[str, Any]) -> Subject:
+            read_with = functools.partial(self._read, values | dict(flags), op)
+            subject = read_with({})
+            if Origin.of(values) or not (subject.recorded or subject.unnamed):  # `capture` keeps each dtype.
+                return subject
+            if narrow := in_narrower_dtype(subject, values, read_with, self.device):
+                narrowed.append(narrow)
+                return narrow[0]
+            return subject
 
         def stated(flag: str) -> bool:
             return any(path.rpartition(".")[2].lower() == flag for path in values)
@@ -104,28 +115,28 @@ class Request:
             if not (inferred := other_layout(op, read, stated, None, self.device)):
                 raise
         else:
-            if subject.recorded:
+            if subject.recorded or subject.unnamed:
                 work.now("checking the dump's layout")
                 inferred = other_layout(op, read, stated, subject, self.device)
         subject, layout = inferred or (subject, "")
-        unused = [
-            f"{path} ({x.kind}, skipped)" if isinstance(x, Skipped) else path for path, x in subject.unused.items()
-        ]
-        work.notes += [f"Not used: {_listed(unused)}."] * bool(unused)
+        dtype = next((sentence for each, sentence in narrowed if each is subject), "")
         try:
             found = self._diagnose(subject, work)
         finally:
+            judged = {row.tensor.partition(" (taken for ")[0] for row in work.rows if row.check == "recorded"}
+            ignored = {path: x for path, x in subject.unused.items() if path not in judged}
+            unused = [f"{path} ({x.kind}, skipped)" if isinstance(x, Skipped) else path for path, x in ignored.items()]
+            if unused:
+                work.notes.append(f"Not used: {_listed(unused)}.")
             work.notes += subject.notes
-        spoiled = [
-            path for path, x in subject.unused.items() if not is_finite(x) or (isinstance(x, float) and x - x != 0)
-        ]
+        spoiled = [path for path, x in ignored.items() if not is_finite(x) or (isinstance(x, float) and x - x != 0)]
         first = f"Not used, and not finite: {_listed(spoiled)}." * bool(spoiled)
         tensors = [path for path, x in subject.unused.items() if isinstance(x, Tensor)]
-        last = f"If one of {_listed(tensors)} is an argument, name it with --rename."
+        last = f"If one of {_listed(tensors)} is an argument, name it with --rename. --set NAME=none leaves one out."
         last *= found.name == "recorded_output_wrong" and bool(tensors)
         work.verdict = {
             "diagnosis": found.name,
-            "sentence": " ".join(filter(None, (first, layout, found.sentence, last))),
+            "sentence": " ".join(filter(None, (first, layout, dtype, found.sentence, last))),
         }
         if self.shrink_to is not None:
             work.now("shrinking the dump")
@@ -137,12 +148,14 @@ class Request:
         if any(row.check == "partition" and row.status == "fail" for row in found.rows):
             return "A fault that needs --tp cannot be shrunk."
         first, by_record = subject.op.outputs[0], found.name == "recorded_output_wrong"
+        if by_record and not subject.recorded:
+            return f"To shrink it, say which entry is the output: --rename ENTRY={first}"
         if by_record and not any(row.tensor == "output" and row.status == "fail" for row in found.rows):
             return (
                 "A wrong recorded gradient or state cannot be shrunk: a part of the input does not give a part of it."
             )
-        whole = subject._replace(recorded={first: subject.recorded[first]} if by_record else {})
-        found = self._diagnose(whole) if by_record and len(subject.recorded) > 1 else found
+        whole = subject._replace(recorded={first: subject.recorded[first]} if by_record else {}, unnamed={})
+        found = self._diagnose(whole) if by_record else found
         small = shrink(whole, lambda candidate: self._diagnose(candidate).signature == found.signature)
         known = [spec for spec, each in (*NAMED.items(), *declared_ops()) if each is op]
         spec = self.op if isinstance(self.op, str) else known[0] if known else f"MODULE:{op.name}"
