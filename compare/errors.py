@@ -8,8 +8,7 @@ from collections.abc import Iterable, Iterator
 from typing import Any
 
 _LIBRARIES = {"torch", "triton", "jax", "jaxlib", "numpy", "torchax", __package__, *sys.stdlib_module_names}
-# Our patches to Triton's interpreter
-_INSIDE_TRITON = ("torch_impl.interpreter", "torch_impl.interpreter_speed", "torch_impl.interpreter_operators")
+_INSIDE_TRITON = "torch_impl.interpreter."  # our patches to Triton's interpreter
 _NO_ROOM = (errno.ENOSPC, errno.EDQUOT, errno.ENOMEM, errno.EMFILE)
 _ALLOCATORS_SAY = (
     *("out of memory", "can't allocate memory", "resource_exhausted"),
@@ -41,7 +40,7 @@ def describe(error: BaseException) -> str:
 
 def is_library(module: str | None) -> bool:
     """Whether a module is Python's, a framework's or the judge's, and so not the code that is being judged."""
-    return (module or "").partition(".")[0] in _LIBRARIES or module in _INSIDE_TRITON
+    return (module or "").partition(".")[0] in _LIBRARIES or f"{module}.".startswith(_INSIDE_TRITON)
 
 
 def origin(error: BaseException) -> dict[str, Any]:

@@ -12,7 +12,8 @@ import triton.language as tl
 from compare.declare.drawn import Drawn
 from compare.errors import describe
 from compare.ops.selection import find_op
-from torch_impl import interpreter, interpreter_speed
+from torch_impl import interpreter
+from torch_impl.interpreter import shortcuts
 
 DTYPES = (tl.int1, tl.uint8, tl.int32, tl.uint32, tl.int64, tl.float16, tl.bfloat16, tl.float32, tl.float64)
 SHAPES = ((), (1,), (4,), (8,), (4, 1), (1, 8), (4, 8), (2, 4, 8), (3,), (4.0,))
@@ -77,7 +78,7 @@ def kernels(name, case):
 
 if __name__ == "__main__":
     if "--plain" in sys.argv:
-        interpreter_speed.install = lambda: None
+        shortcuts.SHORTCUTS = ()
     interpreter.require(torch.bfloat16)
     operations[(1,)](40 * torch.randn(64, generator=torch.Generator().manual_seed(0)), 4000)
     kernels("kda_chunk", "usual-bf16")

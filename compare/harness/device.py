@@ -61,11 +61,9 @@ def require_dtype(device: str, dtype: torch.dtype) -> str | None:
 
     if device == "cpu" and interpreter.is_active():
         try:
-            interpreter.require(dtype)
+            interpreter.require(dtype, tf32=dtype == torch.float32)
         except RuntimeError as error:
             return str(error)
-        if dtype == torch.float32 and not interpreter.tf32_is_right():
-            return "kerntwin's emulation of tf32 does not take on this Triton, so a kernel that uses tf32 would pass"
     return None
 
 

@@ -44,6 +44,6 @@ def test_a_changed_triton_is_refused_by_name(purpose, change, monkeypatch):
 
 @pytest.mark.interpreter
 def test_fp32_is_not_judged_where_tf32_would_go_unseen(monkeypatch):
-    assert corrections.tf32_is_right()
-    monkeypatch.setattr(corrections, "tf32_is_right", lambda: False)
+    assert not corrections.install()
+    monkeypatch.setattr(corrections, "install", lambda: {"tf32"})
     assert [row.kind for row in compare.verify("solve_tril", pattern="T64-fp32").rows] == ["unavailable"]

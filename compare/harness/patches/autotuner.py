@@ -6,7 +6,9 @@ from typing import Any
 import triton
 from triton.runtime import autotuner, errors, interpreter
 
-from .proof import Patch, proven, wrapping
+from torch_impl.interpreter.patches import Patches
+
+from .proof import Patch, proven
 
 
 def _holds(patch: Patch) -> bool:
@@ -42,5 +44,6 @@ def autotuners_take(index: int, counts: list[int]) -> Iterator[None]:
             finally:
                 self.configs = configs
 
-    with wrapping((autotuner.Autotuner, "run", run)):
+    with Patches() as patches:
+        patches.wrap(autotuner.Autotuner, "run", run)
         yield

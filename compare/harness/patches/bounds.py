@@ -9,8 +9,10 @@ import triton.language as tl
 from torch import Tensor
 from triton.runtime import interpreter as stock
 
+from torch_impl.interpreter.patches import Patches
+
 from ...errors import causes
-from .proof import Patch, proven, wrapping
+from .proof import Patch, proven
 
 
 class OutOfBounds(IndexError):
@@ -113,12 +115,11 @@ def checked_accesses(narrowed: Mapping[int, tuple[int, int]]) -> Iterator[None]:
         launch["ranges"] = None  # A pointer from a table can rightly lead anywhere.
         return original(*args)
 
-    with wrapping(
-        (executor, "__call__", start),
-        (builder, "create_masked_load", load),
-        (builder, "create_masked_store", store),
-        (builder, "create_atomic_rmw", atomic),
-        (builder, "create_atomic_cas", swap),
-        (builder, "create_int_to_ptr", from_integer),
-    ):
+    with Patches() as patches:
+        patches.wrap(executor, "__call__", start)
+        patches.wrap(builder, "create_masked_load", load)
+        patches.wrap(builder, "create_masked_store", store)
+        patches.wrap(builder, "create_atomic_rmw", atomic)
+        patches.wrap(builder, "create_atomic_cas", swap)
+        patches.wrap(builder, "create_int_to_ptr", from_integer)
         yield

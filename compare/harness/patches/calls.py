@@ -7,7 +7,9 @@ import torch
 import triton.language as tl
 from triton.runtime import interpreter
 
-from .proof import Patch, proven, wrapping
+from torch_impl.interpreter.patches import Patches
+
+from .proof import Patch, proven
 
 Function = Callable[..., Any]  # the Python function under a `triton.jit`
 
@@ -35,5 +37,6 @@ def intercepting(choose: Callable[[Function], Function | None]) -> Iterator[None
         other = choose(self.fn)
         return original(self if other is None else interpreter.InterpretedFunction(other))
 
-    with wrapping((interpreter.InterpretedFunction, "rewrite", rewrite)):
+    with Patches() as patches:
+        patches.wrap(interpreter.InterpretedFunction, "rewrite", rewrite)
         yield

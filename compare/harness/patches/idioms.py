@@ -1,7 +1,6 @@
 """What compiles for a GPU, but fails in Triton's interpreter: autotuning, libdevice, and methods on plain numbers."""
 
 import ast
-import contextlib
 import math
 import traceback
 from collections.abc import Iterator
@@ -15,9 +14,11 @@ from triton.language.extra import libdevice as declared
 from triton.runtime import autotuner
 from triton.runtime import interpreter as stock
 
+from torch_impl.interpreter.patches import Patches
+
 from ...errors import causes
 from . import libdevice
-from .proof import Patch, proven, wrapping
+from .proof import Patch, proven
 
 _REWRITTEN: dict[Any, Any] = {}  # Triton's own cache may hold functions that were rewritten without these idioms.
 # What torch and Triton say when code asks for a GPU that is not there, or is not in use.
@@ -112,16 +113,12 @@ def gpu_idioms() -> Iterator[None]:
     def skip_the_disk(original: Any, self: Any, key: Any, configs: Any, tune: Any) -> None:
         tune()
 
-    with contextlib.ExitStack() as stack:
-        stack.enter_context(mock.patch.object(stock.InterpretedFunction, "rewritten_fn", _REWRITTEN))
-        stack.enter_context(mock.patch.object(stock.interpreter_semantic, "kerntwin_callee", _callee, create=True))
-        stack.enter_context(
-            wrapping(
-                (stock.FunctionRewriter, "_transform_ast", _transform),
-                (stock.InterpreterBuilder, "create_fp_to_fp", libdevice.cast_fp8),
-                (stock.InterpreterBuilder, "create_dot", libdevice.dot_fp8),
-                (autotuner.Autotuner, "_bench", _bench),
-                (autotuner.Autotuner, "check_disk_cache", skip_the_disk),
-            )
-        )
+    with Patches() as patches:
+        patches.replace(stock.InterpretedFunction, "rewritten_fn", _REWRITTEN)
+        patches.add(stock.interpreter_semantic, "kerntwin_callee", _callee)
+        patches.wrap(stock.FunctionRewriter, "_transform_ast", _transform)
+        patches.wrap(stock.InterpreterBuilder, "create_fp_to_fp", libdevice.cast_fp8)
+        patches.wrap(stock.InterpreterBuilder, "create_dot", libdevice.dot_fp8)
+        patches.wrap(autotuner.Autotuner, "_bench", _bench)
+        patches.wrap(autotuner.Autotuner, "check_disk_cache", skip_the_disk)
         yield

@@ -1,11 +1,10 @@
-"""Replacing Triton's attributes, and proving before first use that the replacement still does its job."""
+"""Proving, before its first use, that a patch of Triton still does its job."""
 
 import contextlib
 import functools
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager
 from typing import Any
-from unittest import mock
 
 import triton
 
@@ -13,19 +12,6 @@ from ...errors import CannotJudge, describe
 
 Patch = Callable[..., AbstractContextManager[Any]]
 PROOFS: dict[str, Callable[[], None]] = {}  # by purpose: what raises CannotJudge if that patch no longer holds
-
-
-@contextlib.contextmanager
-def wrapping(*replacements: tuple[Any, str, Callable[..., Any]]) -> Iterator[None]:
-    """For each (owner, name, new), put `new` in the place of owner.name. It gets the original as its first argument."""
-
-    def in_place_of(original: Any, new: Any) -> Any:
-        return lambda *args, **kwargs: new(original, *args, **kwargs)
-
-    with contextlib.ExitStack() as stack:
-        for owner, name, new in replacements:
-            stack.enter_context(mock.patch.object(owner, name, in_place_of(getattr(owner, name), new)))
-        yield
 
 
 def proven(purpose: str, holds: Callable[[Patch], bool]) -> Callable[[Callable[..., Iterator[Any]]], Patch]:
