@@ -17,6 +17,7 @@ _STORED_WHEN_SET = (
     "explanation",
     "choice",
     "refused",
+    "path",
 )  # The first reports of schema 1 lack these.
 
 
@@ -83,6 +84,7 @@ class Row:
     explanation: str | None = None  # of an error that is over its budget
     choice: dict[str, str] | None = None  # of a generated case: the value that was judged, by dimension
     refused: dict[str, str] | None = None  # and those that it was to have, but the kernel refused
+    path: str | None = None  # the code path that the op's own kernel took, if it has several
 
     @property
     def decides(self) -> bool:

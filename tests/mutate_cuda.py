@@ -62,7 +62,7 @@ def cases():
 def checks(seed):
     """(a check, the files that it runs): every forward alone first, since those are quick."""
     trials = [FunctionTrial(op, case, "cpu", seed) for op, case in cases()]
-    for backward, trial in [(False, x) for x in trials] + [(True, x) for x in trials if x.differentiable]:
+    for backward, trial in [(False, x) for x in trials] + [(True, x) for x in trials if x.call.gradients]:
         # This also computes the budgets, which a forked process could not.
         with emulating(), mock.patch.object(nvrtc, "launch", wraps=nvrtc.launch) as spy:
             assert not fails(trial, backward), f"{trial.case.name} fails with no mutant planted"

@@ -7,7 +7,8 @@ import torch
 from torch import Tensor
 
 from ..declare import Inputs
-from ..declare.drawn import Drawn
+from ..declare.aliases import copied, overwrite
+from ..declare.drawn import DrawnCall
 from .bridge import to_torch
 from .models import Traced
 from .noise import half_ulp_of
@@ -42,7 +43,7 @@ def _correlation(a: Tensor, b: Tensor) -> float:
 
 
 class Explainer:
-    def __init__(self, drawn: Drawn, oracle: Oracle, run: Callable[[Inputs], Mapping[str, Tensor]]) -> None:
+    def __init__(self, drawn: DrawnCall, oracle: Oracle, run: Callable[[Inputs], Mapping[str, Tensor]]) -> None:
         """`run` gives the kernel's results on other inputs."""
         self._drawn, self._oracle, self._run = drawn, oracle, run
 
@@ -70,13 +71,14 @@ class Explainer:
     @functools.cached_property
     def _nudged(self) -> tuple[dict[str, Tensor], Mapping[str, Tensor]]:
         """Slightly smaller inputs, and the kernel's results on them."""
-        draw = self._drawn.draw("nudges")
-        inputs = {
-            name: (x.float() * draw.uniform(*x.shape, low=1 - _NUDGE, dtype=torch.float32)).to(x.dtype)
-            for name, x in self._drawn.tensors.items()
-            if x.is_floating_point()
-        }
-        return inputs, self._run(self._drawn.inputs | {name: x.clone() for name, x in inputs.items()})
+        draw, call = self._drawn.draw("nudges"), self._drawn.call
+        tensors = copied(call.tensors)
+        floats = [path for path, x in tensors.items() if x.is_floating_point()]
+        for path in floats:
+            x = call.tensors[path]
+            overwrite(tensors[path], x.float() * draw.uniform(*x.shape, low=1 - _NUDGE, dtype=torch.float32))
+        nudged = {path: tensors[path].clone() for path in floats}
+        return nudged, self._run(call.with_tensors(tensors))
 
     def _is_smooth(self, name: str, got: Tensor, model: Traced) -> bool:
         """Whether the error stays when the inputs change a little, as one in the maths does and the noise does not."""

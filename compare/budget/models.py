@@ -2,7 +2,6 @@
 
 import functools
 import hashlib
-import inspect
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple, Protocol
 
@@ -172,7 +171,7 @@ class Traced(NamedTuple):
 
 def models_for(problem: Problem, fused: Level, precision: str | None) -> list[RoundingModel]:
     """Those that a kernel may meet, the strictest first."""
-    if "marks" in inspect.signature(problem.reference.kernel_form).parameters:
+    if problem.reference.op.has_marks:
         return [Marked(problem, fused)]
     dtypes = (fused.working, *(dtype for _, dtype in problem.dtypes.inputs))
     differ = any(dtype.is_floating_point and dtype.itemsize < 4 for dtype in dtypes)

@@ -12,15 +12,18 @@ import jax
 import torch
 from torch import Tensor
 
-from ..declare.drawn import Drawn
-from ..declare.names import check_ranks
+from ..declare import BaseOp, tree
+from ..declare.calling import Results, as_nested_dicts
+from ..declare.drawn import Drawn, DrawnCall
+from ..declare.names import check_result_names
+from ..declare.slots import Slot
 from . import kept
 from .allowance import Allowance
 from .bridge import in_fp64_on, lent, to_jax, to_torch
 from .exact import Exact
 from .models import Problem, RoundingModel, models_for
 from .noise import Noise, noise_draws
-from .reference import Arrays, Reference, current
+from .reference import Arrays, Constants, Reference, current
 from .ring import Ring, narrow_results
 from .tiles import Tiling
 from .torch_reference import traceable
@@ -29,57 +32,75 @@ from .traced.rounding import Level
 from .traced.rules import is_float
 from .verdict import Budget, Verdict
 
+# The spread of a small tensor needs many noisy runs, and it can afford them.
+_NOISY_RUNS, _NOISY_RUNS_IF_LARGE, _LARGE = 16, 4, 2**22
 
-def _seed(drawn: Drawn) -> int:
+
+def _seed(drawn: Drawn[BaseOp]) -> int:
     return zlib.crc32(f"{drawn.seed} {drawn.case.name}".encode())
 
 
-def noise_for(drawn: Drawn, count: int, dtype: torch.dtype | None = None) -> list[Noise]:
+def noise_for(drawn: Drawn[BaseOp], count: int, dtype: torch.dtype | None = None) -> list[Noise]:
     return noise_draws(_seed(drawn), count, dtype or drawn.case.dtype, drawn.case.tf32)
 
 
-def tiling_for(drawn: Drawn, name: str, shape: Sequence[int], pooled: bool = False) -> Tiling:
-    return Tiling(shape, drawn.axes(name), drawn.op.tile, pooled)
+def tiling_for(drawn: Drawn[BaseOp], label: str, shape: Sequence[int]) -> Tiling:
+    return Tiling(shape, drawn.axes(label), drawn.op.tile)
 
 
 @functools.lru_cache(32)
 def _stages(reference: Reference, function: Callable[..., Arrays]) -> Callable[..., Arrays]:
     def evaluate(arrays: Arrays, extra: Arrays, noise: Noise | None) -> Arrays:
-        stages = function(**reference.constants, **arrays, **extra, **({} if noise is None else {"marks": noise}))
+        marks = {} if noise is None else {"marks": noise}
+        stages = function(**reference.constants.with_arrays(arrays), **extra, **marks)
         return {name: stages[name] for name in extra["given"]}
 
     return kept.jit(evaluate, "stages", reference.named(function))
 
 
 class Oracle:
-    def __init__(self, drawn: Drawn, share: bool = False) -> None:
+    """It computes a case's truth and budgets when they are first needed, and judges results against them.
+
+    Attributes:
+        outputs: What the kernel must return.
+        slots: Those of the outputs and of the gradients, by label.
+    """
+
+    def __init__(self, drawn: DrawnCall, share: bool = False) -> None:
         """It copies the inputs. With `share`, no kernel will run, so large ones need not be copied."""
-        op, inputs = drawn.op, {name: drawn.windowed(name, x) for name, x in drawn.inputs.items()}
-        constants = {name: x for name, x in inputs.items() if not isinstance(x, Tensor)}
-        constants |= {name: tuple(inputs[name].tolist()) for name in op.static if isinstance(inputs.get(name), Tensor)}
-        largest = max((x.numel() for x in inputs.values() if isinstance(x, Tensor)), default=0)
-        narrow = set(op.not_widened) - set(drawn.differentiable)  # JAX gives a gradient the dtype of its input.
-        self._drawn, self._draws = (
-            drawn,
-            16 if largest < 2**22 else 4,
-        )  # A small tensor needs many, and can afford them.
-        self._arrays = {n: self.array(x, n not in narrow, share) for n, x in inputs.items() if n not in constants}
+        self._drawn, call = drawn, drawn.call
+        constants = Constants.of(call, drawn.op.static)
+        tensors = {path: drawn.windowed(call.inputs[path], call.tensors[path]) for path in constants.array_paths}
+        is_large = any(x.numel() >= _LARGE for x in tensors.values())
+        self._noisy_runs = _NOISY_RUNS_IF_LARGE if is_large else _NOISY_RUNS
+        # JAX gives a gradient the dtype of its input, so such an input is always widened.
+        not_widened = set(call.paths_under(drawn.op.not_widened)) - {slot.path for slot in call.gradients.values()}
+        self._arrays = {path: self.array(x, path not in not_widened, share) for path, x in tensors.items()}
         self._allowances: dict[tuple[str | None, Level], Allowance] = {}
         with self.tracing():
-            self._reference, outputs = traceable(drawn, constants, self._arrays)
-        declared = {**op.output_dtypes, **drawn.case.output_dtypes}
-        # The outputs that are integers or booleans, on either side
-        self.exact = {
-            name
-            for name, x in outputs.items()
-            if not (is_float(x) and declared.get(name, torch.float32).is_floating_point)
+            self._reference, shapes = traceable(drawn, constants, self._arrays)
+        self.outputs = self._outputs_of(shapes)
+        self.slots = self.outputs.slots | call.gradients
+
+    def _outputs_of(self, shapes: Mapping[str, Any]) -> Results:
+        """`shapes` are those of the reference's results, which sees only the case's window."""
+        drawn = self._drawn
+        slots = {
+            path: drawn.call.result(path, x.shape, is_float(x))
+            for path, x in tree.leaves(shapes).items()
+            if x is not None
         }
-        # Those of the outputs that the kernel must return
-        self.shapes = {name: outputs[name].shape for name in op.outputs if name in outputs}
-        check_ranks(drawn, self.shapes)
-        for name, shape in self.shapes.items() if drawn.case.window else ():
-            pairs = zip(drawn.axes(name) or (), shape, strict=True)
-            self.shapes[name] = tuple(drawn.axis_size(axis) if axis in drawn.case.window else n for axis, n in pairs)
+        nesting = as_nested_dicts(shapes, lambda x: None if x is None else True)
+        check_result_names(drawn, Results(nesting, slots))
+        if drawn.case.window:
+            slots = {path: self._without_window(slot) for path, slot in slots.items()}
+        return Results(nesting, slots)
+
+    def _without_window(self, slot: Slot) -> Slot:
+        drawn = self._drawn
+        sizes = zip(slot.axes or (), slot.shape, strict=True)
+        shape = tuple(drawn.axis_size(axis) if axis in drawn.case.window else size for axis, size in sizes)
+        return dataclasses.replace(slot, shape=shape)
 
     def array(self, x: Tensor, widen: bool = True, share: bool = False) -> jax.Array:
         """As `to_jax`, on the device where the reference runs."""
@@ -87,7 +108,7 @@ class Oracle:
 
     @contextlib.contextmanager
     def tracing(self) -> Iterator[None]:
-        """The context in which to use a model."""
+        """The context in which to use a rounding model."""
         op = self._drawn.op
         references = (op.reference, op.kernel_form, op.chunked, op.stages.reference if op.stages else None)
         with in_fp64_on(self._drawn.judged_on), current(*references):
@@ -98,96 +119,101 @@ class Oracle:
         """This oracle without the gradients, which are most of the cost of each further model."""
         if not self.problem.wanted:
             return self
-        other, dtypes = copy.copy(self), self.problem.dtypes
-        dtypes = Dtypes(dtypes.inputs, tuple(pair for pair in dtypes.results if pair[0] in self.shapes))
+        other, outputs = copy.copy(self), self.outputs.slots
+        dtypes = Dtypes(self.problem.dtypes.inputs, _dtypes(outputs))
         other.problem = self.problem._replace(cotangents={}, wanted=(), dtypes=dtypes)
-        other.truths = {name: self.truths[name] for name in self.shapes}
+        other.truths = {path: self.truths[path] for path in outputs}
         other.models = self._models_for(other.problem)
         other._allowances = {}
         return other
 
     @functools.cached_property
     def cotangents(self) -> dict[str, Tensor]:
-        """By output. Both sides pull these back."""
+        """The cotangent of each output that is a float, by its path. Both sides pull these back."""
         drawn = self._drawn
-        shapes = {name: x for name, x in self.shapes.items() if drawn.differentiable and name not in self.exact}
-        if given := drawn.case.cotangents:
-            whole = {name: given.get(name, torch.zeros(shape)) for name, shape in shapes.items()}
-            return {name: x.to(drawn.device, drawn.output_dtype(name)) for name, x in whole.items()}
+        if not drawn.call.gradients:
+            return {}
+        slots = {path: slot for path, slot in self.outputs.slots.items() if not slot.exact}
+        if given := tree.leaves(drawn.case.cotangents):
+            return {
+                path: given.get(path, torch.zeros(slot.shape)).to(drawn.device, slot.dtype)
+                for path, slot in slots.items()
+            }
         draw = drawn.draw("cotangents")
-        return {name: draw.normal(*shape, dtype=drawn.output_dtype(name)) for name, shape in shapes.items()}
-
-    def dtype_of(self, name: str) -> torch.dtype:
-        """The dtype in which the kernel gives an output or a gradient."""
-        return self._drawn.output_dtype(name) if name in self.shapes else self._drawn.inputs[name[1:]].dtype
+        return {path: draw.normal(*slot.shape, dtype=slot.dtype) for path, slot in slots.items()}
 
     @functools.cached_property
     def problem(self) -> Problem:
-        drawn, wanted = self._drawn, tuple(self._drawn.differentiable)
-        cotangents = {name: self.array(drawn.windowed(name, x)) for name, x in self.cotangents.items()}
-        dtypes = Dtypes(
-            tuple((name, drawn.inputs[name].dtype) for name in self._arrays),
-            tuple((name, self.dtype_of(name)) for name in (*self.shapes, *(f"d{name}" for name in wanted))),
-        )
+        drawn, call = self._drawn, self._drawn.call
+        cotangents = {path: self.array(drawn.windowed(self.slots[path], x)) for path, x in self.cotangents.items()}
+        wanted = tuple(slot.path for slot in call.gradients.values())
+        dtypes = Dtypes(_dtypes({path: call.inputs[path] for path in self._arrays}), _dtypes(self.slots))
         return Problem(self._reference, self._arrays, cotangents, wanted, dtypes, _seed(drawn))
-
-    @property
-    def _fused(self) -> Level:
-        return Level(self._drawn.case.dtype, self._drawn.case.tf32, tensor_cores=self._drawn.on_tensor_cores)
 
     @functools.cached_property
     def models(self) -> list[RoundingModel]:
-        """Those that a kernel may meet, the strictest first."""
+        """The rounding models that a kernel may meet, the strictest first."""
         return self._models_for(self.problem)
 
     def _models_for(self, problem: Problem) -> list[RoundingModel]:
-        case = self._drawn.case
-        models = models_for(problem, self._fused, case.precision)
-        may_ring = case.ranks > 1 and case.precision != "fused" and not self._drawn.op.own_kernel
-        return [*models, Ring(models[-1], problem, case.ranks)] if may_ring and narrow_results(problem) else models
+        drawn, case = self._drawn, self._drawn.case
+        fused = Level(case.dtype, case.tf32, tensor_cores=drawn.on_tensor_cores)
+        models = models_for(problem, fused, case.precision)
+        if case.ranks > 1 and case.precision != "fused" and not drawn.op.own_kernel and narrow_results(problem):
+            models.append(Ring(models[-1], problem, case.ranks))
+        return models
 
     @functools.cached_property
     def truths(self) -> dict[str, Tensor]:
-        """Each output, and the gradient of each differentiable input x under the name "dx"."""
+        """Each output and each gradient in fp64, by label."""
         with self.tracing():
-            truths = {name: to_torch(x) for name, x in self.models[0].truth().items()}
-        for name, x in truths.items():
-            if name not in self.exact and x.dtype != torch.float64:
-                raise self._drawn.refuse(f"expected the reference to give {name} in float64, got {x.dtype}")
-        return {name: x.long() if name in self.exact else x for name, x in truths.items()}
+            truths = {label: to_torch(x) for label, x in self.models[0].truth().items()}
+        for label, x in truths.items():
+            if not self.slots[label].exact and x.dtype != torch.float64:
+                raise self._drawn.refuse(f"expected the reference to give {label} in float64, got {x.dtype}")
+        return {label: x.long() if self.slots[label].exact else x for label, x in truths.items()}
 
-    def tiling(self, name: str) -> Tiling:
-        return tiling_for(self._drawn, name, self.truths[name].shape, pooled=not self._drawn.op.fully_marked)
+    def tiling(self, label: str) -> Tiling:
+        op = self._drawn.op
+        return Tiling(self.truths[label].shape, self.slots[label].axes, op.tile, pooled=not op.fully_marked)
 
     def _allowance(self, model: RoundingModel) -> Allowance:
         if (key := (model.name, model.level)) not in self._allowances:
             with self.tracing():
-                self._allowances[key] = Allowance(model, self.truths, self.tiling, self._draws)
+                self._allowances[key] = Allowance(model, self.truths, self.tiling, self._noisy_runs)
         return self._allowances[key]
 
     @property
     def budgets(self) -> dict[str, Budget | Exact]:
-        """At the strictest level."""
+        """Each result's budget at the strictest level."""
         with self.tracing():
             return self._allowance(self.models[0]).budgets
 
     def unmodelled(self) -> list[str]:
+        """The reference's primitives whose rounding the model can only guess at."""
         with self.tracing():
             return self.models[0].unmodelled()
 
-    def judge_at(self, model: RoundingModel, name: str, x: Tensor, run: Mapping[str, Tensor] | None = None) -> Verdict:
+    def judge_at(self, model: RoundingModel, label: str, x: Tensor, run: Mapping[str, Tensor] | None = None) -> Verdict:
+        """As `judge`, against one rounding model."""
         drawn, allowance = self._drawn, self._allowance(model)
         corner = {axis: part.indices(drawn.axis_size(axis))[0] for axis, part in drawn.case.window.items()}
-        outputs = {} if name in self.shapes else {output: run[output] for output in self.shapes if run}
-        floats = [dtype for dtype in (x.dtype, self.dtype_of(name)) if dtype.is_floating_point]
-        coarser = max(floats, key=lambda dtype: torch.finfo(dtype).eps, default=None)
-        with self.tracing():
-            return allowance.judge(name, x, corner, coarser, lambda: not (outputs and allowance.kept_rankings(outputs)))
+        float_dtypes = [dtype for dtype in (x.dtype, self.slots[label].dtype) if dtype.is_floating_point]
+        coarser = max(float_dtypes, key=lambda dtype: torch.finfo(dtype).eps, default=None)
 
-    def judge(self, name: str, x: Tensor, run: Mapping[str, Tensor] | None = None) -> Verdict:
-        """At the strictest level that x meets, or else the last. `run` has the other results of the same call."""
+        def may_rank_otherwise() -> bool:
+            """A gradient gets no room for other rankings if the outputs show that the kernel ranked as the truth."""
+            if label in self.outputs.slots or not run:
+                return True
+            return not allowance.kept_rankings({path: run[path] for path in self.outputs.slots})
+
+        with self.tracing():
+            return allowance.judge(label, x, corner, coarser, may_rank_otherwise)
+
+    def judge(self, label: str, x: Tensor, run: Mapping[str, Tensor] | None = None) -> Verdict:
+        """The verdict at the strictest level that x meets, or else at the last. `run` has the same call's results."""
         for model in self.models:
-            verdict = self.judge_at(model, name, x, run)
+            verdict = self.judge_at(model, label, x, run)
             if verdict.status != "fail":
                 break
         return dataclasses.replace(verdict, figures=verdict.figures | {"precision": model.name})
@@ -200,8 +226,12 @@ class Oracle:
         with self.tracing():
             truths = run(self._arrays, extra, None).items()
             budgets = {name: Budget(to_torch(x), tiling_for(self._drawn, name, x.shape)) for name, x in truths}
-            for noise in noise_for(self._drawn, self._draws):
+            for noise in noise_for(self._drawn, self._noisy_runs):
                 with lent(run(self._arrays, extra, noise)) as tensors:
                     for name, budget in budgets.items():
                         budget.add(tensors[name][None])
         return budgets
+
+
+def _dtypes(slots: Mapping[str, Slot]) -> tuple[tuple[str, torch.dtype], ...]:
+    return tuple((label, slot.dtype) for label, slot in slots.items())

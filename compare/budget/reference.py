@@ -3,22 +3,25 @@
 import dataclasses
 import itertools
 import sys
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Mapping
 from contextlib import AbstractContextManager
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 import torch
 
-from ..declare import Inputs, Op
-from ..declare.calling import by_name, call
+from ..declare import Inputs, Op, tree
+from ..declare.calling import as_nested_dicts, by_output, invoke
+from ..declare.slots import Call, gradient_label
 
-Arrays = dict[str, Any]
+Arrays = dict[str, Any]  # JAX arrays or their tracers, by path or by label
 # JAX keeps what it traced by the function's identity, in `jit`, `scan` and `checkpoint` alike. It adds this to the key.
 _trace_key = jax.make_user_context(0)
 _epochs = itertools.count(1)
 _epoch = 0
+_PLAIN_DATA = (bool, int, float, str, torch.dtype, type(None))
 
 
 def forget_references() -> None:
@@ -35,12 +38,12 @@ def is_ours(function: Callable[..., Any] | None) -> bool:
 
 
 def name_of(*functions: Callable[..., Any]) -> str | None:
-    """What identifies these in any process. None for a user's, of which we cannot tell what they read."""
+    """A text that identifies these functions in any process. A user's have none: we cannot tell what they read."""
     return " ".join(f"{x.__module__}:{x.__name__}" for x in functions) if all(map(is_ours, functions)) else None
 
 
 def epoch(*functions: Callable[..., Any] | None) -> int:
-    """What changes when these references must be traced anew. Ours read nothing but their arguments."""
+    """A number that changes when these references must be traced anew. Ours read nothing but their arguments."""
     return 0 if all(map(is_ours, functions)) else _epoch
 
 
@@ -49,30 +52,68 @@ def current(*functions: Callable[..., Any] | None) -> AbstractContextManager[Any
     return _trace_key(epoch(*functions))
 
 
+class Constants(NamedTuple):
+    """A case's arguments without its arrays."""
+
+    arguments: Inputs  # They have None in the place of each array, and a tuple in that of a static tensor.
+    array_paths: tuple[str, ...]
+
+    @classmethod
+    def of(cls, call: Call, static: tuple[str, ...]) -> "Constants":
+        as_tuples = {path: tuple(call.tensors[path].tolist()) for path in call.paths_under(static)}
+        array_paths = tuple(path for path in call.tensors if path not in as_tuples)
+        return cls(call.with_tensors(dict.fromkeys(array_paths) | as_tuples), array_paths)
+
+    def with_arrays(self, arrays: Mapping[str, object]) -> Inputs:
+        return tree.replaced(self.arguments, arrays)
+
+    def as_text(self) -> str | None:
+        """All that a reference can read of them. None if one is not plain data, and so may change between calls."""
+        nodes = [(path, node, tree.children(node) is None) for path, node in tree.walk(self.arguments)]
+        if not all(isinstance(node, _PLAIN_DATA) for _, node, is_leaf in nodes if is_leaf):
+            return None
+        return repr([self.array_paths, *((path, node if is_leaf else type(node)) for path, node, is_leaf in nodes)])
+
+
+def _as_array(leaf: object) -> jax.Array | None:
+    """A record among the results may also hold a name or a dtype, which is not judged."""
+    if isinstance(leaf, str | torch.dtype | np.dtype | type | None):
+        return None
+    return jnp.asarray(leaf)
+
+
 @dataclasses.dataclass(frozen=True)
 class Reference:
     """All that a reference's computation depends on beside its arrays. Equal ones share their compiled code."""
 
     key: Hashable
     op: Op = dataclasses.field(compare=False)
-    constants: Inputs = dataclasses.field(compare=False)
+    constants: Constants = dataclasses.field(compare=False)
 
     @classmethod
-    def of(cls, op: Op, constants: Inputs) -> "Reference":
-        """A constant that is not plain data may change between two calls, so its reference equals no other."""
-        plain = all(isinstance(x, bool | int | float | str | torch.dtype) for x in jax.tree.leaves(constants))
-        key = (id(op.reference), id(op.kernel_form), tuple(op.outputs), repr(constants)) if plain else object()
-        return cls(key, op, constants)
+    def of(cls, op: Op, constants: Constants) -> "Reference":
+        """With a constant that is not plain data, it equals no other."""
+        if (text := constants.as_text()) is None:
+            return cls(object(), op, constants)
+        return cls((id(op.reference), id(op.kernel_form), tuple(op.outputs), text), op, constants)
 
     def named(self, function: Callable[..., Any]) -> str | None:
-        """What identifies this reference and one of its functions in any process, if anything does."""
-        functions = name_of(self.op.reference, function)
-        return repr((functions, self.key[2:])) if functions and isinstance(self.key, tuple) else None
+        """A text that identifies this reference and one of its functions in any process, if there is one."""
+        functions, constants = name_of(self.op.reference, function), self.constants.as_text()
+        return functions and constants and repr((functions, self.op.outputs, constants))
 
     @property
     def kernel_form(self) -> Callable[..., Any]:
         """The function that has a kernel's rounding points."""
         return self.op.kernel_form or self.op.reference
+
+    def outputs(self, function: Callable[..., Any], arrays: Arrays, marks: object = None) -> dict[str, Any]:
+        """What the reference, or another form of it, returns: as nested dicts, with None for what it leaves out."""
+        inputs = self.constants.with_arrays(arrays)
+        if marks is not None:
+            inputs["marks"] = marks
+        returned = invoke(function, self.op.reference, inputs)
+        return as_nested_dicts(by_output(self.op.outputs, returned), _as_array)
 
     def results(
         self,
@@ -80,17 +121,16 @@ class Reference:
         wanted: tuple[str, ...],
         arrays: Arrays,
         cotangents: Arrays,
-        marks: Any = None,
+        marks: object = None,
     ) -> Arrays:
-        """The outputs of the reference or of its kernel form, and the gradient of each wanted input x as "dx"."""
+        """Its outputs, and the gradients of the inputs at the `wanted` paths, by label."""
 
         def forward(changed: Arrays) -> tuple[Arrays, Arrays]:
-            inputs = self.constants | arrays | changed | ({} if marks is None else {"marks": marks})
-            outputs = by_name(self.op, call(function, self.op.reference, inputs))
-            outputs = {name: jnp.asarray(x) for name, x in outputs.items()}
-            return {name: outputs[name].astype(x.dtype) for name, x in cotangents.items()}, outputs
+            leaves = tree.leaves(self.outputs(function, arrays | changed, marks))
+            outputs = {path: x for path, x in leaves.items() if x is not None}
+            return {path: outputs[path].astype(x.dtype) for path, x in cotangents.items()}, outputs
 
         if not wanted:
             return forward({})[1]
-        _, pull_back, outputs = jax.vjp(forward, {name: arrays[name] for name in wanted}, has_aux=True)
-        return outputs | {f"d{name}": x for name, x in pull_back(cotangents)[0].items()}
+        _, pull_back, outputs = jax.vjp(forward, {path: arrays[path] for path in wanted}, has_aux=True)
+        return outputs | {gradient_label(path): x for path, x in pull_back(cotangents)[0].items()}

@@ -13,13 +13,13 @@ import jax
 import torch
 from torch import Tensor
 
-from ..declare import Inputs
-from ..declare.calling import by_name, call
-from ..declare.drawn import Drawn
+from ..declare import tree
+from ..declare.calling import by_output, invoke
+from ..declare.drawn import DrawnCall
 from ..errors import describe, is_out_of_room, origin
 from . import kept
 from .bridge import to_torch
-from .reference import Arrays, Reference
+from .reference import Arrays, Constants, Reference
 
 _IN_JAX = (
     "A reference gets JAX arrays in fp64, so write it with jax.numpy: jnp.einsum for torch.einsum, "
@@ -66,37 +66,38 @@ def _in_jax(function: Callable[..., Any]) -> Callable[..., Any]:
     return translated
 
 
-def _in_torch(drawn: Drawn, constants: Inputs, arrays: Arrays) -> dict[str, Tensor] | None:
+def _in_torch(drawn: DrawnCall, constants: Constants, arrays: Arrays) -> dict[str, Tensor] | None:
     """The reference's outputs on torch tensors in fp64, if it is a function of those."""
     try:
         with warnings.catch_warnings(action="ignore"), torch.device(drawn.judged_on):
-            inputs = constants | {name: to_torch(x) for name, x in arrays.items()}
-            outputs = by_name(drawn.op, call(drawn.op.reference, drawn.op.reference, inputs))
+            inputs = constants.with_arrays({path: to_torch(x) for path, x in arrays.items()})
+            returned = by_output(drawn.op.outputs, invoke(drawn.op.reference, drawn.op.reference, inputs))
     except Exception:
         return None
-    return outputs if all(isinstance(x, Tensor) for x in outputs.values()) else None
+    return tree.tensors_in(returned) or None
 
 
 def _shapes(reference: Reference, arrays: Arrays) -> Arrays:
-    outputs = functools.partial(reference.results, reference.op.reference, (), cotangents={})
+    outputs = functools.partial(reference.outputs, reference.op.reference)
     key = ("shapes", reference.named(reference.op.reference), kept.signature(arrays))
     return kept.value(lambda: jax.eval_shape(outputs, arrays), *key)
 
 
 def _translated(
-    drawn: Drawn, constants: Inputs, arrays: Arrays, in_torch: dict[str, Tensor]
+    drawn: DrawnCall, constants: Constants, arrays: Arrays, in_torch: dict[str, Tensor]
 ) -> tuple[Reference, Arrays]:
     reference = Reference.of(dataclasses.replace(drawn.op, reference=_in_jax(drawn.op.reference)), constants)
-    outputs = jax.jit(lambda x: reference.results(reference.op.reference, (), x, {}))(arrays)
+    nested = jax.jit(functools.partial(reference.outputs, reference.op.reference))(arrays)
+    outputs = tree.leaves(nested)
     for name, expected in in_torch.items():
         got, expected = (x.double().nan_to_num(0, 0, 0) for x in (to_torch(outputs[name]), expected))
         if in_torch[name].is_floating_point() and (got - expected).norm() > _AGREEMENT * expected.norm():
             raise ValueError(f"its {name} is not what torch computes")
-    return reference, jax.eval_shape(lambda: outputs)
+    return reference, jax.eval_shape(lambda: nested)
 
 
-def traceable(drawn: Drawn, constants: Inputs, arrays: Arrays) -> tuple[Reference, Arrays]:
-    """The reference as JAX can trace it, and the shapes and dtypes of its outputs.
+def traceable(drawn: DrawnCall, constants: Constants, arrays: Arrays) -> tuple[Reference, Arrays]:
+    """The reference as JAX can trace it, and the shapes and dtypes of its outputs, nested as they are.
 
     A function such as `x.var(-1)` runs in both frameworks, and means two things. It is JAX unless annotated as torch.
     """

@@ -1,24 +1,31 @@
 """Calling a function's kernel, forward and backward."""
 
-from collections.abc import Callable, Collection, Mapping
-from typing import Any, NamedTuple, Protocol
+from collections.abc import Callable, Mapping
+from typing import NamedTuple, Protocol
 
 import torch
 from torch import Tensor
+from torch.autograd.function import FunctionCtx
 
-from ..declare import Inputs
-from ..declare.calling import by_name, call
-from ..declare.drawn import Drawn
+from ..declare import Inputs, tree
+from ..declare.aliases import by_allocation
+from ..declare.calling import Results, WrongResults, invoke
+from ..declare.drawn import DrawnCall
+from ..declare.slots import Slot
 from ..row import Kind
 from .conditions import calling_kernel
 from .device import is_usable
 from .failure import KernelFailure, no_backward
 from .poison import Guarded
 
+_REPLACED = "the kernel took this tensor out of its argument. If that is meant, declare it with Op(mutates=...)"
+
 
 class Run(NamedTuple):
-    results: dict[str, Tensor]  # outputs, and the gradient of x as "dx"
-    damage: dict[str, str]  # by input: what the kernel wrote there
+    """What one call of a kernel gave."""
+
+    results: dict[str, Tensor]  # The outputs and the gradients, by label.
+    damage: dict[str, str]  # By input: what the kernel wrote there that it must not have.
     backward_failure: KernelFailure | None = None
 
 
@@ -30,13 +37,18 @@ class Caller(Protocol):
         *,
         poison: bool = False,
         backward: bool = True,
-        backwards: int = 1,
+        backward_count: int = 1,
         meanwhile: Callable[[], None] | None = None,
     ) -> Run:
-        """Call the kernel on these tensors as they are, or else on guarded copies of the case's own.
+        """Call the kernel once. A forward that gives no usable result raises `KernelFailure`.
 
-        With `poison`, whatever it allocates starts as NaN. A forward that gives no usable result raises KernelFailure.
-        Of several `backwards` through one graph, the last counts. `meanwhile` runs after the forward, and after them.
+        Args:
+            inputs: Arguments to pass as they are. By default the kernel gets guarded copies of the case's own.
+            cotangents: By the path of their result. By default they are the case's own.
+            poison: Whether everything that the kernel allocates starts as NaN.
+            backward: Whether to ask for the gradients too.
+            backward_count: How often to run the backward through one graph. The last one counts.
+            meanwhile: What to run after the forward, and again after the backward.
         """
 
 
@@ -44,27 +56,30 @@ class _Activation(torch.autograd.Function):
     """A leaf's memory, as the result of an op. In a model an input is one, and torch lets a kernel overwrite it."""
 
     @staticmethod
-    def forward(ctx: Any, leaf: Tensor) -> Tensor:
+    def forward(ctx: FunctionCtx, leaf: Tensor) -> Tensor:
         ctx.set_materialize_grads(False)
         return leaf.detach()
 
     @staticmethod
-    def backward(ctx: Any, *gradient: Tensor) -> Tensor:
+    def backward(ctx: FunctionCtx, *gradient: Tensor) -> Tensor:
         return gradient[0]
+
+
+def _cotangent_name(path: str) -> str:
+    return f"cotangent of {path}"
 
 
 class TorchCaller:
     """The `Caller` of a kernel that takes torch tensors, and has its backward in torch's autograd."""
 
-    def __init__(
-        self,
-        drawn: Drawn,
-        shapes: Mapping[str, tuple[int, ...]],
-        cotangents: Mapping[str, Tensor],
-        exact: Collection[str],
-    ) -> None:
-        """`exact` names the outputs that are integers or booleans."""
-        self._drawn, self._shapes, self._cotangents, self._exact = drawn, shapes, cotangents, exact
+    def __init__(self, drawn: DrawnCall, expected: Results, cotangents: Mapping[str, Tensor]) -> None:
+        self._drawn, self._expected, self._cotangents = drawn, expected, cotangents
+        call = drawn.call
+        # The case's own tensors that the kernel may overwrite
+        self._writable = {path: call.tensors[path] for path, slot in call.inputs.items() if slot.writable}
+        for path, x in cotangents.items():
+            if call.cotangent(expected.slots[path]).writable:
+                self._writable[_cotangent_name(path)] = x
 
     def __call__(
         self,
@@ -73,41 +88,36 @@ class TorchCaller:
         *,
         poison: bool = False,
         backward: bool = True,
-        backwards: int = 1,
+        backward_count: int = 1,
         meanwhile: Callable[[], None] | None = None,
     ) -> Run:
         drawn, op = self._drawn, self._drawn.op
         guard_all = inputs is None and not drawn.case.window  # A windowed case is too large to copy.
-        guarded: dict[str, Guarded] = {}
-        may_change: set[str] = set()
+        inputs, cotangents = inputs or drawn.inputs, cotangents or self._cotangents
+        tensors = tree.tensors_in(inputs)
+        guards = self._guards(tensors | {_cotangent_name(path): x for path, x in cotangents.items()}, guard_all)
+        copies = {name: x for guard in guards for name, x in guard.tensors.items()}
+        tensors = {path: copies.get(path, x) for path, x in tensors.items()}
+        cotangents = {path: copies.get(_cotangent_name(path), x) for path, x in cotangents.items()}
 
-        def protected(label: str, x: Any, declared_as: str, own: Any) -> Any:
-            """The case's own tensors must outlive a kernel that may overwrite them."""
-            if not isinstance(x, Tensor) or not (guard_all or (declared_as in op.mutates and x is own)):
-                return x
-            guarded[label] = Guarded(x)
-            may_change.update([label] * (declared_as in op.mutates))
-            return guarded[label].tensor
+        leaves: dict[str, Tensor] = {}
+        if backward:
+            for label, slot in drawn.call.gradients.items():
+                leaves[label] = tensors[slot.path].detach().requires_grad_()
+                tensors[slot.path] = _Activation.apply(leaves[label])
+        arguments = tree.replaced(inputs, tensors)
 
-        arguments = {n: protected(n, x, n, drawn.inputs.get(n)) for n, x in (inputs or drawn.inputs).items()}
-        cotangents = {
-            n: protected(f"cotangent of {n}", x, f"d{n}", self._cotangents[n])
-            for n, x in (cotangents or self._cotangents).items()
-        }
-        leaves = {name: arguments[name].detach().requires_grad_() for name in drawn.differentiable if backward}
-        arguments |= {name: _Activation.apply(leaf) for name, leaf in leaves.items()}
-
-        with calling_kernel(drawn, list(guarded.values()), poison):
-            result = call(op.kernel, op.reference, arguments)
-        outputs, failure = self._checked(result), None
+        with calling_kernel(drawn, guards, poison):
+            returned = invoke(op.kernel, op.reference, arguments)
+        outputs, failure = read_results(self._expected, returned, drawn.device), None
         if meanwhile:
             meanwhile()
         # An output may be an overwritten input, which the backward is then free to overwrite again.
-        results = {name: x.detach().clone() if op.mutates else x.detach() for name, x in outputs.items()}
+        results = {path: x.detach().clone() if op.mutates else x.detach() for path, x in outputs.items()}
         try:
-            with calling_kernel(drawn, list(guarded.values()), poison):
-                for _ in range(backwards - 1):
-                    _gradients(outputs, leaves, {name: x.clone() for name, x in cotangents.items()}, retain=True)
+            with calling_kernel(drawn, guards, poison):
+                for _ in range(backward_count - 1):
+                    _gradients(outputs, leaves, {path: x.clone() for path, x in cotangents.items()}, retain=True)
                 results |= _gradients(outputs, leaves, cotangents)
         except KernelFailure as error:
             failure = error
@@ -115,45 +125,75 @@ class TorchCaller:
                 raise
         if meanwhile and leaves and not failure:
             meanwhile()
-        # Copies, since a kernel may hand out a buffer that its next call writes again.
-        results = {n: drawn.windowed(n, x) if drawn.case.window else x.clone() for n, x in results.items()}
-        damage = {label: found for label, x in guarded.items() if (found := x.damage(label in may_change))}
-        return Run(results, damage, failure)
+        return Run(self._copies_of(results), self._damage(guards, tensors, arguments), failure)
 
-    def _checked(self, result: Any) -> dict[str, Tensor]:
-        """The outputs by name, if each is a tensor of the right shape and dtype on the right device."""
-        try:
-            outputs = by_name(self._drawn.op, result)
-        except TypeError as error:
-            raise KernelFailure(Kind.MALFORMED, str(error)) from error
-        for name, shape in self._shapes.items():
-            x, dtype, device = outputs.get(name), self._drawn.output_dtype(name), self._drawn.device
-            if not isinstance(x, Tensor):
-                raise KernelFailure(Kind.MALFORMED, f"expected a tensor, got {type(x).__name__}", name)
-            if x.shape != shape:
-                raise KernelFailure(Kind.MALFORMED, f"expected shape {list(shape)}, got {list(x.shape)}", name)
-            if name in self._exact and name not in {**self._drawn.op.output_dtypes, **self._drawn.case.output_dtypes}:
-                dtype = torch.int64 if x.is_floating_point() else x.dtype  # Any width will do, unless one is declared.
-            if x.dtype != dtype:
-                raise KernelFailure(Kind.MALFORMED, f"expected dtype {dtype}, got {x.dtype}", name)
-            if x.device.type != device:
-                raise KernelFailure(Kind.MALFORMED, f"expected a tensor on {device}, got one on {x.device}", name)
-        return {name: outputs[name] for name in self._shapes}
+    def _guards(self, tensors: Mapping[str, Tensor], guard_all: bool) -> list[Guarded]:
+        """Whatever else is asked, the case's own tensors must outlive a kernel that may overwrite them."""
+        return [
+            Guarded(group)
+            for group in by_allocation(tensors)
+            if guard_all or any(x is self._writable.get(name) for name, x in group.items())
+        ]
+
+    def _copies_of(self, results: Mapping[str, Tensor]) -> dict[str, Tensor]:
+        """A kernel may hand out a buffer that its next call writes again."""
+        if not self._drawn.case.window:
+            return {label: x.clone() for label, x in results.items()}
+        slots = self._expected.slots | self._drawn.call.gradients
+        return {label: self._drawn.windowed(slots[label], x) for label, x in results.items()}
+
+    def _damage(self, guards: list[Guarded], passed: Mapping[str, Tensor], arguments: Inputs) -> dict[str, str]:
+        """What the kernel did to its inputs, in their order. `passed` has the tensors that `arguments` began with."""
+        left = tree.tensors_in(arguments)
+        damage = {
+            path: _REPLACED for path, x in passed.items() if left.get(path) is not x and path not in self._writable
+        }
+        for guard in guards:
+            damage |= guard.damage(self._writable)
+        order = [*passed, *map(_cotangent_name, self._cotangents)]
+        return {name: damage[name] for name in order if name in damage}
+
+
+def read_results(expected: Results, returned: object, device: str) -> dict[str, Tensor]:
+    """A kernel's outputs by path, if each is a tensor of the right shape and dtype on the right device."""
+    try:
+        outputs = expected.read(returned)
+    except WrongResults as error:
+        raise KernelFailure(Kind.MALFORMED, str(error), error.path) from error
+    for path, slot in expected.slots.items():
+        if isinstance(outputs[path], int | float) and path not in expected.nesting:  # A record may hold plain numbers.
+            outputs[path] = torch.tensor(outputs[path], dtype=slot.dtype, device=device)
+        if fault := _fault_of_form(slot, outputs[path], device):
+            raise KernelFailure(Kind.MALFORMED, fault, path)
+    return outputs
+
+
+def _fault_of_form(slot: Slot, x: object, device: str) -> str | None:
+    if not isinstance(x, Tensor):
+        return f"expected a tensor, got {type(x).__name__}"
+    if x.shape != slot.shape:
+        return f"expected shape {list(slot.shape)}, got {list(x.shape)}"
+    if x.dtype != slot.dtype and not (slot.any_width and not x.is_floating_point()):
+        return f"expected dtype {slot.dtype}, got {x.dtype}"
+    if x.device.type != device:
+        return f"expected a tensor on {device}, got one on {x.device}"
+    return None
 
 
 def _gradients(
     outputs: Mapping[str, Tensor], leaves: Mapping[str, Tensor], cotangents: Mapping[str, Tensor], retain: bool = False
 ) -> dict[str, Tensor]:
+    """The gradient of each leaf, under the leaf's key."""
     if not leaves:
         return {}
-    live = [name for name in cotangents if outputs[name].requires_grad]
+    live = [path for path in cotangents if outputs[path].requires_grad]
     if not live:
         raise no_backward()
     found = torch.autograd.grad(
-        [outputs[name] for name in live],
+        [outputs[path] for path in live],
         list(leaves.values()),
-        [cotangents[name] for name in live],
+        [cotangents[path] for path in live],
         retain_graph=retain,
         materialize_grads=True,
     )
-    return {f"d{name}": x for name, x in zip(leaves, found, strict=True)}
+    return dict(zip(leaves, found, strict=True))

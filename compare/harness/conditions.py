@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 
+from ..declare import BaseOp
 from ..declare.drawn import Drawn
 from ..errors import CannotJudge
 from . import patches
@@ -56,12 +57,13 @@ def observed(inside: bool | None) -> Iterator[None]:
 
 
 @contextlib.contextmanager
-def calling_kernel(drawn: Drawn, guarded: Sequence[Guarded] = (), poison: bool = False) -> Iterator[None]:
+def calling_kernel(drawn: Drawn[BaseOp], guarded: Sequence[Guarded] = (), poison: bool = False) -> Iterator[None]:
     """Run the block as the kernel's own code. What it raises becomes a `KernelFailure`."""
     with contextlib.ExitStack() as stack:
         stack.enter_context(_tf32(drawn.case.tf32))
         if drawn.device == "cpu":
-            stack.enter_context(patches.checked_accesses({x.bytes.data_ptr(): x.inside for x in guarded}))
+            allowed = {storage: inside for guard in guarded for storage, inside in guard.allowed.items()}
+            stack.enter_context(patches.checked_accesses(allowed))
             stack.enter_context(patches.gpu_idioms())
         if poison:
             stack.enter_context(poisoned_allocations())

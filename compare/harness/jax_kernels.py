@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from ..budget.bridge import to_jax, to_torch
+from ..declare import tree
 
 
 def _as_jax(x: Tensor) -> jax.Array:
@@ -26,6 +27,10 @@ def _precision(tensors: Sequence[Tensor]) -> contextlib.AbstractContextManager[A
     return jax.default_matmul_precision("highest")
 
 
+def _arrays_in(returned: object) -> dict[str, jax.Array]:
+    return {path: leaf for path, leaf in tree.leaves(returned).items() if isinstance(leaf, jax.Array)}
+
+
 class _InJax(torch.autograd.Function):
     """The backward traces the kernel anew, so that one without a derivative still has a forward."""
 
@@ -34,9 +39,8 @@ class _InJax(torch.autograd.Function):
         ctx.function, ctx.arrays = function, [_as_jax(x) for x in tensors]
         ctx.save_for_backward(*tensors)
         with _precision(tensors):
-            return tuple(
-                to_torch(y, tensors[0].device) for y in function(*map(_as_jax, tensors))
-            )  # It may donate them.
+            outputs = function(*map(_as_jax, tensors))  # These are further copies, since it may donate them.
+            return tuple(to_torch(y, tensors[0].device) for y in outputs)
 
     @staticmethod
     def backward(ctx: Any, *cotangents: Tensor) -> tuple[Tensor | None, ...]:
@@ -55,24 +59,33 @@ class _InJax(torch.autograd.Function):
 
 
 def from_jax(kernel: Callable[..., Any]) -> Callable[..., Any]:
-    """`kernel`, now taking and returning torch tensors, with its JAX derivative as their backward.
+    """Wrap a JAX or Pallas kernel, so that it can be the kernel of an op.
 
-    It gets dense copies of the tensors in their own dtypes, and any other argument as it is.
+    Args:
+        kernel: A function of JAX arrays. It gets dense copies of the tensors in their own dtypes, and any other
+            argument as it is.
+
+    Returns:
+        A function that takes and returns torch tensors. Their backward is the kernel's `jax.vjp`.
+
+    Example:
+        >>> softmax = compare.from_jax(jax.nn.softmax)
+        >>> softmax(torch.zeros(2))
+        tensor([0.5000, 0.5000])
     """
 
     @functools.wraps(kernel, updated=())
     def on_tensors(*args: Any, **kwargs: Any) -> Any:
-        leaves, arguments = jax.tree.flatten((args, kwargs))
-        places, results = [i for i, x in enumerate(leaves) if isinstance(x, Tensor)], []
+        tensors = tree.tensors_in((args, kwargs))
+        returned: list[list[object]] = []  # What the forward gave comes first.
 
-        def flat(*arrays: jax.Array) -> list[jax.Array]:
-            given = dict(zip(places, arrays, strict=True))
-            args, kwargs = jax.tree.unflatten(arguments, [given.get(i, x) for i, x in enumerate(leaves)])
-            outputs, tree = jax.tree.flatten(kernel(*args, **kwargs))
-            results.append(tree)
-            return outputs
+        def on_arrays(*arrays: jax.Array) -> list[jax.Array]:
+            positional, named = tree.replaced((args, kwargs), dict(zip(tensors, arrays, strict=True)))
+            returned.append([kernel(*positional, **named)])
+            return list(_arrays_in(returned[-1]).values())
 
-        outputs = _InJax.apply(flat, *(leaves[i] for i in places))
-        return jax.tree.unflatten(results[0], outputs)
+        outputs = _InJax.apply(on_arrays, *tensors.values())
+        (result,) = tree.replaced(returned[0], dict(zip(_arrays_in(returned[0]), outputs, strict=True)))
+        return result
 
     return on_tensors

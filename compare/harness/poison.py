@@ -2,53 +2,74 @@
 
 import contextlib
 import functools
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from typing import Any
 from unittest import mock
 
 import torch
 from torch import Tensor
 
+from ..declare.aliases import AllocationCopy, by_allocation, extent, overwrite, view_of_bytes
+
 BAND_BYTES = 16384
 _POISON = 0xFF  # In every byte: NaN in each float dtype, -1 in each signed integer.
+_CHANGED = "the kernel changed this input. If that is meant, declare it with Op(mutates=...)"
 
 
-class Guarded:
-    """A copy of a tensor, with its strides and alignment. Poison lies before it, after it and in its gaps."""
+class Guarded(AllocationCopy):
+    """A copy of the tensors of one allocation. Poison lies before them, after them and in their gaps."""
 
-    def __init__(self, x: Tensor) -> None:
-        item = x.element_size()
-        span = 1 + sum((n - 1) * stride for n, stride in zip(x.shape, x.stride(), strict=True)) if x.numel() else 0
-        start = BAND_BYTES + x.data_ptr() % 16
-        self.bytes = torch.full((start + span * item + BAND_BYTES,), _POISON, dtype=torch.uint8, device=x.device)
-        self.inside = (self.bytes.data_ptr() + start, self.bytes.data_ptr() + start + span * item)
-        self.tensor = self.bytes.view(x.dtype).as_strided(x.shape, x.stride(), start // item).detach()
-        overwrite(self.tensor, x)
+    def __init__(self, tensors: Mapping[str, Tensor]) -> None:
+        super().__init__(tensors, BAND_BYTES, _POISON)
         self._before = self.bytes.clone()
+        # A kernel may give a tensor other strides or other memory, so the judge keeps views of its own.
+        self._views = {name: x.detach() for name, x in self.tensors.items()}
 
-    def damage(self, may_change: bool = False) -> str | None:
-        """What was written here, if anything. With `may_change`, the tensor's own elements do not count."""
-        if may_change:
-            x = self.tensor
-            overwrite(self._before.view(x.dtype).as_strided(x.shape, x.stride(), x.storage_offset()), x)
+    @property
+    def allowed(self) -> dict[int, tuple[int, int]]:
+        """By the address of a storage: the range of addresses in it that a kernel may touch."""
+        return {x.untyped_storage().data_ptr(): (self.inside.start, self.inside.stop) for x in self._views.values()}
+
+    def damage(self, writable: Collection[str]) -> dict[str, str]:
+        """By tensor: what the kernel wrote that it must not have. The `writable` tensors' own elements do not count."""
+        self._accept(name for name in self._views if name in writable)
         if torch.equal(self.bytes, self._before):
-            return None
-        first = self.bytes.data_ptr() + int((self.bytes != self._before).byte().argmax())
-        if self.inside[0] <= first < self.inside[1]:
-            meant = "If that is meant, declare it with Op(mutates=...)"
-            return (
-                "the kernel wrote between this input's elements"
-                if may_change
-                else f"the kernel changed this input. {meant}"
-            )
-        return f"the kernel wrote {'before the start' if first < self.inside[0] else 'past the end'} of this input"
+            return {}
+        changed = [name for name, x in self._views.items() if not same_bits(x, self._as_before(name))]
+        damage = dict.fromkeys(changed, _CHANGED)
+        self._accept(changed)
+        if torch.equal(self.bytes, self._before):
+            return damage
+        stray = self.bytes.data_ptr() + int((self.bytes != self._before).byte().argmax())
+        extents = {name: extent(x) for name, x in self._views.items()}
+        name = min(extents, key=lambda name: max(extents[name].start - stray, stray + 1 - extents[name].stop))
+        if stray in extents[name]:
+            return damage | {name: "the kernel wrote between this input's elements"}
+        where = "before the start" if stray < extents[name].start else "past the end"
+        return damage | {name: f"the kernel wrote {where} of this input"}
+
+    def _as_before(self, name: str) -> Tensor:
+        x = self._views[name]
+        offset = x.data_ptr() - self.bytes.data_ptr() if x.numel() else 0
+        return view_of_bytes(self._before, offset, like=x)
+
+    def _accept(self, names: Iterable[str]) -> None:
+        for name in names:
+            overwrite(self._as_before(name), self._views[name])
 
 
-def overwrite(target: Tensor, source: Tensor) -> None:
-    """Copy in place, also into an expanded tensor."""
-    once = tuple(slice(0, 1) if stride == 0 else slice(None) for stride in target.stride())
-    with torch.no_grad():
-        target[once] = source[once]
+def between_bands(tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
+    """Copies with poison around them, which share memory as the tensors do. Nothing checks them for damage."""
+    groups = (AllocationCopy(group, BAND_BYTES, _POISON) for group in by_allocation(tensors))
+    copies = {name: x for group in groups for name, x in group.tensors.items()}
+    return {name: copies[name] for name in tensors}
+
+
+def same_bits(a: Tensor, b: Tensor) -> bool:
+    """Unlike `torch.equal`, it takes a NaN for equal to itself, and tells -0 from 0."""
+    if (a.dtype, a.shape) != (b.dtype, b.shape):
+        return False
+    return torch.equal(*(x.reshape(-1).contiguous().view(torch.uint8) for x in (a, b)))
 
 
 @contextlib.contextmanager

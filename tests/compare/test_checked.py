@@ -145,7 +145,10 @@ def test_a_case_that_cannot_be_drawn_blames_nobody_and_is_no_pass():
         ({"groups": Groups("expert", "ids", "expert")}, "`groups` has 'ids'"),
         ({"outputs": ("dinp",), "differentiable": ("inp",)}, "two results are named 'dinp'"),
         ({"cases": [dataclasses.replace(CASE, window={"row": slice(1)})]}, "`window` has 'row'"),
-        ({"differentiable": "x", "cases": [dataclasses.replace(CASE, cotangents={"dy": 1})]}, "`cotangents` has 'dy'"),
+        (
+            {"differentiable": "inp", "cases": [dataclasses.replace(CASE, cotangents={"dy": 1})]},
+            "`cotangents` has 'dy'",
+        ),
         ({"reference": lambda input: 2 * input}, "`draw` has 'inp', which is not an argument of the reference"),
         ({"reference": lambda inp, w: w * inp}, "the reference needs 'w'"),
         ({"reference": lambda inp: 2 * np.asarray(inp)}, "write it with jax.numpy"),

@@ -26,7 +26,7 @@ def judge(tmp_path, monkeypatch, device):
     def judged(op, case, seed=0, result=lambda truth, dtype: (1.001 * truth).to(dtype)):
         added.clear()
         oracle = FunctionTrial(op, case, device, seed).oracle
-        verdicts = {name: oracle.judge(name, result(x, oracle.dtype_of(name))) for name, x in oracle.truths.items()}
+        verdicts = {name: oracle.judge(name, result(x, oracle.slots[name].dtype)) for name, x in oracle.truths.items()}
         return {name: (x.status, x.figures) for name, x in verdicts.items()}, bool(added)
 
     return judged

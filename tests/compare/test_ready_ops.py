@@ -12,8 +12,9 @@ from helpers import to_numpy
 
 import compare
 from compare.cli import main
-from compare.declare.calling import by_name, call
+from compare.declare.calling import by_output, invoke
 from compare.declare.drawn import Drawn
+from compare.declare.tree import tensors_in
 from compare.ops import OPS
 from compare.ops.ready import READY
 
@@ -30,8 +31,8 @@ def test_each_reference_agrees_with_torch_on_every_small_case(op):
         arrays = to_numpy(inputs) | {name: tuple(inputs[name].tolist()) for name in op.static if name in inputs}
         with jax.enable_x64(True):
             arrays = {name: jax.numpy.asarray(x) if isinstance(x, np.ndarray) else x for name, x in arrays.items()}
-            truths = by_name(op, call(op.reference, op.reference, arrays))
-        for name, got in by_name(op, call(op.kernel, op.reference, inputs)).items():
+            truths = by_output(op.outputs, invoke(op.reference, op.reference, arrays))
+        for name, got in tensors_in(by_output(op.outputs, invoke(op.kernel, op.reference, inputs))).items():
             truth = np.asarray(truths[name])
             assert np.linalg.norm(to_numpy(got) - truth) < 1e-4 * np.linalg.norm(truth), (case.name, name)
 

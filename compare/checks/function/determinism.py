@@ -2,29 +2,18 @@
 
 from collections.abc import Iterator
 
-import torch
-from torch import Tensor
-
 from ...harness.caller import Run
+from ...harness.poison import same_bits
 from ...row import Kind, Row
 from .trial import FunctionTrial
-
-
-def same_bits(a: Tensor, b: Tensor) -> bool:
-    return (
-        a.dtype == b.dtype
-        and a.shape == b.shape
-        and torch.equal(*(x.reshape(-1).contiguous().view(torch.uint8) for x in (a, b)))
-    )
 
 
 def compare_runs(trial: FunctionTrial, check: str, earlier: Run, later: Run, tensor: str = "") -> Row | None:
     """A row if the runs differ. A kernel that is not held to equal bits may vary within its budget."""
     if later.backward_failure and not earlier.backward_failure:
         return trial.failure_row(check, later.backward_failure, tensor)
-    changed = ", ".join(
-        n for n, x in later.results.items() if n in earlier.results and not same_bits(x, earlier.results[n])
-    )
+    in_both = [label for label in later.results if label in earlier.results]
+    changed = ", ".join(label for label in in_both if not same_bits(later.results[label], earlier.results[label]))
     if not changed:
         return None
     if trial.op.own_kernel:

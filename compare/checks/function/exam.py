@@ -1,12 +1,11 @@
 """The `Exam` of a function."""
 
 from collections.abc import Callable, Iterator
-from typing import Any
 
 import torch
 
-from ...declare import Case, Op
-from ...declare.calling import by_name, call
+from ...declare import Case, Kernel, Op
+from ...declare.calling import invoke
 from ...declare.names import check_names
 from ...harness.conditions import calling_kernel
 from ...row import Row
@@ -34,8 +33,10 @@ class FunctionExam:
 
     def checks(self) -> Iterator[tuple[str, Check]]:
         trial, named = self.trial, self.trial.case.checks
-        asked = {*named, *["stale"] * ("edited" in named)}
-        if not trial.case.gpu_gib:  # These hold two calls' memory at once.
+        asked = set(named)
+        if "edited" in named:  # That is `stale` without the checks that it includes.
+            asked.add("stale")
+        if not trial.case.gpu_gib:  # The included checks hold two calls' memory at once.
             asked.update(*(_INCLUDES.get(name, ()) for name in named))
         check_names(trial)
         yield "accuracy", accuracy.outputs
@@ -60,18 +61,23 @@ class FunctionExam:
             forward()
 
     def passes(self) -> list[Pass]:
-        both = [Pass("forward and backward", True, self._both_ways)] if self.trial.differentiable else []
-        return [Pass("forward", False, self._forward), *both]
+        passes = [Pass("forward", False, self._forward)]
+        if self.trial.call.gradients:
+            passes.append(Pass("forward and backward", True, self._both_ways))
+        return passes
 
-    def _forward(self, kernel: Callable[..., Any]) -> Callable[[], Any]:
-        return torch.no_grad()(lambda: call(kernel, self.trial.op.reference, self.trial.inputs))
+    def _forward(self, kernel: Kernel) -> Callable[[], object]:
+        return torch.no_grad()(lambda: invoke(kernel, self.trial.op.reference, self.trial.inputs))
 
-    def _both_ways(self, kernel: Callable[..., Any]) -> Callable[[], Any]:
-        op, inputs, cotangents = self.trial.op, self.trial.inputs, self.trial.oracle.cotangents
-        leaves = {name: inputs[name].detach().requires_grad_() for name in self.trial.differentiable}
+    def _both_ways(self, kernel: Kernel) -> Callable[[], object]:
+        op, call, oracle = self.trial.op, self.trial.call, self.trial.oracle
+        leaves = {slot.path: call.tensors[slot.path].detach().requires_grad_() for slot in call.gradients.values()}
+        inputs, cotangents = call.with_tensors(leaves), oracle.cotangents
 
-        def both() -> Any:
-            outputs = by_name(op, call(kernel, op.reference, inputs | leaves))
-            return torch.autograd.grad([outputs[n] for n in cotangents], [*leaves.values()], [*cotangents.values()])
+        def both() -> object:
+            outputs = oracle.outputs.read(invoke(kernel, op.reference, inputs))
+            return torch.autograd.grad(
+                [outputs[path] for path in cotangents], [*leaves.values()], [*cotangents.values()]
+            )
 
         return both

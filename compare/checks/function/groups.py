@@ -41,7 +41,7 @@ def explaining(member: Tensor, bad: Tensor) -> list[int]:
 
 def _labels(trial: FunctionTrial, groups: Groups) -> tuple[Tensor, int]:
     """Each label, with the number of groups standing for "none", and that number."""
-    labels, count = trial.inputs[groups.labels].to(trial.judged_on).long(), trial.axis_size(groups.axis)
+    labels, count = trial.call.tensors[groups.labels].to(trial.judged_on).long(), trial.axis_size(groups.axis)
     return torch.where((labels >= 0) & (labels < count), labels, count), count
 
 

@@ -2,10 +2,11 @@
 
 from collections.abc import Iterator
 
-from torch import Tensor
-
+from ...declare.aliases import copied
 from ...row import Kind, Row
 from .trial import FunctionTrial
+
+_POISONED = "it holds poison: the kernel leaves it unwritten, or reads unwritten memory or outside an input"
 
 
 def memory(trial: FunctionTrial) -> Iterator[Row]:
@@ -16,16 +17,13 @@ def memory(trial: FunctionTrial) -> Iterator[Row]:
         yield trial.row("memory", name, "fail", kind=Kind.BAD_MEMORY, reason=damage)
     if not trial.first.damage:
         yield trial.row("memory", "inputs", "pass", reason="unchanged, and so are their guard bands")
-    truths = trial.oracle.truths
-    spoiled = [n for n, x in trial.first.results.items() if (x.isnan().to(trial.judged_on) & ~truths[n].isnan()).any()]
-    if not spoiled:
+    results, truths = trial.first.results, trial.oracle.truths
+    suspects = [label for label, x in results.items() if (x.isnan().to(trial.judged_on) & ~truths[label].isnan()).any()]
+    if not suspects:
         yield trial.row("memory", "results", "pass", reason="no poison reached them")
         return
-    # Is it the poison, or would they be NaN anyway?
-    clean = trial.run({name: x.clone() if isinstance(x, Tensor) else x for name, x in trial.inputs.items()})
-    for name in spoiled:
-        if name in clean.results and int(clean.results[name].isnan().sum()) < int(
-            trial.first.results[name].isnan().sum()
-        ):
-            reason = "it holds poison: the kernel leaves it unwritten, or reads unwritten memory or outside an input"
-            yield trial.row("memory", name, "fail", kind=Kind.BAD_MEMORY, reason=reason)
+    # A run with no poison tells whether the NaNs are the poison's, or would be there anyway.
+    clean = trial.run(trial.call.with_tensors(copied(trial.call.tensors))).results
+    for label in suspects:
+        if label in clean and int(clean[label].isnan().sum()) < int(results[label].isnan().sum()):
+            yield trial.row("memory", label, "fail", kind=Kind.BAD_MEMORY, reason=_POISONED)

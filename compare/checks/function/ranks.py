@@ -8,14 +8,15 @@ from typing import Any
 
 from torch import Tensor
 
-from ...declare import Case, Op
+from ...declare import BaseOp, Case, Op
 from ...declare.names import check_names
 from ...declare.sharding import PARTIAL
+from ...harness.poison import same_bits
 from ...harness.ranks.function import ShardedCaller
 from ...harness.ranks.team import Launch, Team
 from ...row import Kind, Row
+from ..trial import Trial
 from . import accuracy, determinism, memory
-from .determinism import same_bits
 from .exam import FunctionExam
 from .trial import FunctionTrial
 
@@ -25,19 +26,22 @@ class ShardedTrial(FunctionTrial):
 
     @functools.cached_property
     def run(self) -> ShardedCaller:
-        return ShardedCaller(self, self.team, self.oracle.shapes, self.oracle.cotangents, self.oracle.exact)
+        return ShardedCaller(self, self.team, self.oracle.outputs, self.oracle.cotangents)
 
     def pieces(self, name: str) -> list[Tensor]:
         return [results[name] for results in self.run.pieces]
 
 
 def _bad_ranks(trial: ShardedTrial, name: str) -> list[int]:
-    """Those whose piece fails where all others are right. A term of a sum has no truth to be held to."""
+    """The ranks whose piece fails when all the other pieces are right."""
     where, bad = trial.run.of_results[name], []
-    for rank, piece in enumerate(() if PARTIAL in where.places else trial.pieces(name)):
+    if PARTIAL in where.places:  # A term of a sum has no truth to be held to.
+        return []
+    for rank, piece in enumerate(trial.pieces(name)):
         alone = trial.oracle.truths[name].to(piece.dtype, copy=True)
         where.view(alone, rank).copy_(piece)
-        bad += [rank] * (trial.oracle.judge(name, alone, trial.first.results).status == "fail")
+        if trial.oracle.judge(name, alone, trial.first.results).status == "fail":
+            bad.append(rank)
     return bad
 
 
@@ -54,7 +58,7 @@ def _with_ranks(row: Row, bad: list[int]) -> Row:
     return dataclasses.replace(row, reason=f"first bad rank {bad[0]}; {row.reason}", groups=groups) if bad else row
 
 
-def _traced(check: Callable[[FunctionTrial], Iterator[Row]]) -> Callable[[ShardedTrial], Iterator[Row]]:
+def _laid_to_ranks(check: Callable[[FunctionTrial], Iterator[Row]]) -> Callable[[ShardedTrial], Iterator[Row]]:
     def rows(trial: ShardedTrial) -> Iterator[Row]:
         for row in check(trial):
             if row.status == "fail" and row.tensor in trial.first.results:
@@ -85,7 +89,7 @@ def replicas(trial: ShardedTrial) -> Iterator[Row]:
             yield trial.row("replicas", name, "pass", reason="its copies have equal bits")
 
 
-def backend_row(trial: Any, team: Team) -> Iterator[Row]:
+def backend_row(trial: Trial[BaseOp], team: Team) -> Iterator[Row]:
     yield trial.row("ranks", "", "info", reason=f"{trial.case.ranks} on {team.backend}, as a mesh {list(team.shape)}")
 
 
@@ -102,11 +106,11 @@ class ShardedExam(FunctionExam):
             raise trial.refuse("a sharded case is judged whole, so it cannot have a `window`")
         trial.team = Team(trial, self._launch)
         with contextlib.closing(trial.team):
-            yield "accuracy", _traced(accuracy.outputs)
+            yield "accuracy", _laid_to_ranks(accuracy.outputs)
             if not trial.has_result:
                 return
             yield "ranks", functools.partial(backend_row, team=trial.team)
-            yield "gradients", _traced(accuracy.gradients)
+            yield "gradients", _laid_to_ranks(accuracy.gradients)
             yield "replicas", replicas
             yield "memory", memory.memory
             if "determinism" in trial.case.checks and not trial.failed:

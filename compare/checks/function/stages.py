@@ -6,21 +6,23 @@ from typing import Any
 
 from torch import Tensor
 
+from ...declare.slots import gradient_label
 from ...harness.conditions import calling_kernel
 from ...harness.failure import KernelFailure
-from ...harness.poison import Guarded
+from ...harness.poison import between_bands
 from ...row import Kind, Row
 from .groups import by_group
 from .trial import FunctionTrial
 
 
 def _cotangents(trial: FunctionTrial, trace: Callable[..., Any]) -> dict[str, Tensor]:
-    """By their names as arguments; or none, if there is no backward to trace or it started from a wrong forward."""
-    if not trial.differentiable or trial.first.backward_failure:
+    """The cotangents by label. There are none if there is no backward to trace or it started from a wrong forward."""
+    if not trial.call.gradients or trial.first.backward_failure:
         return {}
-    if any(trial.oracle.judge(name, trial.first.results[name]).status == "fail" for name in trial.oracle.shapes):
+    oracle = trial.oracle
+    if any(oracle.judge(path, trial.first.results[path]).status == "fail" for path in oracle.outputs.slots):
         return {}
-    named = {f"d{name}": Guarded(x).tensor for name, x in trial.oracle.cotangents.items()}
+    named = {gradient_label(path): x for path, x in between_bands(oracle.cotangents).items()}
     try:
         inspect.signature(trace).bind_partial(**named)
     except TypeError:  # This trace shows the forward only.
@@ -32,14 +34,15 @@ def stages(trial: FunctionTrial) -> Iterator[Row]:
     declared = trial.op.stages
     if declared is None or declared.trace is None or trial.case.window:
         return
-    inputs = {name: Guarded(x).tensor if isinstance(x, Tensor) else x for name, x in trial.inputs.items()}
+    tensors = between_bands(trial.call.tensors)
     cotangents = _cotangents(trial, declared.trace) if declared.backward else {}
-    for name in trial.differentiable if cotangents else ():
-        inputs[name].requires_grad_()
+    if cotangents:
+        tensors |= {slot.path: tensors[slot.path].detach().requires_grad_() for slot in trial.call.gradients.values()}
+    inputs = trial.call.with_tensors(tensors)
     with calling_kernel(trial):
         trace = {name: x.detach() for name, x in declared.trace(**inputs, **cotangents).items()}
     order = {**declared.order, **(declared.backward if cotangents else {})}
-    names = [(stage, name) for stage, tensors in order.items() for name in tensors if name in trace]
+    names = [(stage, name) for stage, of_stage in order.items() for name in of_stage if name in trace]
     budgets = trial.oracle.stages(declared.reference, {name: trace[name] for _, name in names}, cotangents)
     for stage, name in names:
         if trace[name].shape != budgets[name].truth.shape:

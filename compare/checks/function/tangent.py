@@ -5,7 +5,7 @@ from collections.abc import Iterator
 import torch
 from torch import Tensor
 
-from ...declare.calling import by_name, call
+from ...declare.calling import invoke
 from ...harness.conditions import calling_kernel
 from ...harness.failure import KernelFailure
 from ...row import Kind, Row
@@ -14,21 +14,22 @@ from .trial import FunctionTrial
 
 def tangent(trial: FunctionTrial) -> Iterator[Row]:
     """It has no budget, and sees only whether the first output moves with the inputs, as this case says it does."""
-    op, name, draw = trial.op, trial.op.outputs[0], trial.draw("tangents")
-    floats = {n: x.clone() for n, x in trial.tensors.items() if x.is_floating_point()}
-    directions = {n: draw.normal(*x.shape, dtype=x.dtype) for n, x in floats.items()}
+    op, expected, draw = trial.op, trial.oracle.outputs, trial.draw("tangents")
+    first = next(iter(expected.slots))
+    floats = {path: x.clone() for path, x in trial.call.tensors.items() if x.is_floating_point()}
+    directions = {path: draw.normal(*x.shape, dtype=x.dtype) for path, x in floats.items()}
 
-    def output(inputs: dict[str, Tensor]) -> Tensor:
-        return by_name(op, call(op.kernel, op.reference, trial.inputs | inputs))[name]
+    def first_output(tensors: dict[str, Tensor]) -> Tensor:
+        return expected.read(invoke(op.kernel, op.reference, trial.call.with_tensors(tensors)))[first]
 
     try:
         with calling_kernel(trial):
-            moved = torch.func.jvp(output, (floats,), (directions,))[1]
+            moved = torch.func.jvp(first_output, (floats,), (directions,))[1]
     except KernelFailure:
-        yield trial.row("tangent", name, "pass", reason="torch.func.jvp raises, so it gives no wrong tangent")
+        yield trial.row("tangent", first, "pass", reason="torch.func.jvp raises, so it gives no wrong tangent")
         return
     if moved.any():
-        yield trial.row("tangent", name, "pass", reason="torch.func.jvp gives a tangent that is not zero")
+        yield trial.row("tangent", first, "pass", reason="torch.func.jvp gives a tangent that is not zero")
     else:
         reason = "torch.func.jvp gives zeros: the kernel must give the tangent, or raise"
-        yield trial.row("tangent", name, "fail", kind=Kind.BROKEN_PROPERTY, reason=reason)
+        yield trial.row("tangent", first, "fail", kind=Kind.BROKEN_PROPERTY, reason=reason)

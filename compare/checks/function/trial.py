@@ -6,14 +6,15 @@ import torch
 
 from ...budget.oracle import Oracle
 from ...declare import Case, Op
+from ...declare.drawn import DrawnCall
 from ...harness.caller import Caller, Run, TorchCaller
-from ...row import Row, Status
+from ...row import Row
 from ..trial import Trial
 
 _MUCH_BYTES = 2**28
 
 
-class FunctionTrial(Trial[Op]):
+class FunctionTrial(Trial[Op], DrawnCall):
     def __init__(self, op: Op, case: Case, device: str, seed: int, share: bool = False) -> None:
         """With `share`, no kernel will run, so the oracle need not copy large inputs."""
         super().__init__(op, case, device, seed)
@@ -27,7 +28,7 @@ class FunctionTrial(Trial[Op]):
     @functools.cached_property
     def run(self) -> Caller:
         """The oracle has its copy of the inputs before any kernel sees them."""
-        return TorchCaller(self, self.oracle.shapes, self.oracle.cotangents, self.oracle.exact)
+        return TorchCaller(self, self.oracle.outputs, self.oracle.cotangents)
 
     @property
     def first(self) -> Run:
@@ -53,8 +54,8 @@ class FunctionTrial(Trial[Op]):
         verdicts = {name: self.oracle.judge(name, x, run.results) for name, x in run.results.items()}
         name, worst = max(verdicts.items(), key=lambda item: item[1].severity)
         reason = f"{failed}: {name}: {worst.figures['reason']}" if worst.status == "fail" else passed
-        status: Status = (
-            "pass" if worst.status != "fail" and any(v.status == "pass" for v in verdicts.values()) else worst.status
-        )
+        status = worst.status
+        if status != "fail" and any(verdict.status == "pass" for verdict in verdicts.values()):
+            status = "pass"
         kind = None if status == "pass" else worst.figures["kind"]
         return self.row(check, tensor or name, status, **worst.figures | {"reason": reason, "kind": kind})

@@ -55,7 +55,7 @@ def _bad_input(subject: Subject, trial: FunctionTrial) -> str | None:
                 continue  # The reference takes this -inf in its stride, as it does a mask.
             bad = ~x.isfinite() & read[name] if name in read else ~x.isfinite()
             if bad.any():
-                axes = trial.axes(name) or trial.axes(name[1:])
+                axes = trial.axes(name)
                 found.append(f"{name} has {int(bad.count_nonzero()):,} NaN or infinite value(s) ({places(bad, axes)})")
     return f"The input is bad before the kernel runs: {', and '.join(found)}." if found else None
 
@@ -64,8 +64,8 @@ def _beyond(trial: FunctionTrial, peaks: Mapping[str, float]) -> tuple[str | Non
     """Whether the truth leaves fp64, and whether it leaves the dtype: in a stage, or in a result."""
     limits = [(f"stage {stage}", peak, trial.case.dtype) for stage, peak in peaks.items()]
     for name, truth in trial.oracle.truths.items():
-        if truth.numel() and name not in trial.oracle.exact:
-            limits.append((name, float(truth.abs().max()), trial.oracle.dtype_of(name)))
+        if truth.numel() and not trial.oracle.slots[name].exact:
+            limits.append((name, float(truth.abs().max()), trial.oracle.slots[name].dtype))
     for what, peak, _ in limits:
         if not math.isfinite(peak):
             return f"The maths is unstable, so no kernel can help: {what} is not finite even in fp64.", None
@@ -134,7 +134,7 @@ def _partition_fault(trial: FunctionTrial, shards: list[Inputs], rows: list[Row]
 
 def _ill_conditioned(trial: FunctionTrial) -> str | None:
     for name, budget in trial.oracle.budgets.items():
-        spread = budget.judge(budget.truth, dtype=trial.output_dtype(name)).figures.get("relative_spread")
+        spread = budget.judge(budget.truth, dtype=trial.oracle.slots[name].dtype).figures.get("relative_spread")
         eps = torch.finfo(trial.case.dtype).eps
         if spread is not None and spread > math.sqrt(eps):  # More than half of the digits are gone.
             finer = [

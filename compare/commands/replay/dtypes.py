@@ -81,4 +81,4 @@ def _wrong_results(subject: Subject, device: str) -> list[str]:
 
 def _is_rounded(candidates: Mapping[str, Tensor], trial: FunctionTrial) -> bool:
     """Tell whether a recorded tensor is no wider than the kernel would give it."""
-    return any(x.itemsize <= trial.oracle.dtype_of(name).itemsize for name, x in candidates.items())
+    return any(x.itemsize <= trial.oracle.slots[name].dtype.itemsize for name, x in candidates.items())

@@ -22,18 +22,21 @@ def _label(trial: FunctionTrial, name: str) -> str:
     return "output" if name == trial.op.outputs[0] else name
 
 
+def _exact(trial: FunctionTrial) -> set[str]:
+    return {label for label, slot in trial.oracle.slots.items() if slot.exact}
+
+
 def _shapes(subject: Subject, trial: FunctionTrial) -> dict[str, tuple[int, ...]]:
     """Of the results that have a budget."""
-    gradients = {f"d{name}": tuple(trial.inputs[name].shape) for name in trial.differentiable}
-    return trial.oracle.shapes | {name: shape for name, shape in gradients.items() if name not in subject.summed}
+    return {label: slot.shape for label, slot in trial.oracle.slots.items() if label not in subject.summed}
 
 
 def check_shapes(subject: Subject, trial: FunctionTrial) -> None:
     for name, x in subject.cotangents.items():
-        if x.shape != (shape := trial.oracle.shapes.get(name)):
+        if x.shape != (shape := _shapes(subject, trial).get(name)):
             raise BadInput(f"d{name}: expected the shape of {name}, {shape}, got {tuple(x.shape)}")
     for name, shape in _shapes(subject, trial).items():
-        got, exact = subject.recorded.get(name), name in trial.oracle.exact
+        got, exact = subject.recorded.get(name), trial.oracle.slots[name].exact
         if got is not None and (
             list(got.squeeze().shape) != [n for n in shape if n != 1] or got.is_floating_point() == exact
         ):
@@ -48,7 +51,7 @@ def recorded_results(subject: Subject, trial: FunctionTrial) -> dict[str, dict[s
     """
     shapes = _shapes(subject, trial)
     named = {name: {name: x.reshape(shapes[name])} for name, x in subject.recorded.items() if name in shapes}
-    return unnamed_results(subject, shapes, trial.oracle.exact) | named
+    return unnamed_results(subject, shapes, _exact(trial)) | named
 
 
 def _judged_unnamed(trial: FunctionTrial, path: str, candidates: dict[str, Tensor]) -> tuple[Row, str | None]:
@@ -106,7 +109,7 @@ def judge_recorded(subject: Subject, trial: FunctionTrial) -> tuple[list[Row], s
         else _only_finite(subject, trial, name, x)
         for name, x in subject.recorded.items()
     ]
-    for path, candidates in unnamed_results(subject, shapes, trial.oracle.exact).items():
+    for path, candidates in unnamed_results(subject, shapes, _exact(trial)).items():
         found.append(_judged_unnamed(trial, path, candidates))
     wrong = [(row.tensor, what) for row, what in found if what]
     if not wrong:

@@ -8,8 +8,10 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from ...declare.drawn import Drawn
+from ...declare import BaseOp, tree
+from ...declare.drawn import Drawn, DrawnCall
 from ...declare.sharding import PARTIAL, Place
+from ...declare.slots import Axes, Role, Slot
 
 
 class Placed(NamedTuple):
@@ -27,9 +29,15 @@ class Placed(NamedTuple):
                 whole = whole[(slice(None),) * place + (slice(index * size, (index + 1) * size),)]
         return whole
 
+    def piece_shape(self, shape: Sequence[int], rank: int) -> tuple[int, ...]:
+        return tuple(self.view(torch.empty(shape, device="meta"), rank).shape)
+
     def cut(self, whole: Tensor, rank: int) -> Tensor:
         """A copy of a rank's piece. Of a partial tensor, each element goes to one rank, so that the sum is exact."""
-        piece = self.view(whole.detach(), rank).clone()
+        return self.term(self.view(whole.detach(), rank).clone(), rank)
+
+    def term(self, piece: Tensor, rank: int) -> Tensor:
+        """A rank's term of a piece that is partial. Any other piece comes back as it is."""
         for place, count, index in zip(self.places, self.mesh, self._coordinates(rank), strict=True):
             if place == PARTIAL:
                 turns = torch.arange(piece.numel(), device=piece.device).view(piece.shape) % count
@@ -84,18 +92,24 @@ def place_of(placement: Any) -> Any:
     return kinds.get(type(placement).__name__, placement)
 
 
-def placed(drawn: Drawn, mesh: tuple[int, ...], name: str, ndim: int | None) -> Placed:
-    """As the case's `Sharding` declares it, for a tensor of so many axes, if that is known."""
+def placed_slot(drawn: DrawnCall, mesh: tuple[int, ...], slot: Slot) -> Placed:
+    """Where a function's tensor lies. A gradient lies as its input does, unless it has a placement of its own."""
     assert drawn.case.sharding is not None
-    declared = drawn.case.sharding.placements
-    if name not in declared and name[1:] in drawn.op.differentiable and name not in (*drawn.inputs, *drawn.op.outputs):
-        return placed(drawn, mesh, name[1:], ndim).of_gradient
-    given = declared.get(name, (None,) * len(mesh))
+    name = tree.innermost(slot.label, drawn.case.sharding.placements)
+    if slot.role is Role.GRADIENT and (name is None or name in tree.with_branches(drawn.call.inputs)):
+        return placed_slot(drawn, mesh, drawn.call.inputs[slot.path]).of_gradient
+    return placed(drawn, mesh, name or slot.label, len(slot.shape), slot.axes or ())
+
+
+def placed(drawn: Drawn[BaseOp], mesh: tuple[int, ...], name: str, ndim: int | None, axes: Axes = ()) -> Placed:
+    """Where the case's `Sharding` puts what it calls `name`: a tensor with `ndim` axes, if that count is known."""
+    assert drawn.case.sharding is not None
+    given = drawn.case.sharding.placements.get(name, (None,) * len(mesh))
     places = list(map(place_of, given if isinstance(given, tuple | list) else [given]))
     if len(places) != len(mesh):
         raise drawn.refuse(f"expected a placement of {name} for each dimension of the mesh {mesh}, got {given}")
     for i, place in enumerate(places):
-        if place in (axes := drawn.axes(name) or ()):
+        if place in axes:
             places[i] = axes.index(place)
         elif type(place) is int and ndim is not None and -ndim <= place < ndim:
             places[i] = place % ndim
