@@ -71,6 +71,8 @@ def _read(expected: Mapping[str, Any] | bool | None, node: object, path: str) ->
     if expected is None:
         return {}
     if not isinstance(expected, Mapping):
+        if isinstance(node, tuple | list):
+            raise WrongResults(f"expected 1 result(s) ({path}), got {len(node)}", path)
         return {path: node}
     inside: dict[Hashable, Any] | None = tree.children(node)
     if inside is None:
