@@ -43,7 +43,7 @@ def pytest_addoption(parser: pytest.Parser) -> None:
 
 
 def pytest_configure(config: pytest.Config) -> None:
-    marker = "kerntwin(op, kernel=None, forward_only=False): run the test once for each case of the op"
+    marker = "kerntwin(op, kernel=None, forward_only=False, where=None, ranks=None): one test for each case of the op"
     config.addinivalue_line("markers", marker)
 
 
@@ -67,13 +67,14 @@ def pytest_runtest_call(item: pytest.Item) -> Generator[None, Any, Any]:
         item.user_properties += [("kerntwin", judged) for judged in getattr(case, "judged", [])[-1:]]
 
 
-def pytest_terminal_summary(terminalreporter: Any) -> None:
+def pytest_terminal_summary(terminalreporter: pytest.TerminalReporter) -> None:
     tests: dict[str, Counter[str]] = {}
     for report in (report for reports in terminalreporter.stats.values() for report in reports):
         if getattr(report, "when", None) == "call" and (judged := dict(report.user_properties).get("kerntwin")):
             tests.setdefault(report.nodeid.partition("[")[0], Counter())[judged] += 1
-    for test, n in tests.items():
-        if n["whole"] < n.total():
-            in_part = f", {n['partial']} of them only in part" * bool(n["partial"])
-            counts = f"{n['whole'] + n['partial']} of {n.total()} cases were judged{in_part}"
+    for test, cases in tests.items():
+        if cases["whole"] < cases.total():
+            counts = f"{cases['whole'] + cases['partial']} of {cases.total()} cases were judged"
+            if cases["partial"]:
+                counts += f", {cases['partial']} of them only in part"
             terminalreporter.write_line(f"kerntwin: {test} is partial: {counts}", yellow=True)

@@ -1,13 +1,15 @@
 """The `kerntwin` command. Each subcommand imports torch and JAX only when it runs."""
 
+import dataclasses
 import functools
 import os
 import re
 import sys
 import time
 import traceback
+from collections.abc import Callable
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import click
 
@@ -20,6 +22,9 @@ from .report.digest import plain
 from .report.terminal import new_console, show
 from .result import Report
 from .workers.interrupts import INTERRUPTS
+
+if TYPE_CHECKING:
+    from .commands.request import RunRequest
 
 
 def _say(text: object, stderr: bool = True) -> None:
@@ -41,8 +46,9 @@ class _Commands(click.Group):
             _say(f"kerntwin: {error}")
             sys.exit(2 if isinstance(error, BadInput) else 3)
         except Exception as error:
-            for line in [] if is_out_of_room(error) else traceback.format_exc().splitlines():
-                _say(line)
+            if not is_out_of_room(error):
+                for line in traceback.format_exc().splitlines():
+                    _say(line)
             _say(f"kerntwin: the judge could not finish: {describe(error)}")
             sys.exit(3)
 
@@ -69,7 +75,7 @@ def _files_read(options: dict[str, Any]) -> list[Path]:
     return [Path(name) for name in (*named, *dumps) if name]
 
 
-def _outputs(command: Any) -> Any:
+def _outputs(command: Callable[..., Report]) -> Callable[..., None]:
     """Give a command that returns a report the options that write it, and its exit status."""
 
     @functools.wraps(command)
@@ -89,13 +95,16 @@ def _outputs(command: Any) -> Any:
         INTERRUPTS.defer()
         if "jobs" in options:
             report.seconds = round(time.monotonic() - start, 1)
-        for table in against(report, earlier) if earlier else ():
-            report.add_table(table)
+        if earlier:
+            for table in against(report, earlier):
+                report.add_table(table)
         problems = outputs.write(report)  # The files come first: the terminal may be gone.
         show(report, new_console())
         for problem in problems:
             _say(f"kerntwin: {problem}")
-        sys.exit(_interrupted_status() if report.interrupted else report.exit_status or 3 * bool(problems))
+        if report.interrupted:
+            sys.exit(_interrupted_status())
+        sys.exit(3 if problems and report.ok else report.exit_status)
 
     for name, (_, what) in reversed(FORMATS.items()):
         finish = click.option(f"--{name}", type=Path, metavar="FILE", help=f"Write {what}.")(finish)
@@ -104,11 +113,11 @@ def _outputs(command: Any) -> Any:
     )(finish)
 
 
-def _on_ranks(command: Any) -> Any:
+def _on_ranks(command: Callable[..., None]) -> Callable[..., None]:
     """Under torchrun every process hosts one rank, and the first also judges and reports."""
 
     @functools.wraps(command)
-    def start(ranks: int | None, **options: Any) -> Any:
+    def start(ranks: int | None, **options: Any) -> None:
         if "TORCHELASTIC_RUN_ID" not in os.environ:
             if ranks and ranks > MOST_RANKS:
                 raise BadInput(f"--ranks: expected at most {MOST_RANKS} on one machine, got {ranks}. Use torchrun.")
@@ -121,7 +130,8 @@ def _on_ranks(command: Any) -> Any:
         from .harness.ranks.torchrun import hosting
 
         with hosting() as judges:
-            return command(ranks=started, hosted=True, **options) if judges else None
+            if judges:
+                command(ranks=started, hosted=True, **options)
 
     return start
 
@@ -164,6 +174,16 @@ _where = click.option(
 _forward_only = click.option("--forward-only", is_flag=True, help="The kernel has no backward: ask for no gradient.")
 
 
+def _take_request(op: str, options: dict[str, Any], starts_ranks: bool = True) -> "RunRequest":
+    """Take those of a command's options that say what to run out of `options`."""
+    from .commands.request import RunRequest, as_pins
+    from .harness.device import choose_device
+
+    options["device"], options["where"] = choose_device(options["device"]), as_pins(options["where"])
+    taken = {field.name: options.pop(field.name) for field in dataclasses.fields(RunRequest) if field.name in options}
+    return RunRequest(op, starts_ranks=starts_ranks, **taken)
+
+
 @main.command("list")
 @click.argument("ops", nargs=-1, metavar="[OP]...")
 def list_ops(ops: tuple[str, ...]) -> None:
@@ -177,7 +197,9 @@ def list_ops(ops: tuple[str, ...]) -> None:
     for op in (find_op(name).on_ranks(None) for name in ops or NAMED):
         quick = sum(case.quick for case in op.cases)
         _say(f"{op.name:<17} {quick:>2} quick, {len(op.cases):>2} full   {op.summary}", stderr=False)
-        for case in op.cases if ops else ():
+        if not ops:
+            continue
+        for case in op.cases:
             needs = f", needs a GPU with {case.gpu_gib:g} GiB" if case.gpu_gib else ""
             _say(f"  {case.name:<44} {'quick' if case.quick else 'full'}{needs}", stderr=False)
 
@@ -200,7 +222,7 @@ def list_ops(ops: tuple[str, ...]) -> None:
 @_timeout
 @_on_ranks
 @_outputs
-def run(ops: tuple[str, ...], op: str | None, **options: Any) -> Report:
+def run(ops: tuple[str, ...], op: str | None, shard: tuple[int, int] | None, **options: Any) -> Report:
     """Run kernels and references on the same inputs, and judge the difference.
 
     OP is a name from `kerntwin list`, MODULE:NAME of your own compare.Op, or a dump. The default is every op
@@ -210,7 +232,9 @@ def run(ops: tuple[str, ...], op: str | None, **options: Any) -> Report:
 
     if op and not any(map(is_dump, ops)):
         raise BadInput(f"--op names the op of a dump, and no dump is named. To run that op's cases: kerntwin run {op}")
-    return run_suite([f"{op}@{spec}" if op and is_dump(spec) else spec for spec in ops], **options)
+    specs = [f"{op}@{spec}" if op and is_dump(spec) else spec for spec in ops]
+    request = _take_request("", options)
+    return run_suite(specs, request, part=shard, **options)
 
 
 @main.command()
@@ -229,7 +253,8 @@ def search(op: str, **options: Any) -> Report:
     """Judge fresh cases from an op's space, and shrink the first failure to the smallest case that still fails."""
     from .commands.search import search
 
-    return search(op, **options)
+    request = _take_request(op, options, starts_ranks=False)
+    return search(request, **options)
 
 
 @main.command()

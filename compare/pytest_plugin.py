@@ -1,63 +1,114 @@
-"""The cases that the pytest plugin hands to a test. `kerntwin_pytest.py` has the hooks; `-p` may name either module."""
+"""The cases that the pytest plugin hands to a test. `kerntwin_pytest.py` has the hooks."""
 
-from collections.abc import Callable
+import argparse
+import dataclasses
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Any
 
 import pytest
 
-from kerntwin_pytest import (  # noqa: F401
-    pytest_addoption,
-    pytest_configure,
-    pytest_generate_tests,
-    pytest_runtest_call,
-    pytest_terminal_summary,
-)
+from .commands.in_process import judge_here
+from .commands.request import RunRequest, as_pins
+from .declare import BaseOp, Case, Kernel
+from .harness.device import choose_device
+from .report.digest import notes
+from .report.terminal import as_text
+from .result import Report, held_to_own_backward
+from .row import Row
 
-if TYPE_CHECKING:
-    from .declare import Op
-    from .result import Report
+
+class _Suite:
+    """All the cases of one marked test. Two rules of the verdict reach across them, so that one case may need others.
+
+    A case that is judged for another's sake is not judged again when its own test comes. Under xdist it may be, since
+    that test may come in another process.
+    """
+
+    def __init__(self, request: RunRequest) -> None:
+        self.request, self.op = request, request.prepare()
+        self.cases = request.cases(self.op)
+        self._rows: dict[str, list[Row]] = {}
+        self._unclaimed: dict[str, Report] = {}
+
+    def _judge(self, case: Case) -> Report:
+        report = judge_here(self.request, self.op, [case])
+        self._rows[case.name] = report.rows
+        return report
+
+    def _all_rows(self) -> Iterator[Row]:
+        """The rows of the cases that have been judged, and then those of the others, each as it is needed."""
+        yield from (row for rows in list(self._rows.values()) for row in rows)
+        for case in self.cases:
+            if case.name not in self._rows:
+                self._unclaimed[case.name] = self._judge(case)
+                yield from self._rows[case.name]
+
+    def first_row(self, is_wanted: Callable[[Row], bool]) -> Row | None:
+        """Such a row of any of the cases."""
+        return next(filter(is_wanted, self._all_rows()), None)
+
+    def report(self, case: Case) -> Report:
+        """One case's part of the report that `verify` would give on them all."""
+        report = self._unclaimed.pop(case.name, None) or self._judge(case)
+        if any(row.lacks_a_backward for row in report.rows):
+            if elsewhere := self.first_row(lambda row: row.shows_a_backward):
+                return dataclasses.replace(report, rows=held_to_own_backward([*report.rows, elsewhere])[:-1])
+        return report
 
 
 @dataclass(frozen=True)
 class GateCase:
-    op: "Op"
-    case: str
-    device: str
-    seed: int
-    strict: bool = False
-    judged: list[str] = field(default_factory=list, compare=False)  # for each check: "whole", "partial" or "not"
+    """What a marked test gets as `kerntwin_case`."""
 
-    def check(self) -> "Report":
-        """Fail the test if a row fails, and skip it if the case could not be judged: that is never a pass."""
+    _suite: _Suite
+    _case: Case
+    judged: list[str] = field(default_factory=list, compare=False)  # For each `check`: "whole", "partial" or "not".
+
+    @property
+    def op(self) -> BaseOp:
+        return self._suite.op
+
+    @property
+    def case(self) -> str:
+        return self._case.name
+
+    def check(self) -> Report:
+        """Judge this case. Some test of the op fails whenever `kerntwin run` would not exit with 0.
+
+        A case that cannot be judged is skipped, as long as another case of the op can be.
+        """
         __tracebackhide__ = True
-        from .api import verify
-        from .report.digest import notes
-        from .report.terminal import as_text
-
-        report = verify(
-            self.op, suite="full", device=self.device, pattern=self.case, seed=self.seed, strict=self.strict
-        )
+        report = self._suite.report(self._case)
         self.judged.append("not" if report.unjudged else "partial" if report.partial else "whole")
-        if not report.ok and (self.strict or any(row.status == "fail" or row.is_trouble for row in report.rows)):
-            pytest.fail(as_text(report), pytrace=False)
-        if not report.ok:
+        if report.ok:
+            return report
+        may_skip = not (self._suite.request.strict or report.failures or any(row.is_trouble for row in report.rows))
+        if may_skip and self._suite.first_row(lambda row: row.decides):
             pytest.skip("; ".join(notes(report)))
-        return report
+        pytest.fail(as_text(report), pytrace=False)
 
 
 def gate_cases(
-    option: Any, op: "Op | str", kernel: Callable[..., Any] | str | None = None, forward_only: bool = False
+    option: argparse.Namespace,
+    op: BaseOp | str,
+    kernel: Kernel | str | None = None,
+    forward_only: bool = False,
+    where: Mapping[str, object] | None = None,
+    ranks: int | None = None,
 ) -> list[GateCase]:
     """`option` has pytest's command line, and the other arguments are the marker's."""
-    from .harness.device import choose_device
-    from .ops.selection import find_kernel, find_op, select
-
-    device = choose_device(option.kerntwin_device)
-    op = find_op(op) if isinstance(op, str) else op
-    op = op if kernel is None else op.with_kernel(find_kernel(kernel))
-    op = op.forward_only() if forward_only else op
-    chosen = select([op.on_ranks(None)], option.kerntwin_suite, None)
-    if not chosen:  # pytest would skip the test in silence.
-        raise pytest.UsageError(f"kerntwin: {op.name} has no case in the {option.kerntwin_suite} suite")
-    return [GateCase(op, case.name, device, option.kerntwin_seed, option.kerntwin_strict) for _, case in chosen]
+    request = RunRequest(
+        op,
+        kernel,
+        device=choose_device(option.kerntwin_device),
+        suite=option.kerntwin_suite,
+        seed=option.kerntwin_seed,
+        strict=option.kerntwin_strict,
+        forward_only=forward_only,
+        where=as_pins(where),
+        ranks=ranks,
+    )
+    suite = _Suite(request)
+    if not suite.cases:  # pytest would skip the test in silence.
+        raise pytest.UsageError(f"kerntwin: {suite.op.name} has no case in the {request.suite} suite")
+    return [GateCase(suite, case) for case in suite.cases]

@@ -13,20 +13,12 @@ from typing import Any, NamedTuple
 from .errors import BadInput
 from .files import write_atomically
 from .row import Kind, Row
+from .run_info import RunInfo
 from .stored import check_fields
 
 SCHEMA = 1
 _DERIVED = ("schema", "ok", "partial", "counts")
-# The entries of `run` that a view or `merge` reads.
-_RUN = {
-    **dict.fromkeys(("suite", "device", "device_name", "diagnosis", "sentence"), str),
-    **dict.fromkeys(("asked", "expected", "notes"), list[str]),
-    "versions": dict[str, str],
-    "shard": list[int] | None,
-    "mutants": int,
-    "evidence": list[dict[str, Any]],
-    "durations": dict[str, dict[str, float]],
-}
+_STORED_FIELDS = {"ops": list[str], "rows": list[Any], "seconds": float, "interrupted": bool}
 _ERROR_MAP = {"axes": list[str], "extents": list[int], "values": list[list[float | None]]}
 # Before rows had a kind, that of a mutant was the start of its reason.
 _OLD_MUTANTS = {
@@ -74,11 +66,11 @@ def by_case(rows: Iterable[Row]) -> dict[tuple[str, str], list[Row]]:
 
 def held_to_own_backward(rows: list[Row]) -> list[Row]:
     """A kernel may have no backward at all. One that has it in some cases, and silently not in others, fails those."""
-    with_gradients = {row.op for row in rows if row.check == "gradients" and row.worst_tile is not None}
+    with_gradients = {row.op for row in rows if row.shows_a_backward}
     more = ". In other cases it does give gradients."
     return [
         dataclasses.replace(row, status="fail", reason=row.reason + more)
-        if (row.kind, row.status) == (Kind.NO_BACKWARD, "unsupported") and row.op in with_gradients
+        if row.lacks_a_backward and row.op in with_gradients
         else row
         for row in rows
     ]
@@ -92,25 +84,44 @@ class Coverage(NamedTuple):
 
 @dataclass
 class Report:
-    ops: list[str]  # every op that was asked for, with or without rows
+    """The rows of a run, and its verdict. `verify` and `replay_dump` return one, and `load` reads a saved one.
+
+    Args:
+        ops: Every op that was asked for, with or without rows.
+        rows: A `Row` for each check of each tensor in each case.
+        run: What was asked for, where it ran, and what else came of it, such as a replay's `diagnosis`.
+        seconds: How long it took.
+        interrupted: Whether it was stopped before its end.
+
+    Example:
+        >>> report = compare.verify("matmul", lambda a, b: 2 * a @ b, pattern="usual-fp32")
+        >>> report.exit_status, report.failures[0].tensor
+        (1, 'y')
+    """
+
+    ops: list[str]
     rows: list[Row] = field(default_factory=list)
-    run: dict[str, Any] = field(default_factory=dict)  # suite, seed, device, versions, commit, ...
+    run: RunInfo = field(default_factory=RunInfo)
     seconds: float = 0.0
     interrupted: bool = False
 
     def counts(self, op: str | None = None) -> Counter[str]:
+        """How many rows have each status, in one op or in all."""
         return Counter(row.status for row in self.rows if op in (None, row.op))
 
     @property
     def failures(self) -> list[Row]:
+        """The rows that failed."""
         return [row for row in self.rows if row.status == "fail"]
 
     @property
     def tables(self) -> list[Table]:
+        """The evidence, each with a `title`, `columns` and `rows`."""
         return [Table(**table) for table in self.run.get("evidence", [])]
 
     @property
     def unjudged(self) -> list[str]:
+        """The ops of which no result was shown to be right or wrong."""
         judged = {row.op for row in self.rows if row.decides}
         return [op for op in self.ops if op not in judged]
 
@@ -126,6 +137,7 @@ class Report:
 
     @property
     def exit_status(self) -> int:
+        """The command's: 0 for a pass, 1 if a row failed, and 3 if there is no verdict."""
         if self.failures or self.run.get("diagnosis", "ok") != "ok":
             return 1
         # A shard may get no case, as long as the run that it is a part of has some.
@@ -135,6 +147,7 @@ class Report:
 
     @property
     def ok(self) -> bool:
+        """Whether the exit status is 0."""
         return self.exit_status == 0
 
     def add_table(self, table: Table) -> None:
@@ -143,16 +156,18 @@ class Report:
     def to_json(self) -> dict[str, Any]:
         head = {"schema": SCHEMA, "ok": self.ok, **({"partial": True} if self.partial else {})}
         tail = {"seconds": self.seconds, "interrupted": self.interrupted, "ops": self.ops}
-        return head | {"counts": dict(self.counts())} | self.run | tail | {"rows": [x.to_json() for x in self.rows]}
+        return {**head, "counts": dict(self.counts()), **self.run, **tail, "rows": [row.to_json() for row in self.rows]}
 
     def as_json(self) -> str:
         return json.dumps(self.to_json(), indent=1, allow_nan=False) + "\n"
 
     def save(self, path: str | Path) -> None:
+        """Write the JSON report to this file."""
         write_atomically(path, self.as_json())
 
     @classmethod
     def load(cls, path: str | Path) -> "Report":
+        """Read a JSON report of this or any earlier release. A file that is not one raises a ValueError."""
         try:
             data = json.loads(Path(path).read_bytes(), parse_constant=lambda name: None)
             check_fields("", data, {"schema": int})
@@ -160,7 +175,7 @@ class Report:
                 raise BadInput(
                     f"{path}: expected report schema {SCHEMA} or older, got {data['schema']}. Upgrade kerntwin."
                 )
-            check_fields("", data, _RUN | {"ops": list[str], "rows": list[Any], "seconds": float, "interrupted": bool})
+            check_fields("", data, typing.get_type_hints(RunInfo) | _STORED_FIELDS)
             for i, table in enumerate(data.get("evidence", [])):
                 check_fields(f"table {i}: ", table, typing.get_type_hints(Table))
                 Table(**table)
@@ -174,7 +189,8 @@ class Report:
         except (ValueError, KeyError, TypeError) as error:
             what = f"it has no {error}" if isinstance(error, KeyError) else error
             raise BadInput(f"{path}: not a kerntwin JSON report ({what})") from error
-        return cls(ops, rows, {name: x for name, x in data.items() if name not in _DERIVED}, seconds, interrupted)
+        run = typing.cast(RunInfo, {name: x for name, x in data.items() if name not in _DERIVED})
+        return cls(ops, rows, run, seconds, interrupted)
 
 
 def _stored_row(where: str, fields: Any, hints: dict[str, Any]) -> Row:

@@ -96,6 +96,16 @@ class Row:
         return self.status in ("inconclusive", "unsupported")
 
     @property
+    def lacks_a_backward(self) -> bool:
+        """Whether the kernel gave no gradient, on an op that allows a kernel to have no backward at all."""
+        return self.kind is Kind.NO_BACKWARD and self.status == "unsupported"
+
+    @property
+    def shows_a_backward(self) -> bool:
+        """Whether the kernel gave a gradient that was measured."""
+        return self.check == "gradients" and self.worst_tile is not None
+
+    @property
     def is_trouble(self) -> bool:
         """Whether the judge, and not the kernel, kept this from being checked."""
         return self.kind in (Kind.OUT_OF_ROOM, Kind.JUDGE_BROKE)

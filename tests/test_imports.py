@@ -10,7 +10,7 @@ from helpers import ROOT, python
 # The parts of `compare`, from the top down. Each may import only from those after it.
 ORDER = """
     __main__ __init__ cli pytest_plugin api commands workers ops dumps checks harness budget declare
-    report result row stored files errors
+    report result run_info row stored files errors
 """.split()
 
 
@@ -80,9 +80,11 @@ def test_no_check_names_an_op_and_only_the_bridge_uses_dlpack():
         ("torch_impl", ["jax", "ml_dtypes", "rich", "click", "compare", "jax_ref"]),
         ("jax_ref", ["torch", "triton", "compare"]),
         ("compare.cli", ["torch", "jax"]),
-        ("compare.pytest_plugin", ["torch", "jax"]),
         ("kerntwin_pytest", ["torch", "jax", "compare"]),
-        ("compare.api, compare.commands.run, compare.commands.alarms, compare.commands.bench.session", ["triton"]),
+        (
+            "compare.api, compare.pytest_plugin, compare.commands.run, compare.commands.alarms, compare.commands.bench.session",
+            ["triton"],
+        ),
     ],
 )
 def test_importing_loads_nothing_else(module, absent):

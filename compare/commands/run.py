@@ -2,41 +2,29 @@
 
 import contextlib
 import dataclasses
-from collections.abc import Iterator, Mapping, Sequence
-from typing import Any
+from collections.abc import Iterator, Sequence
 
-from ..declare import Case, Op
+from ..declare import BaseOp, Case, Op
 from ..errors import BadInput
 from ..files import is_dump, split_dump
-from ..harness.device import choose_device
 from ..harness.machine import describe_machine, source_digest
-from ..ops.selection import find_ops, select
+from ..ops.selection import find_op, op_specs, select
 from ..result import Report, held_to_own_backward
 from ..row import Row
 from ..workers.gather import gather
 from ..workers.turns import GIB_PER_RANK
 from ..workers.worker import nursery_for
-from .tasks import CaseTask, Pins, as_asked
+from .request import RunRequest
+from .tasks import CaseTask
 
 
-def run_command(device: str, where: Pins, **flags: bool) -> tuple[str, ...]:
-    given = (f"--{flag.replace('_', '-')}" for flag, is_set in flags.items() if is_set)
-    return ("--device", device, *given, *(word for pin in where for word in ("--where", "=".join(pin))))
-
-
-@dataclasses.dataclass(frozen=True)
+@dataclasses.dataclass(frozen=True, kw_only=True)
 class RunTask(CaseTask):
-    forward_only: bool
-    sanitize: bool
-    where: Pins
-    ranks: int | None = 0
+    sanitize: bool = False
     timeout: float = 900
-    hosted: bool = False
+    hosted: bool = False  # The ranks are torchrun's.
 
-    def load(self) -> Op:
-        return as_asked(self.spec, self.kernel, self.where, self.forward_only, self.ranks)
-
-    def rows(self, op: Op) -> Iterator[Row]:
+    def rows(self, op: BaseOp) -> Iterator[Row]:
         from ..checks.runner import judge_case  # These import triton, which must wait for the device.
         from ..harness.ranks.team import Launch, Team
         from .sanitize import sanitize
@@ -44,81 +32,97 @@ class RunTask(CaseTask):
         launch, case = Launch(self.load, self.timeout, self.hosted), self.case_of(op)
         if not case.ranks:
             Team.dismiss_resting()
-        yield from judge_case(op, case, self.device, self.seed, launch=launch)
+        yield from judge_case(op, case, self.request.device, self.request.seed, launch=launch)
         if self.sanitize and not (case.gpu_gib or case.ranks):  # It slows a kernel down too much for real sizes.
-            yield sanitize(self, self.forward_only, self.where)
+            yield sanitize(self)
 
 
-def _needs(op: Op, case: Case, device: str, hosted: bool) -> dict[str, Any]:
-    """The fields by which a task is scheduled. Ranks that share the judge's card each have a CUDA context there."""
-    ranks = case.ranks if device == "cuda" and not hosted else 0
-    team = tuple(case.sharding.mesh(ranks) or ()) if ranks else ()
-    return {"gpu_gib": case.gpu_gib + GIB_PER_RANK * ranks, "effort": _effort(op, case), "team": team}
-
-
-def _effort(op: Op, case: Case) -> int:
+def _effort(op: BaseOp, case: Case) -> int:
     """Roughly how much a case compiles. One that differs from the usual case in its values alone compiles nothing."""
     if op.space and case.choice and (unusual := op.space.unusual(case.choice).keys() - {"dtype"}):
         if unusual <= {*op.space.regimes, "calls"} and not {"layout", "configs"} & {*case.checks}:
             return 0
-    has_backward = isinstance(op, Op) and bool(op.differentiable) and case.gradients
-    return 1 + 2 * has_backward + ("configs" in case.checks) + bool(case.gpu_gib)
+    effort = 1
+    if isinstance(op, Op) and op.differentiable and case.gradients:
+        effort += 2
+    if "configs" in case.checks:
+        effort += 1
+    if case.gpu_gib:
+        effort += 1
+    return effort
+
+
+def _task(request: RunRequest, op: BaseOp, case: Case, sanitize: bool, timeout: float, hosted: bool) -> RunTask:
+    command = ("run", "--suite", request.suite, *request.flags())
+    if sanitize:
+        command += ("--sanitize",)
+    gpu_gib, team = case.gpu_gib, tuple[int, ...]()
+    if case.sharding and request.device == "cuda" and not hosted:  # Each rank has a CUDA context on the judge's card.
+        gpu_gib, team = gpu_gib + GIB_PER_RANK * case.ranks, tuple(case.sharding.mesh(case.ranks) or ())
+    return RunTask(
+        request,
+        op.name,
+        case.name,
+        command,
+        gpu_gib=gpu_gib,
+        effort=_effort(op, case),
+        team=team,
+        sanitize=sanitize,
+        timeout=timeout,
+        hosted=hosted,
+    )
+
+
+def _source(specs: Sequence[str], kernel: str | None) -> str:
+    """A hash of the code and the dumps that the run judges, by which `merge` tells that its parts belong together."""
+    modules = {spec.partition(":")[0].partition(".")[0] for spec in (*specs, kernel or "") if ":" in spec}
+    dumps = [split_dump(spec)[1] for spec in specs if is_dump(spec)]
+    return source_digest({"torch_impl", "jax_ref", *modules}, dumps)
 
 
 def run_suite(
     specs: Sequence[str],
+    options: RunRequest,
     *,
-    suite: str,
-    device: str,
-    kernel: str | None,
-    pattern: str | None,
-    seed: int,
     jobs: int | None,
     timeout: float,
-    shard: tuple[int, int] | None,
+    part: tuple[int, int] | None,
     sanitize: bool,
-    strict: bool,
-    forward_only: bool,
-    where: Mapping[str, str],
-    ranks: int | None = None,
     hosted: bool = False,
 ) -> Report:
-    """With `hosted`, the ranks are torchrun's, so cases take turns."""
-    device, pins = choose_device(device), tuple(where.items())
-    with contextlib.closing(nursery_for(device)) as nursery:
-        found = {spec: op for spec, op in find_ops(specs, kernel).items() if specs or op.sharding or not ranks}
-        ops = {spec: op.where(where).on_ranks(ranks) for spec, op in found.items()}
-        if len({(op.name, case.name) for op in ops.values() for case in op.cases}) < sum(
-            len(x.cases) for x in ops.values()
-        ):
-            raise BadInput(f"two of {', '.join(ops)} have the same op name and case name")
-        spec_of = {id(op): spec for spec, op in ops.items()}
-        options = run_command(device, pins, sanitize=sanitize, strict=strict, forward_only=forward_only)
-        options += ("--ranks", str(ranks)) if ranks else ()
-        command = ("run", "--suite", suite, *options)
-        like = RunTask(
-            "", kernel, "", "", 0, device, seed, command, forward_only, sanitize, pins, ranks, timeout, hosted
-        )
-        tasks = [
-            dataclasses.replace(
-                like, spec=spec_of[id(op)], op=op.name, case=case.name, **_needs(op, case, device, hosted)
-            )
-            for op, case in select(list(ops.values()), suite, pattern)
-        ]
+    """Judge the named ops, or else all of ours.
+
+    Args:
+        specs: The ops as the command line names them.
+        options: The request for each of them, but for its `op`.
+        jobs: How many workers to start. None leaves that to the machine.
+        timeout: The seconds that a kernel may take on one case.
+        part: I and N of `--shard`.
+        sanitize: Whether to run each small case under compute-sanitizer too.
+        hosted: Whether the ranks are torchrun's, so that cases must take turns.
+    """
+    kernel = None if options.kernel is None else str(options.kernel)
+    with contextlib.closing(nursery_for(options.device)) as nursery:
+        named = op_specs(specs, kernel)
+        if options.ranks and not specs:
+            named = [spec for spec in named if find_op(spec).sharding]
+        requests = [dataclasses.replace(options, op=spec) for spec in named]
+        ops = [request.prepare() for request in requests]
+        if len({(op.name, case.name) for op in ops for case in op.cases}) < sum(len(op.cases) for op in ops):
+            raise BadInput(f"two of {', '.join(named)} have the same op name and case name")
+        request_of = {id(op): request for op, request in zip(ops, requests, strict=True)}
+        selected = select(ops, options.suite, options.pattern)
+        tasks = [_task(request_of[id(op)], op, case, sanitize, timeout, hosted) for op, case in selected]
+
+        run = options.as_run_info() | describe_machine(options.device)
+        run["asked"], run["shard"] = list(dict.fromkeys(op.name for op in ops)), None
         # A pattern may leave an op out. One that was named, and has no case to run, was not judged.
-        asked = list(dict.fromkeys(op.name for op in ops.values()))
-        names = expected = asked if specs else list(dict.fromkeys(task.op for task in tasks))
-        run = {"suite": suite, "seed": seed, "pattern": pattern, "kernel": kernel, "asked": asked, "shard": None}
-        run |= {"strict": strict, "forward_only": forward_only, **describe_machine(device)}
-        run |= {"where": dict(where)} if where else {}
-        run |= {"ranks": ranks} if ranks else {}
-        if shard:  # `merge` needs to know what the whole run covers, and of which code.
-            modules = {spec.partition(":")[0].partition(".")[0] for spec in (*specs, kernel or "") if ":" in spec}
-            dumps = [split_dump(spec)[1] for spec in specs if is_dump(spec)]
-            source = source_digest({"torch_impl", "jax_ref", *modules}, dumps)
-            run |= {"shard": list(shard), "expected": expected, "source": source}
-            selected, tasks = bool(tasks), tasks[shard[0] - 1 :: shard[1]]
-            names = names if not selected else list(dict.fromkeys(task.op for task in tasks))
+        names = run["asked"] if specs else list(dict.fromkeys(task.op for task in tasks))
+        if part:
+            run["shard"], run["expected"], run["source"] = list(part), names, _source(specs, kernel)
+            tasks = tasks[part[0] - 1 :: part[1]]
+            if selected:
+                names = list(dict.fromkeys(task.op for task in tasks))
         report = Report(names, run=run)
         gather(report, [(tasks, 1 if hosted else jobs)], timeout, nursery=nursery, second_tries=not hosted)
     report.rows = held_to_own_backward(report.rows)

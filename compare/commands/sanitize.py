@@ -13,24 +13,19 @@ from ..harness.device import require_backends
 from ..harness.failure import KernelFailure
 from ..harness.processes import path_to_this_package
 from ..row import Kind, Row, Status
-from .tasks import CaseTask, Pins, as_asked
+from .request import RunRequest
+from .tasks import CaseTask
 
 
-def sanitize(task: CaseTask, forward_only: bool, where: Pins) -> Row:
+def sanitize(task: CaseTask) -> Row:
     def row(status: Status, kind: Kind | None, reason: str) -> Row:
         return Row(task.op, task.case, "sanitizer", "", status, reason, kind=kind)
 
     tool = shutil.which("compute-sanitizer")
-    if tool is None or task.device != "cuda":
-        why = "it needs a GPU" if task.device != "cuda" else "compute-sanitizer is not on PATH"
+    if tool is None or task.request.device != "cuda":
+        why = "it needs a GPU" if task.request.device != "cuda" else "compute-sanitizer is not on PATH"
         return row("unsupported", Kind.UNAVAILABLE, f"--sanitize did nothing: {why}")
-    program = [
-        sys.executable,
-        "-P",
-        "-m",
-        __name__,
-        json.dumps([task.spec, task.kernel, task.case, task.seed, forward_only, dict(where)]),
-    ]
+    program = [sys.executable, "-P", "-m", __name__, json.dumps(vars(task.request)), task.case]
     # With torch's cache, a stray access would land in the same large block and look legal.
     environment = os.environ | {
         "PYTORCH_NO_CUDA_MEMORY_CACHING": "1",
@@ -49,14 +44,14 @@ def sanitize(task: CaseTask, forward_only: bool, where: Pins) -> Row:
     return row("fail", Kind.BAD_MEMORY, "; ".join(found))
 
 
-def _run_kernel(spec: str, kernel: str | None, name: str, seed: int, forward_only: bool, where: dict[str, str]) -> None:
-    op = as_asked(spec, kernel, tuple(where.items()), forward_only)
+def _run_kernel(request: RunRequest, name: str) -> None:
+    op = request.prepare()
     case = op.case(name)
     assert case is not None
     require_backends("cuda")
     with contextlib.suppress(KernelFailure):  # The case's own rows tell of that.
-        exam_for(op, case, "cuda", seed).exercise()
+        exam_for(op, case, "cuda", request.seed).exercise()
 
 
 if __name__ == "__main__":
-    _run_kernel(*json.loads(sys.argv[1]))
+    _run_kernel(RunRequest(**json.loads(sys.argv[1])), sys.argv[2])

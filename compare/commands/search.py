@@ -5,50 +5,50 @@ Every case runs in a worker, so a crash or a hang can be shrunk like any other f
 
 import dataclasses
 import random
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from ..declare import Op, OptimizerOp, Space
+from ..declare import BaseOp, Op, OptimizerOp, Space
 from ..declare.case import Choice
+from ..declare.slots import gradient_label
 from ..errors import BadInput
 from ..files import check_writable
-from ..harness.device import choose_device
 from ..harness.machine import describe_machine
 from ..result import Report, held_to_own_backward
 from ..row import Row
 from ..workers.gather import gather
 from ..workers.task import Task
-from .run import RunTask, run_command
-from .tasks import as_asked
+from .request import RunRequest
+from .tasks import CaseTask
 
 
-@dataclass(frozen=True)
-class SearchTask(RunTask):
+@dataclass(frozen=True, kw_only=True)
+class SearchTask(CaseTask):
     is_last: bool = False  # Only the smallest failure is explained, and saved.
     dump: Path | None = None
 
-    def rows(self, op: Op) -> Iterator[Row]:
+    def rows(self, op: BaseOp) -> Iterator[Row]:
         from ..checks.runner import judge_case  # This imports triton, which must wait for the device.
 
-        if self.dump:
+        if self.dump and isinstance(op, Op):
             self._save(op, self.dump)
-        yield from judge_case(op, self.case_of(op), self.device, self.seed, explains=self.is_last)
+        yield from judge_case(op, self.case_of(op), self.request.device, self.request.seed, explains=self.is_last)
 
     def _save(self, op: Op, path: Path) -> None:
         from ..checks.function.trial import FunctionTrial
         from ..dumps.writing import save_dump
 
-        trial = FunctionTrial(op, self.case_of(op), self.device, self.seed)
-        cotangents = {f"d{name}": x for name, x in trial.oracle.cotangents.items()}
-        save_dump(path, {"op": self.spec, **trial.inputs, **cotangents})
+        trial = FunctionTrial(op, self.case_of(op), self.request.device, self.request.seed)
+        cotangents = {gradient_label(name): x for name, x in trial.oracle.cotangents.items()}
+        save_dump(path, {"op": self.request.op, **trial.inputs, **cotangents})
 
 
 class _Search:
     """It decides, whenever a case ends, which are to run next."""
 
-    def __init__(self, space: Space, like: SearchTask, dump: Path | None) -> None:
-        self._space, self._like, self._dump = space, like, dump
+    def __init__(self, space: Space, template: SearchTask, dump: Path | None) -> None:
+        self._space, self._template, self._dump = space, template, dump
         self._choices: dict[str, Choice] = {}
         self._wanted: set[str] = set()
         self._ended: set[str] = set()
@@ -59,7 +59,7 @@ class _Search:
         named = {self._space.case(choice).name: choice for choice in choices}
         self._choices |= named
         self._wanted = named.keys() - self._ended
-        return [dataclasses.replace(self._like, case=name) for name in named if name in self._wanted]
+        return [dataclasses.replace(self._template, case=name) for name in named if name in self._wanted]
 
     def __call__(self, task: Task, rows: list[Row]) -> Sequence[Task] | None:
         if task.case not in self._wanted:
@@ -73,44 +73,32 @@ class _Search:
             self.first, self.smallest = self.first or task.case, self._space.case(choice).name
             simpler = self.tasks(list(self._space.simpler(choice)))
         if self.smallest and not self._wanted:
-            return [dataclasses.replace(self._like, case=self.smallest, is_last=True, dump=self._dump)]
+            return [dataclasses.replace(self._template, case=self.smallest, is_last=True, dump=self._dump)]
         return simpler
 
 
-def search(
-    spec: str,
-    *,
-    kernel: str | None,
-    device: str,
-    cases: int,
-    seed: int,
-    where: Mapping[str, str],
-    forward_only: bool,
-    save: Path | None,
-    jobs: int | None,
-    timeout: float,
-) -> Report:
-    device, pins = choose_device(device), tuple(where.items())
-    op = as_asked(spec, kernel, pins, forward_only)
+def search(request: RunRequest, *, cases: int, save: Path | None, jobs: int | None, timeout: float) -> Report:
+    """Judge so many fresh cases. With `save`, the inputs of the smallest failure go into that file."""
+    op = request.prepare()
     if not op.space:
         raise BadInput(f"op {op.name} has no Space to draw cases from: docs/cases.md shows how to declare one")
     if save and isinstance(op, OptimizerOp):
         raise BadInput("--save: an optimizer's case is a whole training, which no dump holds. Its name repeats it.")
     if save:
         check_writable(save)
-    command = ("run", *run_command(device, pins, forward_only=forward_only))
-    like = SearchTask(spec, kernel, op.name, "", 0, device, seed, command, forward_only, False, pins)
-    steer, tasks = _Search(op.space, like, save), _fresh(op.space, cases, seed)
-    first = steer.tasks(tasks)
-    run = {"seed": seed, "kernel": kernel, "forward_only": forward_only, "where": dict(where)}
-    report = Report([op.name], run=run | describe_machine(device))
+    steer = _Search(op.space, SearchTask(request, op.name, "", ("run", *request.flags())), save)
+    first = steer.tasks(_fresh(op.space, cases, request.seed))
+    report = Report([op.name], run=request.as_run_info() | describe_machine(request.device))
+    del report.run["suite"]  # No suite has these cases.
     done = gather(report, [(first, jobs)], timeout, steer)
 
     passed = [rows for task in first if (rows := done.get(task)) and all(row.status != "fail" for row in rows)]
     failed = {task.case: rows for task, rows in done.items() if any(row.status == "fail" for row in rows)}
     shown = failed.get(steer.smallest or "") or next(reversed(failed.values()), [])
     report.rows = held_to_own_backward([row for rows in (*passed, shown) for row in rows])
-    notes = [f"The op's space has only {len(first)} cases within these limits."] * (len(first) < cases)
+    notes = []
+    if len(first) < cases:
+        notes.append(f"The op's space has only {len(first)} cases within these limits.")
     if steer.first:
         notes.append(f"After {len(passed)} cases had not, {steer.first} failed. It was shrunk to {steer.smallest}.")
     if save and any(isinstance(task, SearchTask) and task.is_last for task in done) and save.exists():

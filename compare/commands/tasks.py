@@ -1,29 +1,19 @@
-"""What the tasks of `run`, `alarms` and `bench` have in common: one case of a named op."""
+"""What the tasks of `run`, `search`, `alarms` and `bench` have in common: one case of a named op."""
 
 import dataclasses
 import functools
 import re
 import shlex
 from collections.abc import Hashable
-from dataclasses import dataclass
+from dataclasses import KW_ONLY, dataclass
 
-from ..declare import Case, Op
-from ..ops.selection import find_op
+from ..declare import BaseOp, Case
 from ..row import Row
 from ..workers.task import Mesh
+from .request import RunRequest
 
-Pins = tuple[tuple[str, str], ...]
-
-
-@functools.lru_cache(1)
-def as_asked(spec: str, kernel: str | None, where: Pins, forward_only: bool, ranks: int | None = 0) -> Op:
-    """A worker keeps the op from case to case, and with it what it has learnt of the kernel's refusals.
-
-    `ranks` is that of `Op.on_ranks`, or 0 to leave the cases as they are declared.
-    """
-    op = find_op(spec, kernel).where(dict(where))
-    op = op if ranks == 0 else op.on_ranks(ranks)
-    return op.forward_only() if forward_only else op
+# A worker keeps the op from case to case, and with it what it has learnt of the kernel's refusals.
+_prepared = functools.lru_cache(1)(RunRequest.prepare)
 
 
 @functools.cache
@@ -33,34 +23,36 @@ def _family(op: str, case: str) -> tuple[str, str]:
 
 @dataclass(frozen=True)
 class CaseTask:
-    spec: str  # the op, as the command line named it
-    kernel: str | None
+    """One case of a request that names its op and kernel. `Task` describes the other fields."""
+
+    request: RunRequest
     op: str
     case: str
-    gpu_gib: float
-    device: str
-    seed: int
-    command: tuple[str, ...]  # the subcommand, and its options that repeating this case needs too
-    effort: int = dataclasses.field(default=0, kw_only=True)
-    team: Mesh = dataclasses.field(default=(), kw_only=True)
+    command: tuple[str, ...]  # The subcommand, and those of its options that repeating this case needs too.
+    _: KW_ONLY
+    gpu_gib: float = 0
+    effort: int = 0
+    team: Mesh = ()
 
     @property
     def family(self) -> Hashable:
         """Cases whose names differ only from the dtype on have the same shapes, and share most of their compiling."""
         return _family(self.op, self.case)
 
-    def load(self) -> Op:
-        return find_op(self.spec, self.kernel)
+    def load(self) -> BaseOp:
+        return _prepared(self.request)
 
-    def case_of(self, op: Op) -> Case:
+    def case_of(self, op: BaseOp) -> Case:
         case = op.case(self.case)
         assert case is not None
         return case
 
     def finish(self, rows: list[Row]) -> list[Row]:
-        kernel = ["--kernel", self.kernel] if self.kernel else []
-        name, *options = self.command
-        repeat = shlex.join(["kerntwin", name, self.spec, *kernel, *options, "--seed", str(self.seed), "-k", self.case])
+        request, (subcommand, *options) = self.request, self.command
+        words = ["kerntwin", subcommand, str(request.op)]
+        if request.kernel:
+            words += ["--kernel", str(request.kernel)]
+        repeat = shlex.join([*words, *options, "--seed", str(request.seed), "-k", self.case])
         return [dataclasses.replace(row, repeat=repeat) for row in rows]
 
     def label(self) -> str:

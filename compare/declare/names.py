@@ -109,7 +109,9 @@ def check_names(drawn: DrawnCall) -> None:
         raise drawn.refuse(f"two results are named {repeated[0]!r}, among `outputs` and the gradients")
 
     outputs, gradients = set(op.outputs), set(map(gradient_label, differentiable))
-    cotangents = set(map(gradient_label, op.outputs)) if op.differentiable else set()
+    cotangents = set(map(gradient_label, op.outputs))
+    if not op.differentiable and (in_vain := set(op.mutates) & cotangents - inputs):
+        raise drawn.refuse(f"`mutates` has the cotangent {min(in_vain)}, but no input is `differentiable`")
     stages: set[str] = set()
     if op.stages:
         stages = {name for names in {**op.stages.order, **op.stages.backward}.values() for name in names}

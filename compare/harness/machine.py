@@ -8,9 +8,10 @@ import sys
 import sysconfig
 from collections.abc import Iterable
 from pathlib import Path
-from typing import Any
 
 import torch
+
+from ..run_info import RunInfo
 
 _LIBRARIES = ("kerntwin", "torch", "triton", "jax", "numpy")
 _SOURCE = ("*.py", "*.cu", "*.cuh", "*.c", "*.cc", "*.cpp", "*.h", "*.hpp")
@@ -31,11 +32,16 @@ def _version(name: str) -> str:
         return "not installed"
 
 
-def describe_machine(device: str) -> dict[str, Any]:
+def describe_machine(device: str) -> RunInfo:
     versions = {"python": platform.python_version()} | {name: _version(name) for name in _LIBRARIES}
     name = torch.cuda.get_device_name() if device == "cuda" else "CPU, in Triton's interpreter"
     commit = _git("describe", "--always", "--dirty", "--abbrev=40", "--exclude=*")
-    return {"device": device, "device_name": name, "versions": versions, "commit": commit and commit.decode().strip()}
+    return {
+        "device": device,
+        "device_name": name,
+        "versions": versions,
+        "commit": commit.decode().strip() if commit else None,
+    }
 
 
 def source_digest(packages: Iterable[str], files: Iterable[str]) -> str:

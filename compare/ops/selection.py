@@ -4,10 +4,10 @@ import fnmatch
 import importlib
 import os
 import sys
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
-from ..declare import BaseOp, Case
+from ..declare import BaseOp, Case, Kernel
 from ..errors import BadInput, describe, is_out_of_room, origin
 from ..files import is_dump, split_dump
 
@@ -31,13 +31,14 @@ def load(spec: str) -> Any:
         raise BadInput(f"cannot import {module!r}: {describe(error)}{f' ({where})' if where else ''}") from error
     for part in name.split("."):
         if not hasattr(found, part):
-            ours = ". That name is kerntwin's own package: rename yours" * (module == __name__.partition(".")[0])
-            raise BadInput(f"{module!r} has no {name!r}{ours}")
+            if module == __name__.partition(".")[0]:
+                raise BadInput(f"{module!r} has no {name!r}. That name is kerntwin's own package: rename yours")
+            raise BadInput(f"{module!r} has no {name!r}")
         found = getattr(found, part)
     return found
 
 
-def find_kernel(kernel: Callable[..., Any] | str) -> Callable[..., Any]:
+def find_kernel(kernel: Kernel | str) -> Kernel:
     """A callable as it is, or the one that MODULE:NAME names."""
     function = load(kernel) if isinstance(kernel, str) else kernel
     if not callable(function):
@@ -66,27 +67,33 @@ def find_op(spec: str, kernel: str | None = None) -> BaseOp:
     return op if kernel is None else op.with_kernel(find_kernel(kernel))
 
 
-def find_ops(specs: Sequence[str], kernel: str | None) -> dict[str, BaseOp]:
-    """The named ops, or all built-in ones. This imports triton, so choose the device first."""
+def op_specs(specs: Sequence[str], kernel: str | None) -> list[str]:
+    """The ops that a command line names, or else all of ours. This imports triton, so choose the device first."""
     if kernel and len(specs) != 1:
         raise BadInput("--kernel stands in for one op's kernel: name exactly one op")
-    if not specs:
-        from .registry import OPS
+    if specs:
+        return list(dict.fromkeys(specs))
+    from .registry import OPS
 
-        return OPS
-    return {spec: find_op(spec, kernel) for spec in specs}
+    return list(OPS)
 
 
-def select(ops: Sequence[BaseOp], suite: str, pattern: str | None) -> list[tuple[BaseOp, Case]]:
+def find_ops(specs: Sequence[str], kernel: str | None) -> dict[str, BaseOp]:
+    """Those ops as they are declared, by their names on the command line."""
+    return {spec: find_op(spec, kernel) for spec in op_specs(specs, kernel)}
+
+
+def select(ops: Sequence[BaseOp], suite: str, pattern: str | None) -> list[tuple[BaseOp, Case, Kernel]]:
     """The suite's cases that the pattern picks. The name of a generated case picks it, even if no suite has it."""
     if suite not in ("quick", "full"):
         raise BadInput(f"suite: expected quick or full, got {suite!r}")
-    named = [(op, case) for op in ops if pattern and op.space and (case := op.space.named(pattern))]
-    listed = [(op, case) for op in ops for case in op.cases if case.quick or suite == "full"]
-    return [(op, op.case(case.name) or case) for op, case in named] or matching(listed, pattern)
+    generated = [(op, case) for op in ops if pattern and op.space and (case := op.space.named(pattern))]
+    if generated:
+        return [(op, op.case(case.name) or case) for op, case in generated]
+    return matching([(op, case) for op in ops for case in op.cases if case.quick or suite == "full"], pattern)
 
 
-def matching(cases: list[tuple[BaseOp, Case]], pattern: str | None) -> list[tuple[BaseOp, Case]]:
+def matching(cases: list[tuple[BaseOp, Case, Kernel]], pattern: str | None) -> list[tuple[BaseOp, Case, Kernel]]:
     """A pattern picks the case of that very name, or else all that hold it or match it."""
     if pattern is None:
         return cases

@@ -95,15 +95,15 @@ def test_mine():
 def test_kernel(kerntwin_case):
     kerntwin_case.check()
 """)
-    result = python("-m", "pytest", *plugin("kerntwin_pytest"), "-n", 1, "-k", "mine or -C", cwd=tmp_path)
+    result = python("-m", "pytest", *plugin(), "-n", 1, "-k", "mine or -C", cwd=tmp_path)
     assert (result.returncode, "3 passed, 1 skipped" in result.stdout) == (0, True), result.stdout
     assert "test_theirs.py::test_kernel is partial: 2 of 3 cases were judged" in result.stdout
-    strict = python("-m", "pytest", *plugin("kerntwin_pytest"), "--kerntwin-strict", "-k", "packed", cwd=tmp_path)
+    strict = python("-m", "pytest", *plugin(), "--kerntwin-strict", "-k", "packed", cwd=tmp_path)
     assert "1 failed" in strict.stdout
 
 
-def plugin(name):
-    return [] if importlib.metadata.entry_points(group="pytest11", name="kerntwin") else ["-p", name]
+def plugin():
+    return [] if importlib.metadata.entry_points(group="pytest11", name="kerntwin") else ["-p", "kerntwin_pytest"]
 
 
 def test_the_plugin_gives_one_test_per_case_under_xdist(tmp_path):
@@ -118,6 +118,6 @@ def half_only(x, weight):
 def test_kernel(kerntwin_case):
     kerntwin_case.check()
 """)
-    result = python("-m", "pytest", *plugin("compare.pytest_plugin"), "-n", 1, cwd=tmp_path)
+    result = python("-m", "pytest", *plugin(), "-n", 1, cwd=tmp_path)
     assert "FAILED test_theirs.py::test_kernel[fp32]" in result.stdout
     assert "1 failed, 1 passed" in result.stdout

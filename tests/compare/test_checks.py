@@ -62,13 +62,13 @@ def test_a_bad_result_is_a_failed_row_with_the_reason(kernel, reason):
     assert reason in str(caught.value)
 
 
-def test_a_refusal_is_unsupported_and_never_a_pass_but_a_strict_op_may_not_refuse():
+def test_a_refusal_is_unsupported_and_never_a_pass_but_an_ops_own_kernel_may_not_refuse():
     def refusing(x):
         raise NotImplementedError("24 channels")
 
     report = compare.verify(op(refusing))
     assert (report.exit_status, dict(report.counts())) == (3, {"unsupported": 1})
-    assert compare.verify(op(refusing, strict=True)).exit_status == 1
+    assert compare.verify(op(refusing, own_kernel=True)).exit_status == 1
 
 
 def test_a_marked_reference_that_is_not_fp64_is_no_truth():
@@ -138,14 +138,14 @@ def test_dense_strides_assumed():
     assert failed(report) == failed(report, "layout") == {"sliced", "transposed"}
 
 
-def test_variation_passes_within_the_budget_unless_the_op_is_strict():
+def test_variation_passes_within_the_budget_unless_the_kernel_is_the_ops_own():
     def varying(size):
         calls = itertools.count()
         return lambda x: 2 * x * (1 + size * min(1, next(calls)))
 
     (row,) = [row for row in compare.assert_matches(op(varying(2**-23))).rows if row.check == "determinism"]
     assert "within the budget" in row.reason
-    assert only_failure(compare.verify(op(varying(2**-23), strict=True))).check == "determinism"
+    assert only_failure(compare.verify(op(varying(2**-23), own_kernel=True))).check == "determinism"
     assert only_failure(compare.verify(op(varying(1e-3)))).check == "determinism"
 
 

@@ -9,6 +9,7 @@ import time
 import psutil
 import pytest
 
+from compare.commands.request import RunRequest
 from compare.commands.tasks import CaseTask
 from compare.harness.nursery import Child, Nursery
 from compare.row import Kind, Row
@@ -43,7 +44,7 @@ def test_a_child_starts_where_its_caller_is_now_and_tells_how_it_ended(nursery, 
 def test_cases_that_can_get_no_worker_are_the_judges_trouble(nursery):
     child = Child(nursery, obeys)
     psutil.Process(child.connection.recv()[2]).kill()
-    with Pool([CaseTask("", None, "op", name, 0, "cpu", 0, ()) for name in "ab"], nursery, "cpu", 2, 1) as pool:
+    with Pool([CaseTask(RunRequest(""), "op", name, ()) for name in "ab"], nursery, "cpu", 2, 1) as pool:
         assert [row.kind for ended in pool.step() for row in ended.rows] == [Kind.JUDGE_BROKE] * 2
         assert not pool.pending
     assert child.close() == -signal.SIGKILL
@@ -63,7 +64,7 @@ class Mapping(CaseTask):
 
 def test_a_worker_makes_way_before_it_runs_out_of_memory_mappings(nursery):
     """A search of some hundred cases got there, and then crashed in XLA's compiler."""
-    tasks, rows = [Mapping("", None, "op", str(n), 0, "cpu", 0, ()) for n in (1, 33_000, 33_001)], []
+    tasks, rows = [Mapping(RunRequest(""), "op", str(n), ()) for n in (1, 33_000, 33_001)], []
     with Pool(tasks, nursery, "cpu", 1, 60) as pool:
         while pool.pending:
             rows += [row for ended in pool.step() for row in ended.rows]
@@ -79,7 +80,7 @@ def test_a_worker_whose_ranks_are_in_the_way_has_ended_before_a_large_case_start
         return found
 
     def task(name, gib, team=()):
-        return Mapping("", None, name, "0", gib, "cpu", 0, (), team=team)
+        return Mapping(RunRequest(""), name, "0", (), gpu_gib=gib, team=team)
 
     monkeypatch.setattr("compare.workers.pool._free_gib", lambda device: 12)
     with Pool([task("sharded", 4, (4,)), task("small", 0)], nursery, "cpu", 2, 60) as pool:
@@ -95,7 +96,7 @@ def test_a_worker_whose_judge_has_gone_ends_without_a_word(busy, capfd):
     with contextlib.closing(Nursery.importing([], {})) as own:
         child = Child(own, serve, "cpu", 0)
         if busy:
-            child.connection.send(Mapping("", None, "op", "0", 0, "cpu", 0, ()))
+            child.connection.send(Mapping(RunRequest(""), "op", "0", ()))
         child.connection.close()
         deadline = time.monotonic() + 120
         while child.is_alive() and time.monotonic() < deadline:

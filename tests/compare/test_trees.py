@@ -226,7 +226,7 @@ def test_a_jax_kernel_takes_and_returns_trees():
         ({"output_dtypes": {"y.b": torch.float32}}, "`output_dtypes` has 'y.b', which is not among the results"),
         ({"axes": {"p.q.data": ("a", "b")}}, "`axes` gives p.q.data the 2 axes"),
         ({"differentiable": "p", "static": "p.q"}, "p.q.data is both `static` and `differentiable`"),
-        ({"mutates": "dy"}, "`mutates` has 'dy'"),
+        ({"mutates": "dy"}, "`mutates` has the cotangent dy, but no input is `differentiable`"),
     ],
 )
 def test_a_wrong_path_is_named(fields, message):

@@ -6,13 +6,14 @@ from collections import Counter
 from hypothesis import given
 from hypothesis import strategies as st
 
-from compare.commands.run import RunTask, _needs
+from compare.commands.request import RunRequest
+from compare.commands.run import RunTask, _effort
 from compare.ops.selection import find_ops, select
 from compare.workers.turns import Seat, Turns, in_order
 
 
 def task(name, gib=0, mesh=(), effort=0):
-    return RunTask("", None, "op", name, gib, "cuda", 0, (), False, False, (), team=mesh, effort=effort)
+    return RunTask(RunRequest(""), "op", name, (), gpu_gib=gib, team=mesh, effort=effort)
 
 
 def fill(turns, seats, waiting, now=0):
@@ -77,9 +78,7 @@ def test_slow_neighbours_start_apart_and_quick_ones_keep_their_order():
 
 def test_no_case_of_real_size_is_left_among_the_quick_ones():
     cases = select([op.on_ranks(None) for op in find_ops((), None).values()], "full", None)
-    tasks = {
-        task(f"{op.name} {case.name}", effort=_needs(op, case, "cuda", False)["effort"]): case for op, case in cases
-    }
+    tasks = {task(f"{op.name} {case.name}", effort=_effort(op, case)): case for op, case in cases}
     quick_first = [x for x, case in tasks.items() if not case.gpu_gib and x.effort < 2]
     large = [x for x, case in tasks.items() if case.gpu_gib]
     assert len(quick_first) > len(large) > 0

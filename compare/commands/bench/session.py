@@ -3,14 +3,16 @@
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
-from ...declare import Op
+from ...declare import BaseOp
 from ...errors import BadInput, CannotJudge
 from ...harness.device import choose_device
 from ...harness.machine import describe_machine
-from ...ops.selection import find_ops, matching
+from ...ops.selection import matching, op_specs
 from ...result import Report
 from ...row import Row
+from ...run_info import RunInfo
 from ...workers.gather import Phase, gather
+from ..request import RunRequest
 from ..tasks import CaseTask
 from .tables import only_verified, tables
 
@@ -19,11 +21,11 @@ from .tables import only_verified, tables
 class BenchTask(CaseTask):
     job: str  # one of `jobs.JOBS`
 
-    def rows(self, op: Op) -> Iterator[Row]:
+    def rows(self, op: BaseOp) -> Iterator[Row]:
         from .jobs import JOBS  # This imports triton, which must wait for the device.
 
         benchmark = next(each for each in op.benchmarks if each.case.name == self.case)
-        return JOBS[self.job](op, benchmark, self.device, self.seed)
+        return JOBS[self.job](op, benchmark, self.request.device, self.request.seed)
 
     def label(self) -> str:
         return f"{self.job}: {super().label()}"
@@ -33,7 +35,10 @@ def run_benchmarks(
     specs: Sequence[str], *, kernel: str | None, pattern: str | None, seed: int, jobs: int | None, timeout: float
 ) -> Report:
     device = choose_device("auto")
-    ops = find_ops(specs, kernel)
+    requests = {
+        spec: RunRequest(spec, kernel, device, seed=seed, starts_ranks=False) for spec in op_specs(specs, kernel)
+    }
+    ops = {spec: request.prepare() for spec, request in requests.items()}
     if bare := [spec for spec in specs if not ops[spec].benchmarks]:
         raise BadInput(f"{bare[0]}: that op declares no benchmarks")
     if device != "cuda":
@@ -43,7 +48,7 @@ def run_benchmarks(
 
     def tasks(job: str) -> list[BenchTask]:
         return [
-            BenchTask(spec, kernel, op.name, each.case.name, each.case.gpu_gib, device, seed, ("bench",), job)
+            BenchTask(requests[spec], op.name, each.case.name, ("bench",), job, gpu_gib=each.case.gpu_gib)
             for spec, op in ops.items()
             for each in op.benchmarks
             if (op.name, each.case.name) in names and (each.first_call or job != "first call")
@@ -51,7 +56,7 @@ def run_benchmarks(
 
     # Timing comes first, so that a peer's autotuner has the card to itself. A first call needs a process of its own.
     phases: list[Phase] = [*(([task], 1) for task in tasks("first call")), (tasks("time"), 1), (tasks("verify"), jobs)]
-    run = {"seed": seed, "pattern": pattern, "kernel": kernel, **describe_machine(device)}
+    run = RunInfo(seed=seed, pattern=pattern, kernel=kernel) | describe_machine(device)
     report = Report(list(dict.fromkeys(op.name for op, _ in picked)), run=run)
     gather(report, phases, timeout)
     report.rows = only_verified(report.rows)
