@@ -66,10 +66,14 @@ def sigmoid(x: Array) -> Array:
     return jnp.exp(-jax.nn.softplus(-x))
 
 
-def first_state(x: Tokens, sequences: int, initial_state: Array | None, state_v_first: bool) -> Array:
+def first_state(
+    x: Tokens, sequences: int, initial_state: Array | None, state_v_first: bool, has_initial_state: Array | None = None
+) -> Array:
+    """The states [N, HV, K, V] that the sequences start from."""
     if initial_state is None:
         return jnp.zeros((sequences, *x.k.shape[2:], x.v.shape[3]))
-    return wide(initial_state).mT if state_v_first else wide(initial_state)
+    S = wide(initial_state).mT if state_v_first else wide(initial_state)
+    return S if has_initial_state is None else jnp.where(jnp.asarray(has_initial_state)[:, None, None, None], S, 0)
 
 
 def walk(
@@ -106,6 +110,7 @@ def kda_recurrent(
     output_final_state: bool = False,
     cu_seqlens: Sequence[int] | None = None,
     state_v_first: bool = False,
+    has_initial_state: Array | None = None,
     marks: Marks = EXACT,
     **options: Any,
 ) -> tuple[Array, Array | None]:
@@ -113,6 +118,6 @@ def kda_recurrent(
     q, k, v, g, beta = in_sequences((q, k, v, g, beta), cu_seqlens)
     x = activate(q, k, v, g, beta, marks, **options)
     packing = Packing(q.shape[0], q.shape[1], None, cu_seqlens)
-    S = first_state(x, packing.sequences, initial_state, state_v_first)
+    S = first_state(x, packing.sequences, initial_state, state_v_first, has_initial_state)
     S, o, _ = walk(x, S, packing, marks)
     return o, (S.mT if state_v_first else S) if output_final_state else None

@@ -58,6 +58,7 @@ def _run(
     output_final_state: bool = False,
     cu_seqlens: Sequence[int] | None = None,
     state_v_first: bool = False,
+    has_initial_state: Array | None = None,
     chunk_size: int = 64,
     marks: Marks = EXACT,
     **options: Any,
@@ -80,7 +81,7 @@ def _run(
         for name, y in given.items()
         if name != "final_state"
     }
-    S = first_state(x, packing.sequences, initial_state, state_v_first)
+    S = first_state(x, packing.sequences, initial_state, state_v_first, has_initial_state)
     S, stages = over_chunks(step, S, (jax.tree.map(chunked, x), known))
     out = {n: packing.listed(y) if n in _PER_CHUNK else packing.unchunked(y.swapaxes(2, 3)) for n, y in stages.items()}
     return out | {"final_state": S.mT if state_v_first else S}

@@ -8,7 +8,7 @@ import numpy as np
 from jax import Array
 
 from .fp64 import jit64, wide
-from .kda import activate, kda_recurrent, walk
+from .kda import activate, first_state, kda_recurrent, walk
 from .kda_chunkwise import kda_chunkwise
 from .marks import EXACT, Marks
 from .packing import Packing
@@ -39,11 +39,12 @@ def kda_in_pool(
     num_accepted_tokens: Array | None = None,
     cu_seqlens: Sequence[int] | None = None,
     state_v_first: bool = False,
+    has_initial_state: Array | None = None,
     chunkwise: bool = False,
     marks: Marks = EXACT,
     **options: Any,
 ) -> tuple[Array, Array]:
-    """o, and the pool after the call. With no `ssm_state_indices`, sequence n has slot n.
+    """o, and the pool after the call. With no `ssm_state_indices`, sequence n has slot n. An empty one writes none.
 
     `chunkwise` takes the form that has a chunked kernel's rounding points. `options` are the keywords of `activate`.
     """
@@ -53,17 +54,18 @@ def kda_in_pool(
         live = _valid(slots, len(pool))
         o, final = (kda_chunkwise if chunkwise else kda_recurrent)(
             q, k, v, g, beta, initial_state=pool[slots], output_final_state=True, cu_seqlens=cu_seqlens,
-            state_v_first=state_v_first, marks=marks, **options,
+            state_v_first=state_v_first, has_initial_state=has_initial_state, marks=marks, **options,
         )  # fmt: skip
         assert final is not None
-        return _without_padding(o, live, packing), _write(pool, slots, live, final)
+        return _without_padding(o, live, packing), _write(pool, slots, live & (packing.lengths > 0), final)
 
     N, m = slots.shape
     column = jnp.zeros(N, int) if num_accepted_tokens is None else num_accepted_tokens - 1
     first = slots[np.arange(N), column]
     live = _valid(column, m) & _valid(first, len(pool))
     x = activate(q, k, v, g, beta, marks, **options)
-    _, o, states = walk(x, pool[first].mT if state_v_first else pool[first], packing, marks, keep_states=True)
+    S = first_state(x, N, pool[first], state_v_first, has_initial_state)
+    _, o, states = walk(x, S, packing, marks, keep_states=True)
     assert states is not None
     for t in range(min(m, int(packing.lengths.max()))):
         pool = _write(pool, slots[:, t], live & (t < packing.lengths), states[t].mT if state_v_first else states[t])

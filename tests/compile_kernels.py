@@ -19,6 +19,9 @@ from triton.backends.compiler import GPUTarget
 import torch_impl
 from torch_impl import interpreter, launch
 from torch_impl.kda.compose import compose
+from torch_impl.kda.paths import forcing
+from torch_impl.kda.routes import SCANS
+from torch_impl.kda.scan import NARROW_SCAN, ONE_SCAN
 from torch_impl.plan import Plan
 
 SHARED_BYTES = {80: 166_912, 86: 101_376, 89: 101_376, 90: 232_448, 100: 232_448}
@@ -54,7 +57,7 @@ def stand_in(capability):
     launch.Card = lambda *_, card=launch.Card: card(132, SHARED_BYTES[capability], capability == 90)
 
 
-def kda(dtype, size, packed, rows=3):
+def kda(dtype, size, packed, scans=ONE_SCAN):
     q, k, v, g = (torch.zeros(1, 64, 16, size, dtype=dtype, requires_grad=True) for _ in range(4))
     options = {
         "A_log": torch.zeros(16),
@@ -68,8 +71,8 @@ def kda(dtype, size, packed, rows=3):
     }
     beta = torch.zeros(1, 64, 16, dtype=dtype)
     torch_impl.fused_recurrent_kda(q, k, v, g, beta, **options)
-    for row in range(rows):
-        with launch.forcing(row):
+    for scan in scans:
+        with forcing(scan):
             o, _ = torch_impl.chunk_kda(q, k, v, g, beta, **options)
             o.backward(torch.zeros_like(o))
     torch_impl.solve_tril(torch.zeros(1, 64, 2, 64, dtype=dtype))
@@ -78,8 +81,11 @@ def kda(dtype, size, packed, rows=3):
 
 def kda_in_scaled_fp16():
     """Only Hopper takes this path. These are its Triton kernels, without the CUDA ones."""
-    with mock.patch("torch_impl.kda.hopper.launch.runs_on"), mock.patch.object(Plan, "launch_cuda"):
-        kda(torch.float16, 128, True, rows=1)
+    with (
+        mock.patch("torch_impl.kda.hopper.refusals.device_refusal", return_value=None),
+        mock.patch.object(Plan, "launch_cuda"),
+    ):
+        kda(torch.float16, 128, True, [NARROW_SCAN])
 
 
 def kda_on_a_middle_rank(dtype, K, V):
@@ -110,7 +116,7 @@ def psgd(dtype):
 
 
 GROUPS = {
-    "model": lambda: (kda(torch.bfloat16, 128, True), moe(torch.bfloat16, 8), psgd(torch.bfloat16)),
+    "model": lambda: (kda(torch.bfloat16, 128, True, SCANS), moe(torch.bfloat16, 8), psgd(torch.bfloat16)),
     "scaled": kda_in_scaled_fp16,
     "widest": lambda: kda(torch.float32, 256, True),
     "largest": lambda: (kda(torch.bfloat16, 256, True), moe(torch.bfloat16, 128)),

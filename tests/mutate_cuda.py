@@ -5,7 +5,6 @@ It exits with 1 if a survivor has no reason in emulator/survivors.json. A mutant
 judge itself breaks, is counted on its own, and never as caught.
 """
 
-import contextlib
 import dataclasses
 import functools
 import json
@@ -22,22 +21,24 @@ from compare.harness.device import choose_device, require_dtype, worker_environm
 
 os.environ.update(worker_environment(choose_device("cpu")))
 
-from emulator import HERE, emulating, relaying, sources
+from emulator import HERE, emulating, sources
 from emulator.mutants import SURVIVED, mutants, outcome
 
 from compare.checks.function.trial import FunctionTrial
 from compare.ops.kda import KDA_CHUNK, KDA_PREFILL
 from torch_impl import nvrtc
-from torch_impl.kda.hopper.clusters import CLUSTERS
-from torch_impl.launch import forcing
+from torch_impl.kda.paths import forcing
+from torch_impl.kda.routes import FUSED_128, RELAYS
 
 # These cases are cut down too far to choose a cluster by their size.
-RELAYED = {"long-pool": CLUSTERS[0], "long-steep-ragged-bf16": CLUSTERS[0], "long-given-48-heads-bf16": CLUSTERS[2]}
+RELAYED = {"long-pool": RELAYS[0], "long-steep-ragged-bf16": RELAYS[0], "long-given-48-heads-bf16": RELAYS[2]}
 
 
 def fails(trial, backward):
-    wide = forcing(0) if "configs" in trial.case.checks else contextlib.nullcontext()  # the wide slices of V
-    with relaying(RELAYED[trial.case.name]) if trial.case.name in RELAYED else wide:
+    paths = [FUSED_128] if "configs" in trial.case.checks else []
+    if trial.case.name in RELAYED:
+        paths = [RELAYED[trial.case.name]]
+    with forcing(*paths):
         run = trial.run(poison=True, backward=backward)
     if run.backward_failure:
         raise run.backward_failure

@@ -35,6 +35,13 @@ template <> constexpr char KIND<double> = 'd';
 """
 
 
+_failures: list[str] = []
+
+
+class BuildError(RuntimeError):
+    """A kernel could not be compiled or loaded."""
+
+
 class Kernel(NamedTuple):
     """The function that is named after its file, and may include the .cuh files beside it."""
 
@@ -69,6 +76,11 @@ def compiler() -> Any:
         warnings.warn(f"kerntwin takes its slower Triton kernels, since NVRTC did not load: {error}", stacklevel=2)
         return None
     return nvrtc
+
+
+def build_failure() -> str | None:
+    """Say why a kernel has failed to build in this process, or return None if none has."""
+    return _failures[0] if _failures else None
 
 
 def _checked(answer: tuple[Any, ...]) -> Any:
@@ -112,14 +124,33 @@ def _driver() -> Any:
     return driver
 
 
-@functools.cache
-def _loaded(kernel: Kernel, index: int) -> Any:
+def _make_context_current(index: int) -> None:
+    """torch leaves a thread without a context until it needs one there."""
     driver = _driver()
-    module = _checked(driver.cuModuleLoadData(build(kernel, compiler())))
+    if not int(_checked(driver.cuCtxGetCurrent())):
+        device = _checked(driver.cuDeviceGet(index))
+        _checked(driver.cuCtxSetCurrent(_checked(driver.cuDevicePrimaryCtxRetain(device))))
+
+
+def _function(cubin: bytes, kernel: Kernel, index: int) -> Any:
+    driver = _driver()
+    _make_context_current(index)
+    module = _checked(driver.cuModuleLoadData(cubin))
     function = _checked(driver.cuModuleGetFunction(module, kernel.source.stem.encode()))
     limit = driver.CUfunction_attribute.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
     _checked(driver.cuFuncSetAttribute(function, limit, kernel.shared_bytes))
     return function
+
+
+@functools.cache
+def load(kernel: Kernel, index: int) -> Any:
+    """Return the kernel's function on the current device. If that fails, warn and raise BuildError."""
+    try:
+        return _function(build(kernel, compiler()), kernel, index)
+    except (RuntimeError, OSError) as error:
+        _failures.append(f"{kernel.source.name} failed to build: {error}")
+        warnings.warn(f"kerntwin takes its slower Triton kernels from now on, since {_failures[-1]}", stacklevel=2)
+        raise BuildError(_failures[-1]) from error
 
 
 def _flattened(fields: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
@@ -136,7 +167,7 @@ class Call:
         names, values = zip(*_flattened(fields), strict=True)
         kinds = ["d" if isinstance(x, float) else "q" if isinstance(x, int) else "P" for x in values]
         self.kernel = kernel._replace(layout=tuple(zip(names, kinds, strict=True)))
-        self.programs, self.device, self.function = programs, device, None
+        self.programs, self.device, self.function = programs, device, load(self.kernel, device.index)
         self.pointers = [(i, *place(x)) for i, x in enumerate(values) if isinstance(x, Buffer)]
         self._constants = struct.pack("".join(kinds), *(x if isinstance(x, int | float) else 0 for x in values))
 
@@ -150,11 +181,7 @@ class Call:
 def launch(call: Call, tensors: Sequence[Any], stream: int) -> None:
     """On the current device, with the plan's tensors by slot."""
     driver, kernel, argument = _driver(), call.kernel, call.packed(tensors)
-    if not int(_checked(driver.cuCtxGetCurrent())):  # torch leaves a thread without a context until it needs one there.
-        device = _checked(driver.cuDeviceGet(call.device.index))
-        _checked(driver.cuCtxSetCurrent(_checked(driver.cuDevicePrimaryCtxRetain(device))))
-    if call.function is None:
-        call.function = _loaded(kernel, call.device.index)
+    _make_context_current(call.device.index)
     arguments = array("Q", argument.buffer_info()[:1])
     shape = (call.programs, 1, 1, kernel.threads, 1, 1, kernel.shared_bytes)
     _checked(driver.cuLaunchKernel(call.function, *shape, stream, arguments.buffer_info()[0], 0))

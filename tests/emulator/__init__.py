@@ -9,8 +9,8 @@ import tempfile
 from pathlib import Path
 from unittest import mock
 
-from torch_impl import nvrtc, plan
-from torch_impl.kda.hopper import launch
+from torch_impl import nvrtc
+from torch_impl.kda.hopper import launch, refusals
 
 HERE = Path(__file__).parent
 FLAGS = "-O1 -w -shared -fPIC -fno-gnu-unique -fvisibility=hidden -fno-strict-aliasing -U_FORTIFY_SOURCE".split()
@@ -64,12 +64,6 @@ def emulating(edit=("", "")):
         files = tuple((path.name, path.read_text().replace(*edit)) for path in sorted(sources(kernel.source)))
         run(build(tuple(kernel.flags), files, kernel.source.stem, kernel.layout_check), call, tensors)
 
-    with mock.patch.object(nvrtc, "launch", emulate), mock.patch.object(launch, "runs_on", lambda device: True):
-        yield
-
-
-@contextlib.contextmanager
-def relaying(cluster):
-    """Make the CUDA forward take relay.cu in this form, at any length. This works on a GPU too."""
-    with mock.patch.object(launch, "cluster_for", lambda p: cluster), mock.patch.dict(plan._kept, clear=True):
-        yield
+    with mock.patch.multiple(nvrtc, launch=emulate, load=lambda kernel, index: None):
+        with mock.patch.object(refusals, "device_refusal", lambda device: None):
+            yield

@@ -1,7 +1,9 @@
 import contextlib
+import dataclasses
 import itertools
 import random
 import shutil
+import types
 from unittest import mock
 
 import pytest
@@ -107,6 +109,32 @@ def test_any_pack_on_four_ranks_and_on_a_subgroup_gives_the_unsharded_result(dev
     assert set(map(tuple, sent)) == {(16 * (8 + 16),) * 6}  # one map each way, whatever the length
     expected = ["multiple of the 4 ranks, got 9", "never decrease", "B=1, T=3", "initial_state", "output_final_state"]
     assert all(words in said for each in refusals for words, said in zip(expected, each, strict=True)), refusals
+
+
+def _padded(context, form):
+    """As fla-core's context is for CUDA graphs. In the last form, only what lies on the device is current."""
+    bounds = context.cu_seqlens_cpu.repeat_interleave(3)
+    fields = {field.name: getattr(context, field.name) for field in dataclasses.fields(context)}
+    fields["cu_seqlens"] = bounds.to(context.cu_seqlens.device)
+    if form == "both":
+        fields["cu_seqlens_cpu"] = bounds
+    if form == "stale":
+        for name in ("pre_num_ranks", "post_num_ranks"):
+            fields |= {f"{name}_dev": fields["cu_seqlens"].new_tensor(fields[name]), name: 0}
+        fields["cu_seqlens_cpu"] = torch.zeros_like(bounds)
+    return types.SimpleNamespace(**fields)
+
+
+def _with_padded_contexts(bounds, device):
+    def kda(form):
+        return lambda cp_context, **x: chunk_kda(**x, cp_context=_padded(cp_context, form))
+
+    return [_own_part(bounds, device, kda=kda(form)) for form in ("both", "device", "stale")]
+
+
+def test_empty_sequences_anywhere_in_a_context_change_nothing(device):
+    for parts in zip(*on_ranks(3, _with_padded_contexts, [0, 2, 11, 12], device), strict=True):
+        _check(parts, [0, 2, 11, 12], device)
 
 
 @pytest.mark.slow

@@ -9,27 +9,27 @@ from unittest import mock
 import pytest
 import torch
 import triton
-from emulator import Fault, emulating, relaying
+from emulator import Fault, emulating
 from helpers import on, one_case, relative_error
 from sass import disassemble
 
 import compare
 from compare.ops.kda.inputs import KdaInputs
 from torch_impl import chunk_kda, nvrtc
-from torch_impl.kda import hopper
-from torch_impl.kda.hopper import launch
-from torch_impl.kda.hopper.clusters import CLUSTERS
-from torch_impl.launch import forcing
+from torch_impl.kda.hopper import refusals
+from torch_impl.kda.paths import forcing
+from torch_impl.kda.routes import CHUNKWISE, FUSED_128, RELAYS, TRITON_CHUNKS
 from torch_impl.plan import Plan
 
 BF16 = torch.bfloat16
 TOKENS = ("q", "k", "v", "g", "beta")
+LOAD = nvrtc.load.__wrapped__  # The emulator replaces it.
 
 
 @pytest.fixture
 def launched(device):
     """The CUDA kernels launched so far, as the arguments of `nvrtc.launch`."""
-    if device == "cuda" and not launch.runs_on(torch.device("cuda")):
+    if device == "cuda" and refusals.device_refusal(torch.device("cuda")):
         pytest.skip("needs a Hopper GPU, or no GPU")
     if device == "cpu" and not shutil.which("g++"):
         pytest.skip("needs g++ to build the emulator")
@@ -88,7 +88,7 @@ def test_fp16_blocks_carry_a_state_and_its_gradient_of_any_size(launched, draw, 
 
     def ends(gain):
         start = (inputs["initial_state"] * gain).requires_grad_()
-        with mock.patch.object(hopper, "takes_forward", lambda p: False):
+        with forcing(CHUNKWISE):
             _, final = chunk_kda(**inputs | {"v": 0 * inputs["v"], "initial_state": start})
         return final / gain, torch.autograd.grad(final, start, start.detach())[0] / gain
 
@@ -176,7 +176,7 @@ def test_nvrtc_compiles_them_and_names_an_error(launched, draw, tmp_path, monkey
 @pytest.mark.interpreter
 def test_the_wide_forward_starts_with_all_the_registers_that_its_warps_trade(launched, draw, tmp_path):
     """With fewer, the consumers would wait for theirs for ever."""
-    with forcing(0):
+    with forcing(FUSED_128):
         chunk_kda(**KdaInputs("model", 1, 1, 128, 128)(draw(BF16)))
     (tmp_path / "cubin").write_bytes(nvrtc.build(launched[0].args[0].kernel, nvrtc.compiler()))
     command = [triton.knobs.nvidia.cuobjdump.path, "-res-usage", tmp_path / "cubin"]
@@ -205,27 +205,27 @@ def test_only_a_few_long_sequences_leave_the_usual_forward(launched, device, B, 
 
 
 @pytest.mark.parametrize(
-    ("cluster", "inputs"),
+    ("relay", "inputs"),
     [
-        (CLUSTERS[0], KdaInputs("steep", 640, 1, 128, 128, lengths=(601, 0, 17))),
-        (CLUSTERS[1], KdaInputs("bounded", 416, 1, 128, 256, v_first=True)),
-        (CLUSTERS[2], KdaInputs("unnormed", 200, 1, 128, 128, group=2)),
-        (CLUSTERS[3], KdaInputs("model", 290, 1, 64, 64, B=2, state=False)),
+        (RELAYS[0], KdaInputs("steep", 640, 1, 128, 128, lengths=(601, 0, 17))),
+        (RELAYS[1], KdaInputs("bounded", 416, 1, 128, 256, v_first=True)),
+        (RELAYS[2], KdaInputs("unnormed", 200, 1, 128, 128, group=2)),
+        (RELAYS[3], KdaInputs("model", 290, 1, 64, 64, B=2, state=False)),
     ],
     ids=["ragged", "V256", "fp32-gate", "K64"],
 )
-def test_the_relay_gives_the_bits_of_the_usual_forward(launched, draw, device, cluster, inputs):
+def test_the_relay_gives_the_bits_of_the_usual_forward(launched, draw, device, relay, inputs):
     """Each is long enough for a producer to come to a second block."""
     inputs = on(device, inputs(draw(BF16))) | {"output_final_state": True}
     expected = chunk_kda(**inputs)
-    with relaying(cluster):
+    with forcing(relay):
         assert all(map(torch.equal, chunk_kda(**inputs), expected))
     assert names(launched) == ["forward", "relay"]
 
 
 @pytest.mark.slow
 def test_the_relay_passes_the_gate_on_a_pool(launched):
-    with relaying(CLUSTERS[0]):
+    with forcing(RELAYS[0]):
         compare.assert_matches("kda_prefill", suite="full", pattern="tuned-narrow-pool-bf16")
     assert set(names(launched)) == {"relay"}
 
@@ -235,17 +235,54 @@ def test_the_relay_passes_the_gate_on_a_pool(launched):
 def test_the_emulator_shows_a_missing_wait_for_a_copy_or_a_product(launched, draw, wait):
     inputs = KdaInputs("model", 400, 1, 64, 64)(draw(BF16))
     expected, _ = chunk_kda(**inputs)
-    with relaying(CLUSTERS[3]), emulating(edit=(wait, wait.partition(";")[2])):
+    with forcing(RELAYS[3]), emulating(edit=(wait, wait.partition(";")[2])):
         assert not torch.equal(chunk_kda(**inputs)[0], expected)
 
 
 @pytest.mark.interpreter
 def test_ptxas_lets_the_relay_decay_its_state_while_the_tensor_cores_read_it(launched, draw):
     """It puts in a wait or a fence wherever it doubts that a register is free, which only costs time."""
-    with relaying(CLUSTERS[1]):
+    with forcing(RELAYS[1]):
         chunk_kda(**KdaInputs("model", 1, 1, 128, 128)(draw(BF16)))
     lines = disassemble(nvrtc.build(launched[0].args[0].kernel, nvrtc.compiler())).values()
     assert [sum(f"WARPGROUP.{name}" in line for line in lines) for name in ("ARRIVE", "DEPBAR")] == [2, 3]
+
+
+@pytest.mark.parametrize("broken", ["forward.cu", "grad_keys.cu"])
+def test_after_a_failed_compile_the_triton_kernels_run_with_a_warning(launched, draw, device, monkeypatch, broken):
+    inputs, build = on(device, KdaInputs("model", 9, 1, 128, 128)(draw(BF16))), nvrtc.build
+    with forcing(CHUNKWISE, TRITON_CHUNKS):
+        expected = results(inputs)
+
+    def build_with_a_fault(kernel, library):
+        if kernel.source.name == broken:
+            return build(kernel._replace(shared_bytes=1024), library)
+        return build(kernel, library) if device == "cuda" else b""
+
+    monkeypatch.setattr(nvrtc, "build", build_with_a_fault)
+    monkeypatch.setattr(nvrtc, "load", LOAD)
+    monkeypatch.setattr(nvrtc, "_failures", [])
+    if device == "cpu":
+        monkeypatch.setattr(nvrtc, "_function", lambda *args: None)
+    with mock.patch.dict("torch_impl.plan._kept", clear=True):
+        with pytest.warns(UserWarning, match=f"slower Triton kernels.*could not compile {broken}") as caught:
+            assert all(map(torch.equal, results(inputs)[1:], expected[1:]))
+            assert all(map(torch.equal, results(inputs), expected))
+        with forcing(FUSED_128), pytest.raises(NotImplementedError, match=f"fused-128 .* {broken} failed to build"):
+            chunk_kda(**inputs)
+    assert len([x for x in caught if "Triton kernels" in str(x.message)]) == 1
+    assert names(launched) == ([] if broken == "forward.cu" else ["forward"])
+
+
+@pytest.mark.parametrize("path", [RELAYS[0], FUSED_128, CHUNKWISE], ids=lambda path: path.name)
+def test_a_fresh_sequence_reads_no_state_and_an_empty_one_writes_none(launched, draw, device, path):
+    inputs = on(device, KdaInputs("model", 20, 1, 128, 128, lengths=(17, 0, 3), fresh=(0, 1))(draw(BF16)))
+    pool, has_initial_state = inputs["initial_state"], inputs.pop("has_initial_state")
+    with forcing(path):
+        o, final = chunk_kda(**inputs | {"initial_state": pool * has_initial_state[:, None, None, None]})
+        final[1], pool[0] = pool[1], torch.nan
+        got = chunk_kda(**inputs, has_initial_state=has_initial_state, inplace_final_state=True)
+    assert all(map(torch.equal, got, (o, final)))
 
 
 def test_missing_bindings_are_a_warning(monkeypatch):

@@ -83,6 +83,37 @@ def test_the_gate_fails_a_wrong_kernel(fault, case, rows):
     assert failed(compare.verify(KDA_DECODE, wrong, pattern=case)) == rows
 
 
+@pytest.mark.parametrize("op", [KDA_DECODE, KDA_PREFILL], ids=lambda op: op.name)
+def test_an_empty_sequence_writes_nothing_and_the_gate_fails_a_kernel_that_stores_what_it_read(op, unexplained):
+    def stores_what_it_read(*tokens, **options):
+        pool, empty = options["initial_state"], options["ssm_state_indices"][options["cu_seqlens"].diff() == 0]
+        results = plain.in_pool(plain.kda_recurrent, *tokens, **options)
+        pool[empty] = pool[empty].float().to(pool.dtype)
+        return results
+
+    compare.assert_matches(op, pattern="empty-sequences-bf16")
+    assert failed(compare.verify(op, stores_what_it_read, pattern="empty-sequences-bf16")) == {"other_slots"}
+
+
+def test_the_gate_fails_a_kernel_that_ignores_has_initial_state(unexplained):
+    def ignores_it(*tokens, has_initial_state, **options):
+        return plain.in_pool(plain.kda_recurrent, *tokens, **options)
+
+    assert failed(compare.verify(KDA_DECODE, ignores_it, pattern="fresh-states-bf16")) == {"o", "pool"}
+
+
+@pytest.mark.gpu
+@BOTH
+@pytest.mark.parametrize("heads", [16, 128])
+def test_an_empty_sequence_with_a_stale_slot_loses_no_update(kda, heads, draw):
+    tokens = KdaInputs("model", 4, 32, heads, heads, lengths=(1,) * 4 + (0,) * 28)
+    stale, padded = (
+        on("cuda", PoolInputs(tokens, 4, (0, 1, 2, 3, *[slot] * 28))(draw(torch.bfloat16))) for slot in (3, -1)
+    )
+    expected = kda(**padded)[1]
+    assert all(torch.equal(kda(**copied(stale))[1], expected) for _ in range(100))
+
+
 @settings(max_examples=8, deadline=None, derandomize=True)
 @given(
     lengths=st.lists(st.integers(0, 3), min_size=2, max_size=2),
@@ -153,7 +184,7 @@ def test_it_compiles_to_one_graph_that_updates_the_pool(kda, make, device):
 
 
 def test_opcheck(make):
-    arguments = (*validate(**make(out=True))[:20], None, False)
+    arguments = (*validate(**make(out=True))[:21], None, False)
     assert set(torch.library.opcheck(ops.serving_op, arguments).values()) == {"SUCCESS"}
 
 

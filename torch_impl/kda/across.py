@@ -14,9 +14,10 @@ from torch import Tensor
 
 from ..no_backward import refuse_tangents
 from .compose import compose
-from .context import CPContext
+from .context import CPContext, without_padding
 from .prepare import FOR_FORWARD, prepare
 from .problem import Problem
+from .routes import with_chunk_kernels
 from .runs import forward, gradients, planner, run
 from .scan import scan_map, scan_outputs
 from .validate import check_tensors
@@ -25,6 +26,7 @@ _INPUTS = Problem._fields.index("initial_state")  # Those before it have gradien
 
 
 def _sending_forward(p: Problem, added: Any, identity: Any, carried: Any) -> Sequence[Any]:
+    p = with_chunk_kernels(p)
     x = prepare(p, chunks := p.chunks(), FOR_FORWARD)
     scan_map(p, chunks, x, added, identity, carried)
     p.plan.pause()
@@ -102,15 +104,13 @@ class _AcrossRanks(torch.autograd.Function):
         return None, None, *(x if needed else None for x, needed in zip(found, ctx.needs_input_grad[2:], strict=False))
 
 
-def _checked(p: Problem, cp: Any, wants_states: bool) -> Problem:
-    if not all(hasattr(cp, name) for name in ("group", "cu_seqlens", "pre_num_ranks", "post_num_ranks")):
-        raise TypeError(f"cp_context: expected the result of build_cp_context, got {type(cp).__name__}")
+def _checked(p: Problem, cp: CPContext, wants_states: bool) -> Problem:
     refused = {
         "initial_state": p.initial_state is not None,
         "output_final_state": p.output_final_state,
         "return_intermediate_states": wants_states,
         "ssm_state_indices, inplace_final_state or out": p.serving,
-        "a layout other than contiguous parts": getattr(cp, "layout", "contiguous") != "contiguous",
+        "has_initial_state": p.has_initial_state is not None,
     }
     for name, given in refused.items():
         if given:
@@ -122,8 +122,9 @@ def _checked(p: Problem, cp: Any, wants_states: bool) -> Problem:
     return p
 
 
-def across_ranks(p: Problem, cp: CPContext, wants_states: bool) -> Tensor:
+def across_ranks(p: Problem, context: object, wants_states: bool, use_graph: bool) -> Tensor:
     """o for this rank's tokens."""
+    cp = without_padding(context, use_graph)
     p = _checked(p, cp, wants_states)
     refuse_tangents("chunk_kda", p.tensors)
     return _AcrossRanks.apply(p, cp, *p[:_INPUTS])

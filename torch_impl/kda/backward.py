@@ -65,7 +65,7 @@ def backward(p: Problem, do: Array, d_final: Array | None, sent: Array | None = 
     With `sent`, the result of `scan_map_back` goes there, and the plan pauses before it reads `d_final`.
     """
     (_, T, H, HV, K, V), chunks = p.sizes, p.chunks()
-    values, keys, fused = tiling(p).grad_values, tiling(p).grad_keys, hopper.takes_grad_keys(p)
+    values, keys, fused = tiling(p).grad_values, tiling(p).grad_keys, p.cuda_chunks
     C, BK, single = chunks.size, tile_for(K, keys.keys), torch.float32
     slices = 0 if fused else ceil_div(K, BK)
     where = (chunks.table, chunks.sequences, T, HV)

@@ -83,3 +83,37 @@ def build_cp_context(
     own = torch.tensor(bounds, dtype=torch.int32, device="cpu")
     on_device = own.to(cu_seqlens.device, non_blocking=True)
     return CPContext(group, on_device, own, earlier, later, tokens_before, conv1d_kernel_size)
+
+
+def without_padding(context: Any, use_graph: bool) -> CPContext:
+    """Return our context or fla-core's, without the empty sequences at either end of this rank's bounds.
+
+    The first sequence is then the one that earlier ranks began, and the last the one that later ranks go on with.
+    fla-core pads a context for CUDA graphs, and keeps its counts on the device, so that a replay can change them.
+    """
+    if not all(hasattr(context, name) for name in ("group", "cu_seqlens", "pre_num_ranks", "post_num_ranks")):
+        raise TypeError(f"cp_context: expected the result of build_cp_context, got {type(context).__name__}")
+    if getattr(context, "layout", "contiguous") != "contiguous":
+        raise NotImplementedError("cp_context cannot be combined with a layout other than contiguous parts")
+    bounds, on_host = context.cu_seqlens, getattr(context, "cu_seqlens_cpu", None)
+    earlier, later = getattr(context, "pre_num_ranks_dev", None), getattr(context, "post_num_ranks_dev", None)
+    for_replays = use_graph or earlier is not None or later is not None
+    if for_replays and bounds.is_cuda and torch.cuda.is_current_stream_capturing():
+        raise NotImplementedError(
+            "cp_context: a CUDA graph cannot be captured with use_graph, pre_num_ranks_dev or post_num_ranks_dev, "
+            "since kerntwin reads the context on the host and a replay would not see it change"
+        )
+    if for_replays or on_host is None or on_host.shape != bounds.shape:  # Only the device's copy need be current.
+        on_host = bounds.cpu()
+    values = on_host.tolist()
+    kept = slice(values.count(values[0]) - 1, values.index(values[-1]) + 1)
+    if values[0] == values[-1]:
+        raise ValueError(f"cp_context: expected bounds that hold this rank's tokens, got {values}")
+    return CPContext(
+        context.group,
+        bounds[kept],
+        on_host[kept],
+        pre_num_ranks=int(context.pre_num_ranks if earlier is None else earlier),
+        post_num_ranks=int(context.post_num_ranks if later is None else later),
+        pre_num_conv_tokens=getattr(context, "pre_num_conv_tokens", 0),
+    )

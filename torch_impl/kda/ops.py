@@ -11,7 +11,7 @@ from .problem import Problem
 from .runs import forward, gradients
 from .validate import check_tensors, output_dtype
 
-# An op's arguments are the fields of `Problem` in order. Only `serve_kda` has those for serving; none has `scaled`.
+# An op's arguments are the fields of `Problem` in order. Only `serve_kda` has those for serving.
 _PROBLEM = (
     "Tensor q, Tensor k, Tensor v, Tensor g, Tensor beta, Tensor? A_log, Tensor? dt_bias, Tensor? initial_state, "
     "Tensor? cu_seqlens, float scale, bool l2norm, str gate, float lower_bound, int beta_max, bool state_v_first, "
@@ -22,7 +22,7 @@ _DIFFERENTIABLE, _TENSORS, _FIELDS = map(Problem._fields.index, ("cu_seqlens", "
 _FORWARD = f"({_PROBLEM}, Tensor? cu_seqlens_cpu) -> (Tensor, Tensor)"
 _SERVING = (
     f"({_PROBLEM.replace('Tensor? initial_state', 'Tensor(a!)? initial_state')}, Tensor? slots, Tensor? accepted, "
-    "Tensor(b!) out, bool in_place, Tensor? cu_seqlens_cpu, bool chunked) -> Tensor"
+    "Tensor? has_initial_state, Tensor(b!) out, bool in_place, Tensor? cu_seqlens_cpu, bool chunked) -> Tensor"
 )
 
 
@@ -100,12 +100,20 @@ chunk_op.register_autograd(_chunk_gradients, setup_context=_save)
 refuse_backward(recurrent_op, "fused_recurrent_kda is for decoding and has no backward. Train with chunk_kda.")
 
 
+def _with_zeroed_states(p: Problem) -> Problem:
+    """Apply `has_initial_state` in torch, which then also gives the states that are not read a gradient of zero."""
+    state = p.initial_state
+    if state is not None:
+        state = torch.where(p.has_initial_state[:, None, None, None], state, 0)
+    return p._replace(initial_state=state, has_initial_state=None)
+
+
 def _dispatched(p: Problem, on_host: Tensor | None, chunked: bool) -> tuple[Tensor, Any]:
     check_tensors(p, chunked)
     if not p.serving:
         return (chunk_op if chunked else recurrent_op)(*p[:_FIELDS], on_host)
     o = p.output(output_dtype(p, chunked))
-    final = serving_op(*p[: _FIELDS + 2], o, p.in_place, on_host, chunked)
+    final = serving_op(*p[: _FIELDS + 3], o, p.in_place, on_host, chunked)
     return o, p.initial_state if p.in_place else final
 
 
@@ -119,6 +127,9 @@ def call(p: Problem, on_host: Tensor | None, chunked: bool) -> tuple[Tensor, Ten
             f"{name} has no backward with ssm_state_indices, inplace_final_state or out, and an input requires a "
             "gradient. Call it under torch.no_grad() or torch.inference_mode()."
         )
+    if p.has_initial_state is not None and not serving and (training or not directly):
+        check_tensors(p, chunked)
+        p = _with_zeroed_states(p)
     if directly and not training:
         o, final = forward(p, on_host, chunked)
         if serving:  # Autograd must learn of the writes, or a graph that saved one of these would use its new values.

@@ -6,6 +6,7 @@ import triton
 import triton.language as tl
 
 from .problem import Problem
+from .tiles import state_pointers
 
 
 def pool_arguments(p: Problem) -> tuple[Any, ...]:
@@ -22,3 +23,22 @@ def slot_of(slots: tl.tuple, width: tl.tensor, pool_size: tl.tensor, i_seq: tl.t
     inside = (column >= 0) & (column < width)
     slot = tl.load(slots[0] + i_seq * slots[1] + column * slots[2], mask=inside, other=-1).to(tl.int64)
     return tl.where(slot < pool_size, slot, -1)
+
+
+@triton.jit
+def load_initial_state(
+    initial: tl.tuple,
+    has_initial: tl.tensor,
+    i_seq: tl.tensor,
+    slot: tl.tensor,
+    i_head: tl.tensor,
+    d_k: tl.tensor,
+    d_v: tl.tensor,
+    mask: tl.tensor,
+):
+    """The fp32 tile [V, K] that a sequence starts from. If it has no initial state, its slot is not read."""
+    S = tl.zeros(mask.shape, tl.float32)
+    if initial is not None:
+        if True if has_initial is None else tl.load(has_initial + i_seq):
+            S = tl.load(state_pointers(initial, slot, i_head, d_k, d_v), mask=mask, other=0.0).to(tl.float32)
+    return S

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import torch
 
 from ..buffers import Array
-from ..launch import dot_precision, strided, tile_for
+from ..launch import card, dot_precision, strided, tile_for
 from ..plan import Plan
 from .sequences import Chunks, plan_chunks
 
@@ -31,22 +31,23 @@ class Problem(NamedTuple):
     # For serving:
     slots: Array | None = None  # [N], or [N, m] with a slot for each token
     accepted: Array | None = None  # [N]
+    has_initial_state: Array | None = None  # bool [N]
     out: Array | None = None  # [B, T, HV, V]
     in_place: bool = False  # the final state overwrites the initial one
-    scaled: bool = False  # whether its blocks are those of scaled.py, which `hopper.fitted` decides
+    cuda_chunks: bool = False  # whether the CUDA kernels work inside its chunks, which routes.py decides
 
     @staticmethod
     def of(tensors: Sequence[Any], options: Sequence[Any]) -> "Problem":
-        fields = (*tensors[:9], *options[:-1], *tensors[9:12], options[-1])
+        fields = (*tensors[:9], *options[:-1], *tensors[9:13], options[-1])
         return Problem(*fields)
 
     @property
     def tensors(self) -> tuple[Any, ...]:
-        return self[:9] + self[16:19]
+        return self[:9] + self[16:20]
 
     @property
     def options(self) -> tuple[Any, ...]:
-        return self[9:16] + self[19:20]
+        return self[9:16] + self[20:21]
 
     @property
     def serving(self) -> bool:
@@ -70,6 +71,15 @@ class Problem(NamedTuple):
     def long_sequences(self) -> bool:
         """Whether the walk over a sequence takes long enough to be worth more launches."""
         return self.q.shape[0] * self.q.shape[1] >= 2048 * max(self.sequences, 1)
+
+    def fits_the_card(self, slices: int) -> bool:
+        """Whether the card has a multiprocessor for each sequence, head and slice."""
+        return self.sequences * self.v.shape[2] * slices <= card(self.q.device).multiprocessors
+
+    @property
+    def scaled(self) -> bool:
+        """Whether its blocks are those of scaled.py. Only the CUDA kernels know of their units."""
+        return self.cuda_chunks and self.q.dtype == torch.float16
 
     @property
     def operands(self) -> torch.dtype:

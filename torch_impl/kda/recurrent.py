@@ -6,7 +6,7 @@ import triton.language as tl
 from ..buffers import Array
 from ..launch import ceil_div, strided, tile_for
 from .gate import gate_parameters, inverse_norm, log_decay, write_strength
-from .pools import pool_arguments, slot_of
+from .pools import load_initial_state, pool_arguments, slot_of
 from .problem import Problem
 from .tiles import state_pointers
 
@@ -42,6 +42,7 @@ def recurrent_kernel(
     width: tl.tensor,
     pool_size: tl.tensor,
     accepted: tl.tensor,
+    has_initial: tl.tensor,
     scale: tl.tensor,
     N: tl.tensor,
     T: tl.tensor,
@@ -79,10 +80,11 @@ def recurrent_kernel(
         for step in range(end - start):
             tl.store(p_o + (start + step) * HV * V, tl.zeros([BV], o.dtype.element_ty), mask=d_v < V)
         return
+    if WRITES == "in place":
+        if end <= start:  # Its slot may be a stale one, which another sequence is updating.
+            return
 
-    S = tl.zeros([BV, ALL_K], tl.float32)
-    if initial is not None:
-        S = tl.load(state_pointers(initial, source, i_head, d_k, d_v), mask=m_state, other=0.0).to(tl.float32)
+    S = load_initial_state(initial, has_initial, i_seq, source, i_head, d_k, d_v, m_state)
     parameters = gate_parameters(A_log, dt_bias, i_head, d_k, K)
     for step in range(end - start):
         t = start + step
@@ -105,8 +107,8 @@ def recurrent_kernel(
         tl.store(p_o + t * HV * V, b_o.to(o.dtype.element_ty), mask=d_v < V)
         if WRITES == "each token":
             slot = slot_of(slots, width, pool_size, i_seq, t - start)
-            target = state_pointers(final, slot, i_head, d_k, d_v)
-            tl.store(target, S.to(final[0].dtype.element_ty), mask=m_state & (slot >= 0))
+            if slot >= 0:
+                tl.store(state_pointers(final, slot, i_head, d_k, d_v), S.to(final[0].dtype.element_ty), mask=m_state)
     if WRITES != "each token" and final is not None:
         target = state_pointers(final, source if WRITES == "in place" else i_seq, i_head, d_k, d_v)
         tl.store(target, S.to(final[0].dtype.element_ty), mask=m_state)
@@ -119,7 +121,7 @@ def recurrent(p: Problem) -> tuple[Array, Array]:
     p.plan.launch(
         recurrent_kernel, (N + (p.cu_seqlens is not None)) * HV * ceil_div(V, BV),
         strided(p.q), strided(p.k), strided(p.v), strided(p.beta), *p.gate_arguments, p.state_view(p.initial_state),
-        p.state_view(final), o, p.cu_seqlens, *pool_arguments(p), p.accepted, p.scale, N, T, HV,
+        p.state_view(final), o, p.cu_seqlens, *pool_arguments(p), p.accepted, p.has_initial_state, p.scale, N, T, HV,
         GROUP=HV // H, K=K, V=V, ALL_K=tile_for(K), BV=BV, L2NORM=p.l2norm, GATE=p.gate, BETA_MAX=p.beta_max,
         WRITES=("each token" if per_token else "in place") if p.in_place else "new states",
         num_warps=ceil_div(tile_for(K), 128), num_stages=1,  # One warp needs no barrier: 10% faster than four.

@@ -7,42 +7,49 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..arguments import INTEGERS, expect
+from .. import nvrtc
+from ..arguments import INTEGERS, expect, first_overlap, refuse_overlap, refuse_self_overlap
 from ..launch import aligned
-from ..plan import Planner, plan_for
-from . import hopper
+from ..plan import Plan, Planner, plan_for
+from . import routes
 from .backward import backward
-from .prepare import FOR_FORWARD, prepare
+from .paths import forced
 from .problem import Problem
 from .recurrent import recurrent
-from .scan import scan_outputs
 from .sequences import check_bounds
 from .validate import check_tensors
 
 
-def planner(launcher: Callable[..., Sequence[Any]], chunked: bool = True, may_scale: bool = True) -> Planner:
+def planner(launcher: Callable[..., Sequence[Any]], chunked: bool = True) -> Planner:
     """`launcher` takes a checked problem, and then any further tensors."""
 
     @functools.wraps(launcher)
     def plan(buffers: Sequence[Any], options: Any) -> Sequence[Any]:
-        p = Problem.of(buffers, options)
+        p = Problem.of(buffers, options[0])
         check_tensors(p, chunked)
-        return launcher(hopper.fitted(p) if chunked and may_scale else p, *buffers[len(p.tensors) :])
+        if p.in_place:
+            refuse_self_overlap("initial_state", p.initial_state)
+        return launcher(p, *buffers[len(p.tensors) :])
 
     return plan
 
 
-def _chunkwise(p: Problem) -> Sequence[Any]:
-    if hopper.takes_forward(p):
-        return hopper.forward(p)
-    chunks = p.chunks()
-    return scan_outputs(p, chunks, prepare(p, chunks, FOR_FORWARD))
+def _plan(planned: Planner, p: Problem, tensors: Sequence[Tensor | None]) -> Plan:
+    """A plan builds its CUDA kernels before it runs any. After a build has failed, the paths that need one refuse."""
+    options = (p.options, forced())
+    try:
+        return plan_for(planned, tensors, options)
+    except nvrtc.BuildError:
+        return plan_for(planned, tensors, options)
 
 
-_FORWARD = {True: planner(_chunkwise), False: planner(recurrent, chunked=False)}
-_BACKWARD = planner(backward)
+_FORWARD = {True: planner(routes.forward), False: planner(recurrent, chunked=False)}
+_BACKWARD = planner(lambda p, *further: backward(routes.with_chunk_kernels(p), *further))
 _NAMES: Any = Problem._make(Problem._fields)
-_READ_DENSELY = [_NAMES.tensors.index(name) for name in ("A_log", "dt_bias", "cu_seqlens", "accepted")]
+_READ_DENSELY = list(map(_NAMES.tensors.index, ("A_log", "dt_bias", "cu_seqlens", "accepted", "has_initial_state")))
+_PUBLIC_NAMES = {"slots": "ssm_state_indices", "accepted": "num_accepted_tokens"}
+_BESIDE_THE_POOL = [_PUBLIC_NAMES.get(name, name) for name in _NAMES.tensors if name != "initial_state"]
+_POOL = _NAMES.tensors.index("initial_state")
 
 
 def _tensors(p: Problem) -> list[Any]:
@@ -62,7 +69,7 @@ def run(
 ) -> list[Tensor]:
     """`on_host` holds the values of `cu_seqlens`."""
     tensors = [*_tensors(p), *further]
-    plan = plan_for(planned, tensors, p.options)
+    plan = _plan(planned, p, tensors)
     if p.cu_seqlens is not None:
         if on_host is not None:
             expect("cu_seqlens_cpu", on_host, ["N+1"], {"N+1": p.sequences + 1}, INTEGERS, None)
@@ -72,13 +79,25 @@ def run(
     return plan.run(tensors, meanwhile)
 
 
+def _writes_out_directly(p: Problem) -> bool:
+    """Whether the kernels can write o to `out`. They need it dense, and read their inputs while they write."""
+    out: Tensor = p.out
+    return out.is_contiguous() and out.data_ptr() % 16 == 0 and first_overlap(out, p.tensors[:-1]) is None
+
+
 def forward(p: Problem, on_host: Tensor | None, chunked: bool) -> tuple[Tensor, Tensor]:
     """o, and the final state: one with no elements if it is not wanted."""
-    if p.out is None or (p.out.is_contiguous() and p.out.data_ptr() % 16 == 0):
+    if p.in_place and p.initial_state is not None:
+        others = p.tensors[:_POOL] + p.tensors[_POOL + 1 :]
+        if first_overlap(p.initial_state, others) is not None:
+            refuse_overlap("initial_state", p.initial_state, dict(zip(_BESIDE_THE_POOL, others, strict=True)))
+    if p.out is None or _writes_out_directly(p):
         o, final = run(_FORWARD[chunked], p, on_host)
         return o, final
     check_tensors(p, chunked)
-    o, final = forward(p._replace(out=torch.empty_like(p.out, memory_format=torch.contiguous_format)), on_host, chunked)
+    refuse_self_overlap("out", p.out)
+    apart = torch.empty_like(p.out, memory_format=torch.contiguous_format)
+    o, final = run(_FORWARD[chunked], p._replace(out=apart), on_host)
     return p.out.copy_(o), final
 
 
@@ -90,10 +109,10 @@ def gradients(
     meanwhile: Callable[[], None] | None = None,
 ) -> list[Tensor]:
     """Of q, k, v, g, beta, A_log, dt_bias and the initial state; no elements for an absent input."""
-    if not aligned(do) and hopper.takes_grad_keys(hopper.fitted(p)):
+    if not aligned(do) and routes.with_chunk_kernels(p).cuda_chunks:
         do = do.clone(memory_format=torch.contiguous_format)
     tensors = [*_tensors(p), do, d_final, sent]
-    found = plan_for(_BACKWARD, tensors, p.options).run(tensors, meanwhile)
+    found = _plan(_BACKWARD, p, tensors).run(tensors, meanwhile)
     if found[0].shape != p.q.shape:  # dq and dk have a head for each value head.
         found[:2] = (x.unflatten(2, (p.q.shape[2], -1)).sum(3) for x in found[:2])
     return found

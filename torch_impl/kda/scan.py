@@ -4,6 +4,7 @@ Columns of the state are independent, so each program takes one sequence, one he
 state transposed, [V, K]: as the left operand of every product, it goes from one to the next without leaving registers.
 """
 
+from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import torch
@@ -11,9 +12,10 @@ import triton
 import triton.language as tl
 
 from ..buffers import Array
-from ..launch import card, ceil_div, pick, stages_that_fit, strided, tile_for
+from ..launch import card, ceil_div, stages_that_fit, strided, tile_for
 from .padding import clear_padding
-from .pools import pool_arguments, slot_of
+from .paths import Path, choose
+from .pools import load_initial_state, pool_arguments, slot_of
 from .prepare import Prepared
 from .problem import Problem
 from .scaled import in_units, times_block, unit_pointers
@@ -39,6 +41,7 @@ def scan_kernel(
     states: tl.tensor,
     D: tl.tensor,
     units: tl.tensor,
+    has_initial: tl.tensor,
     slots: tl.tuple,
     pool_size: tl.tensor,
     IN_PLACE: tl.constexpr,
@@ -68,9 +71,10 @@ def scan_kernel(
         source = slot_of(slots, 1, pool_size, i_seq, 0)
         if source < 0:  # The results were cleared.
             return
-    S = tl.zeros([BV, ALL_K], tl.float32)
-    if initial is not None:
-        S = tl.load(state_pointers(initial, source, i_head, d_k, d_v), mask=m_state, other=0.0).to(tl.float32)
+    if IN_PLACE:
+        if length == 0:  # Its slot may be a stale one, which another sequence is updating.
+            return
+    S = load_initial_state(initial, has_initial, i_seq, source, i_head, d_k, d_v, m_state)
     for n in range(tl.cdiv(length, C).to(tl.int32)):
         i_block = (first + n) * HV + i_head
         b_S, S_unit = in_units(S, DTYPE)
@@ -172,15 +176,34 @@ class Walk(NamedTuple):
         return cls(p.q.new_empty((chunks.slots, HV, V, K), dtype=p.operands), D or p.scratch(chunks, V), units)
 
 
+@dataclass(frozen=True, kw_only=True)
+class ScanPath(Path):
+    row: int  # of `Tiling.scans`
+
+
+def _fit_the_card(p: Problem, row: int, scans: int = 1) -> bool:
+    return p.fits_the_card(slices=scans * ceil_div(p.sizes[5], tiling(p).scans[row].values))
+
+
+# Each slice of V reads the whole chunk, so slices are narrow only while wide ones would leave the card idle.
+NARROW_SCAN = ScanPath(name="narrow-scan", row=0, is_fast=lambda p: _fit_the_card(p, 0))
+WIDE_SCAN = ScanPath(name="wide-scan", row=1)
+PAIRED_SCANS = ScanPath(  # Two scans run at once, on two streams.
+    name="paired-scans",
+    row=2,
+    refusal=lambda p: None if len(tiling(p).scans) > 2 else "it needs 16-bit blocks, K = 128 and V a multiple of that",
+    is_fast=lambda p: p.long_sequences and _fit_the_card(p, 2, scans=2),
+)
+ONE_SCAN, TWO_SCANS = (NARROW_SCAN, WIDE_SCAN), (PAIRED_SCANS, NARROW_SCAN, WIDE_SCAN)
+
+
 class _Scan:
     """One launch of either kernel: its config, and its operands in the form that the config reads them."""
 
-    def __init__(self, p: Problem, chunks: Chunks, paired: bool = False) -> None:
-        _, _, _, HV, K, V = p.sizes
-        C, ALL_K, item, tiles = chunks.size, tile_for(K), p.operands.itemsize, tiling(p).scans
-        # Each slice reads the whole chunk, so slices are narrow only while wide ones would leave the card idle.
-        crowded = chunks.sequences * HV * ceil_div(V, tiles[0].values) > card(p.q.device).multiprocessors
-        tile = pick(tiles, 2 if paired else int(crowded))
+    def __init__(self, p: Problem, chunks: Chunks, path: ScanPath | None = None) -> None:
+        K, V = p.sizes[4:]
+        C, ALL_K, item = chunks.size, tile_for(K), p.operands.itemsize
+        tile = tiling(p).scans[(path or choose(ONE_SCAN, p)).row]
         BV, wanted = tile_for(V, tile.values), tile.stages if p.precision == "tf32" and ALL_K * item <= 512 else 1
         while 2 * BV * ALL_K * item > card(p.q.device).shared_bytes:  # fp32 sends the state through it in two parts.
             BV //= 2
@@ -220,21 +243,16 @@ def scan_outputs(p: Problem, chunks: Chunks, x: Prepared) -> tuple[Array, Array]
     else:  # Any sequence may be padding.
         p.plan.clear(o)
     ends = (p.state_view(p.initial_state), p.state_view(final))
-    scan.launch(scan_kernel, x, scan.by_token(x.U), *ends, o, None, None, None, slots, pool_size, p.in_place)
+    pool = (p.has_initial_state, slots, pool_size, p.in_place)
+    scan.launch(scan_kernel, x, scan.by_token(x.U), *ends, o, None, None, None, *pool)
     return o, final
 
 
-def scan_states(p: Problem, chunks: Chunks, x: Prepared, paired: bool = False) -> Walk:
-    scan, walk, initial = _Scan(p, chunks, paired), Walk.new(p, chunks), p.state_view(p.initial_state)
-    scan.launch(scan_kernel, x, scan.by_token(x.U), initial, None, None, *scan.results(walk), None, 0, False)
+def scan_states(p: Problem, chunks: Chunks, x: Prepared, path: ScanPath | None = None) -> Walk:
+    scan, walk, initial = _Scan(p, chunks, path), Walk.new(p, chunks), p.state_view(p.initial_state)
+    pool = (p.has_initial_state, None, 0, False)
+    scan.launch(scan_kernel, x, scan.by_token(x.U), initial, None, None, *scan.results(walk), *pool)
     return walk
-
-
-def _room_for_two(p: Problem, sequences: int) -> bool:
-    """Whether two scans are worth running at once, and fit the card together."""
-    (_, _, _, HV, _, V), tiles = p.sizes, tiling(p).scans
-    worth_it = p.long_sequences and len(tiles) > 2
-    return worth_it and 2 * sequences * HV * (V // tiles[2].values) <= card(p.q.device).multiprocessors
 
 
 def scan_map(p: Problem, chunks: Chunks, x: Prepared, added: Array, identity: Array, carried: Array | None) -> None:
@@ -242,13 +260,13 @@ def scan_map(p: Problem, chunks: Chunks, x: Prepared, added: Array, identity: Ar
 
     `carried` is what becomes of the identity when no values are written.
     """
-    paired, unused = carried is not None and _room_for_two(p, 1), (None, None, None, None, None, 0, False)
-    scan = _Scan(p, chunks, paired)
+    path, unused = choose(ONE_SCAN if carried is None else TWO_SCANS, p), (*[None] * 6, 0, False)
+    scan = _Scan(p, chunks, path)
     scan.launch(scan_kernel, x, scan.by_token(x.U), None, strided(added), *unused, one_sequence=True)
     if carried is not None:
-        square = _Scan(p._replace(v=p.g), chunks, paired)  # Only the shape of v is read.
+        square = _Scan(p._replace(v=p.g), chunks, path)  # Only the shape of v is read.
         square.launch(scan_kernel, x, None, strided(identity), strided(carried), *unused, one_sequence=True)
-    if paired:
+    if path is PAIRED_SCANS:
         p.plan.overlap_last_two()
 
 
@@ -265,8 +283,8 @@ def scan_both_ways(
 
     Neither scan needs the other, so they run at once if the card has room for both.
     """
-    paired = _room_for_two(p, chunks.sequences)
-    ahead, scan = scan_states(p, chunks, x, paired), _Scan(p, chunks, paired)
+    path = choose(TWO_SCANS, p)
+    ahead, scan, paired = scan_states(p, chunks, x, path), _Scan(p, chunks, path), path is PAIRED_SCANS
     back, d_initial = Walk.new(p, chunks, None if paired or p.scaled else x.U), p.new_state(p.initial_state is not None)
     scan.launch(scan_back_kernel, x, strided(do), p.state_view(d_final), p.state_view(d_initial), *scan.results(back))
     if paired:

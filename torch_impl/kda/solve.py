@@ -70,17 +70,21 @@ def _plan(buffers: Sequence[Any], options: tuple[torch.dtype, str]) -> list[Any]
 
 
 @torch.library.custom_op("kerntwin::solve_tril", mutates_args=())
-def _solve_tril(A: Tensor, cu_seqlens: Tensor | None, output_dtype: torch.dtype) -> Tensor:
+def _solve_tril(
+    A: Tensor, cu_seqlens: Tensor | None, output_dtype: torch.dtype, as_fine_as_fp32: bool = False
+) -> Tensor:
     if cu_seqlens is not None:
         check_bounds(cu_seqlens, A.shape[1])
     # A caller who asks for more than bf16 gets more, whatever the input's dtype.
     precision = dot_precision(torch.float32 if A.dtype == torch.float32 else output_dtype)
+    if as_fine_as_fp32:
+        precision = "tf32x3"
     tensors = (A, None if cu_seqlens is None else cu_seqlens.contiguous())
     return plan_for(_plan, tensors, (output_dtype, precision)).run(tensors)[0]
 
 
 @_solve_tril.register_fake
-def _(A: Tensor, cu_seqlens: Tensor | None, output_dtype: torch.dtype) -> Tensor:
+def _(A: Tensor, cu_seqlens: Tensor | None, output_dtype: torch.dtype, as_fine_as_fp32: bool = False) -> Tensor:
     return A.new_empty(A.shape, dtype=output_dtype)
 
 
@@ -116,18 +120,32 @@ def solve_tril(
     output_dtype: torch.dtype | None = torch.float32,
     *,
     chunk_indices: Tensor | None = None,
+    dot_precision: str | None = None,
+    method: str | None = None,
+    use_graph: bool = False,
 ) -> Tensor:
     """(I + A)^-1 for every chunk and head.
 
-    A is [B, T, H, C] with C in 16, 32 or 64: each run of C tokens holds the rows of one strictly lower block, and what
-    lies on or above the diagonal is ignored. With `cu_seqlens` [N+1], each sequence starts a new block. The result has
-    A's layout, and A's dtype if `output_dtype` is None. There is no backward.
+    Args:
+        A: [B, T, H, C] with C in 16, 32 or 64. Each run of C tokens holds the rows of one strictly lower block. What
+            lies on or above the diagonal is ignored.
+        cu_seqlens: [N + 1] bounds of packed sequences, each of which starts a new block.
+        output_dtype: None is A's dtype.
+        chunk_indices: fla-core's table of the blocks. It follows from `cu_seqlens`, so it is not read. It may also
+            come third, before the dtype, as in fla-core.
+        dot_precision: any of fla-core's values but "tf32" makes the products as fine as fp32, whatever torch allows.
+        method, use_graph: fla-core's speed hints, which are ignored.
 
-    `chunk_indices` is fla's table of the blocks. It follows from `cu_seqlens`, so it is not read. It may also come
-    third, before the dtype, as in fla.
+    Returns:
+        The inverses in A's layout. There is no backward.
+
+    Example:
+        >>> inverse = solve_tril(torch.randn(1, 128, 2, 64, device="cuda") / 64)
     """
     validate(A, cu_seqlens, output_dtype)
     if chunk_indices is not None and not isinstance(chunk_indices, Tensor):
         raise TypeError(f"chunk_indices: expected a tensor or None, got {type(chunk_indices).__name__}")
+    if dot_precision not in (None, "tf32", "ieee", "tf32x3", "bf16x3"):
+        raise ValueError(f'dot_precision: expected "ieee", "tf32", "tf32x3", "bf16x3" or None, got {dot_precision!r}')
     refuse_tangents("solve_tril", (A,))
-    return _solve_tril(A, cu_seqlens, output_dtype or A.dtype)
+    return _solve_tril(A, cu_seqlens, output_dtype or A.dtype, dot_precision not in (None, "tf32"))

@@ -1,6 +1,5 @@
 """What the chunkwise kernels compute on the way: every stage for the judge, and the states for a caller."""
 
-import functools
 import inspect
 from typing import Any
 
@@ -11,6 +10,7 @@ from ..eager import needs_gradient
 from .keywords import ignore
 from .prepare import FOR_BACKWARD, FOR_TRACE, prepare
 from .problem import Problem
+from .routes import with_chunk_kernels
 from .runs import planner, run
 from .scan import scan_outputs, scan_states
 from .sequences import by_token, chunk_counts
@@ -18,19 +18,25 @@ from .validate import check_tensors, problem_of, validate
 
 _KEYWORDS = inspect.signature(problem_of).parameters
 _BLOCKS = ("q_in", "k_in", "k_out", "Aqk", "Akk", "inverse", "W", "U")
-_unscaled = functools.partial(planner, may_scale=False)  # No dtype could hand out the blocks of scaled.py as they are.
 
 
-@_unscaled
+def _unscaled(p: Problem) -> Problem:
+    """No dtype could hand out the blocks of scaled.py as they are, so fp16 keeps to the Triton kernels."""
+    return p if p.q.dtype == torch.float16 else with_chunk_kernels(p)
+
+
+@planner
 def _trace(p: Problem) -> list[Any]:
+    p = _unscaled(p)
     chunks = p.chunks()
     x = prepare(p, chunks, FOR_TRACE)
     blocks = [getattr(x, name) for name in _BLOCKS]
     return [*scan_outputs(p, chunks, x), *scan_states(p, chunks, x)[:2], x.scalars, x.decay, x.g, *blocks]
 
 
-@_unscaled
+@planner
 def _states(p: Problem) -> tuple[Any, ...]:
+    p = _unscaled(p)
     chunks = p.chunks()
     return scan_states(p, chunks, prepare(p, chunks, FOR_BACKWARD))[:1]
 

@@ -1,15 +1,15 @@
-"""From the public arguments, which are those of fla-core 0.6.0, to a checked `Problem`.
+"""From the public arguments, which are those of fla-core 0.6.2, to a checked `Problem`.
 
 `problem_of` runs in every call, and checks the options. `check_tensors` runs once for each plan.
 """
 
-import math
+import enum
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from ..arguments import FLOATS, INTEGERS, autocast, expect
+from ..arguments import FLOATS, INTEGERS, autocast, expect, finite_number
 from .problem import Problem
 from .sequences import check_packing
 
@@ -17,31 +17,42 @@ from .sequences import check_packing
 LARGEST_K = {True: 256, False: 1024}  # by whether the form is chunkwise
 
 
-def _gate(in_kernel: bool, A_log: Tensor | None, lower_bound: float | None, safe_gate: bool) -> str:
+class _Default(enum.IntEnum):
+    FALSE = 0
+
+    def __repr__(self) -> str:
+        return "False"
+
+
+# The default of `use_gate_in_kernel`. It equals False, as in fla-core, but shows that the caller has not said so.
+UNSTATED: Any = _Default.FALSE
+
+
+def _gate(in_kernel: bool, A_log: Tensor | None, dt_bias: Tensor | None, lower_bound: float | None) -> str:
+    if in_kernel is UNSTATED:
+        if A_log is not None or dt_bias is not None:  # fla-core would ignore them, and SGLang would apply them.
+            name = "dt_bias" if A_log is None else "A_log"
+            raise ValueError(
+                f"{name}: expected use_gate_in_kernel with it: True if g is raw, False if g is a log decay"
+            )
+        return "given"
     if not in_kernel:
         return "given"
-    if lower_bound is None:
-        if safe_gate:
-            raise ValueError("lower_bound: expected a value in [-5, 0) with safe_gate=True, got None")
-        if A_log is None:
-            raise ValueError("A_log: expected a tensor [HV] with use_gate_in_kernel=True and no lower_bound, got None")
-        return "softplus"
-    if not -1e38 < lower_bound < 0:
+    if lower_bound is None and A_log is None:
+        raise ValueError("A_log: expected a tensor [HV] with use_gate_in_kernel=True and no lower_bound, got None")
+    return "softplus" if lower_bound is None else "bounded"
+
+
+def _lower_bound(gate: str, lower_bound: float | None, safe_gate: bool) -> float:
+    if gate == "softplus" and safe_gate:
+        raise ValueError("lower_bound: expected a value in [-5, 0) with safe_gate=True, got None")
+    if gate != "bounded":
+        return 0.0
+    number = finite_number("lower_bound", lower_bound)
+    if number >= 0:
         raise ValueError(f"lower_bound: expected a finite, negative log decay, got {lower_bound}")
-    if safe_gate and lower_bound < -5:
+    if safe_gate and number < -5:
         raise ValueError(f"lower_bound: expected a value in [-5, 0) with safe_gate=True, got {lower_bound}")
-    return "bounded"
-
-
-def _scale(scale: Any, q: Tensor) -> float:
-    if scale is None:
-        return max(q.shape[3], 1) ** -0.5
-    try:
-        number = float(scale)
-    except (TypeError, ValueError, RuntimeError):
-        number = math.nan
-    if not -1e38 < number < 1e38:
-        raise ValueError(f"scale: expected a finite number or None, got {scale!r}")
     return number
 
 
@@ -57,7 +68,7 @@ def problem_of(
     initial_state: Tensor | None = None,
     output_final_state: bool = False,
     use_qk_l2norm_in_kernel: bool = False,
-    use_gate_in_kernel: bool = False,
+    use_gate_in_kernel: bool = UNSTATED,
     use_beta_sigmoid_in_kernel: bool = False,
     allow_neg_eigval: bool = False,
     lower_bound: float | None = None,
@@ -69,12 +80,14 @@ def problem_of(
     inplace_final_state: bool | None = None,
     out: Tensor | None = None,
     transpose_state_layout: bool = False,
+    has_initial_state: Tensor | None = None,
+    cu_seq_lens_q: Tensor | None = None,
 ) -> Problem:
     if not isinstance(q, Tensor) or q.ndim != 4:
         expect("q", q, ["B", "T", "H", "K"], {}, FLOATS, None)
     if torch.is_autocast_enabled("cuda" if q.is_cuda else "cpu"):
         q, k, v = autocast(q), autocast(k), autocast(v)
-    gate = _gate(use_gate_in_kernel, A_log, lower_bound, safe_gate)
+    gate = _gate(use_gate_in_kernel, A_log, dt_bias, lower_bound)
     if gate == "given":  # As in fla, the gate's parameters count only with use_gate_in_kernel.
         A_log = dt_bias = None
     if isinstance(A_log, Tensor) and A_log.ndim > 1 and A_log.numel() in A_log.shape:
@@ -83,12 +96,16 @@ def problem_of(
         dt_bias = dt_bias.flatten()
     if allow_neg_eigval and not use_beta_sigmoid_in_kernel:
         raise ValueError("allow_neg_eigval: expected use_beta_sigmoid_in_kernel=True with it, got False")
+    if isinstance(has_initial_state, Tensor) and has_initial_state.dtype in INTEGERS:
+        has_initial_state = has_initial_state != 0
     return Problem(
-        q, k, v, g, beta, A_log, dt_bias, initial_state, cu_seqlens, _scale(scale, q), bool(use_qk_l2norm_in_kernel),
-        gate, float(lower_bound or 0.0) if gate == "bounded" else 0.0,
+        q, k, v, g, beta, A_log, dt_bias, initial_state, cu_seq_lens_q if cu_seqlens is None else cu_seqlens,
+        max(q.shape[3], 1) ** -0.5 if scale is None else finite_number("scale", scale), bool(use_qk_l2norm_in_kernel),
+        gate, _lower_bound(gate, lower_bound, safe_gate),
         (2 if allow_neg_eigval else 1) if use_beta_sigmoid_in_kernel else 0,
         bool(state_v_first or transpose_state_layout), bool(output_final_state), ssm_state_indices, num_accepted_tokens,
-        out, ssm_state_indices is not None if inplace_final_state is None else bool(inplace_final_state),
+        has_initial_state, out,
+        ssm_state_indices is not None if inplace_final_state is None else bool(inplace_final_state),
     )  # fmt: skip
 
 
@@ -111,6 +128,7 @@ def _check_pool(p: Problem, n: dict[str, int], chunked: bool) -> None:
 
 
 def _check_written(name: str, x: Any) -> None:
+    """This is as much of `refuse_self_overlap` as torch.compile can trace. The op checks the rest when it runs."""
     if any(size > 1 and stride == 0 for size, stride in zip(x.shape, x.stride(), strict=True)):
         raise ValueError(f"{name}: it is written in place, so expected memory of its own, got an expanded tensor")
 
@@ -146,6 +164,8 @@ def check_tensors(p: Problem, chunked: bool) -> None:
         expect("initial_state", p.initial_state, axes, n, FLOATS if narrow else [torch.float32], device)
         if p.in_place:
             _check_written("initial_state", p.initial_state)
+    if p.has_initial_state is not None:
+        expect("has_initial_state", p.has_initial_state, ["N"], n, [torch.bool], device)
     if p.A_log is not None:
         expect("A_log", p.A_log, ["HV"], n, FLOATS, device)
     if p.dt_bias is not None:

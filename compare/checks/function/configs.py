@@ -6,7 +6,7 @@ from typing import Any
 
 from ...harness.failure import KernelFailure
 from ...harness.patches import autotuners_take
-from ...row import Row
+from ...row import Kind, Row
 from .determinism import compare_runs
 from .trial import FunctionTrial
 
@@ -15,8 +15,12 @@ def _verify(trial: FunctionTrial, name: str, forcing: Callable[[], AbstractConte
     try:
         with forcing():
             run = trial.run(poison=True)
+            if run.backward_failure and run.backward_failure.kind is Kind.REFUSED and name in trial.op.configs:
+                raise run.backward_failure
             repeat = None if trial.device == "cpu" else compare_runs(trial, "configs", run, trial.run(), name)
     except KernelFailure as failure:
+        if failure.kind is Kind.REFUSED and name in trial.op.configs:  # No call like this one can take that path.
+            return trial.row("configs", name, "info", reason=str(failure))
         return trial.failure_row("configs", failure, name)
     row = trial.worst_row("configs", run, failed=f"with launch {name}", tensor=name)
     return repeat if repeat and row.status != "fail" else row

@@ -1,7 +1,6 @@
 """`kda_chunk` and `kda_recurrent`."""
 
 import dataclasses
-import functools
 import math
 from typing import Any
 
@@ -9,12 +8,11 @@ import torch
 
 import jax_ref
 import torch_impl
-from torch_impl.kda.tilings import TUNED
-from torch_impl.launch import forcing
+from torch_impl.kda.routes import SCANS
 
 from ...declare import EXTRA_CHECKS, Carry, Case, Op, Stages
 from ..naming import BF16, DTYPES, FP16, FP32, named
-from . import bench, plain
+from . import bench, paths, plain
 from .inputs import KdaInputs as X
 from .inputs import LargeState
 from .replay import STATES, V_FIRST, replay
@@ -28,6 +26,7 @@ AXES = {
     **dict.fromkeys(("beta", "strength"), _KEYS[:3]),
     **dict.fromkeys(("Akk", "Aqk", "inverse"), (*_KEYS[:3], "column")),
     **dict.fromkeys(STATES, ("sequence", "head", "key", "value")),
+    "has_initial_state": ("sequence",),
     "A_log": ("head",),
     "dt_bias": ("head*key",),
     "decay": ("chunk", "head", "key"),
@@ -65,6 +64,8 @@ _BOTH = (
         for dtype in DTYPES
     ),
     _case("every-check", BF16, X("model", 200, 2, 128, 128, B=2, group=2), *EXTRA_CHECKS),
+    _case("fresh-states", FP32, X("model", 12, 2, 16, 24, lengths=(4, 0, 0, 1, 6), fresh=(0, 2, 3)), optional=True),
+    _case("tuned-fresh-states", BF16, X("model", 65, 2, 128, 128, B=2, fresh=(1,)), optional=True),
     _case("one-token", BF16, X("model", 1, 4, 64, 64, B=3)),
     _case("unstable", FP32, X("unstable", 64, 2, 16, 32, state=False)),
     _case("negative-eigenvalues", BF16, X("model", 130, 4, 64, 64, negative=True, bare_gate=True)),
@@ -125,7 +126,8 @@ KDA_CHUNK = Op(
         reference=jax_ref.kda_stages,
         trace=torch_impl.chunk_kda_stages,
     ),
-    configs={f"config {row}": functools.partial(forcing, row) for row in range(len(TUNED.scans))},
+    configs=paths.configs(SCANS),
+    path=paths.path,
     cases=(
         _quick("model-T63-K60", BF16, X("model", 63, 1, 60, 40, group=2, negative=True), *EXTRA_CHECKS),
         _quick("bounded-128-0-128", BF16, X("bounded", 260, 1, 16, 24, group=2, lengths=(128, 0, 128), v_first=True)),

@@ -45,6 +45,7 @@ class KdaInputs:
     negative: bool = False  # beta up to 2
     bare_gate: bool = False  # leave out dt_bias, and A_log too if the gate is bounded
     scale: float | None = None
+    fresh: Sequence[int] = ()  # the sequences for which `has_initial_state` is False
 
     def __call__(self, draw: Draw) -> Inputs:
         HV = self.H * self.group
@@ -59,6 +60,8 @@ class KdaInputs:
             shape = (self.V, self.K) if self.v_first else (self.K, self.V)
             N = self.B if self.lengths is None else len(self.lengths)
             inputs |= {"initial_state": draw.normal(N, HV, *shape, std=0.5, dtype=FP32), "output_final_state": True}
+            if self.fresh:
+                inputs["has_initial_state"] = torch.tensor([n not in self.fresh for n in range(N)])
         options = {"state_v_first": self.v_first, "allow_neg_eigval": self.negative, "scale": self.scale}
         return inputs | {name: value for name, value in options.items() if value}
 

@@ -62,7 +62,10 @@ def _kda(step: Step, *tokens: Tensor, **o: Any) -> tuple[Tensor, Tensor | None]:
         pieces = [x.split(_BATCH_ROWS) for x in tokens]
     rows = [len(x) for x in pieces[0]]
     if "initial_state" in o:
-        states = (o["initial_state"].mT if o.get("state_v_first") else o["initial_state"]).split(rows)
+        initial = o["initial_state"].mT if o.get("state_v_first") else o["initial_state"]
+        if "has_initial_state" in o:
+            initial = initial.where(o["has_initial_state"][:, None, None, None], 0)
+        states = initial.split(rows)
     else:
         states = [torch.zeros(1, HV, K, V, device=tokens[0].device).expand(n, -1, -1, -1) for n in rows]
     outputs, finals = [], []
@@ -86,11 +89,14 @@ def in_pool(kda: Callable[..., Any], *tokens: Tensor, **x: Any) -> tuple[Tensor,
     """One sequence at a time, and with a slot for each token, one token at a time."""
     pool, (B, T), per_token = x["initial_state"], tokens[0].shape[:2], x.get("ssm_state_indices", tokens[0]).ndim == 2
     bounds = x["cu_seqlens"].tolist() if "cu_seqlens" in x else [n * T for n in range(B + 1)]
-    options = {name: value for name, value in x.items() if name != "cu_seqlens"} | {"output_final_state": True}
+    options = {name: value for name, value in x.items() if name not in ("cu_seqlens", "has_initial_state")}
+    options["output_final_state"] = True
     packed = [y.flatten(0, 1)[None] for y in tokens]
     o = torch.zeros_like(packed[2], dtype=tokens[0 if kda is kda_chunk else 2].dtype)
     for n, source, slots in writes(x | {"q": tokens[0]}):
         S, ends = pool[source, None].float(), range(bounds[n], bounds[n + 1] + 1) if per_token else bounds[n : n + 2]
+        if "has_initial_state" in x and not x["has_initial_state"][n]:
+            S = torch.zeros_like(S)
         for i, (start, end) in enumerate(itertools.pairwise(ends)):
             o[:, start:end], S = kda(*(y[:, start:end] for y in packed), **options | {"initial_state": S})
             if i < len(slots) and 0 <= slots[i] < len(pool):

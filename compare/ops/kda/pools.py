@@ -16,6 +16,8 @@ from ...declare import Draw, Inputs
 from ..naming import FP32
 from .inputs import KdaInputs
 
+_ODD_NAN = -127  # As bits, this is a NaN in all three dtypes, and not the one that a conversion gives.
+
 
 @dataclass(frozen=True)
 class PoolInputs:
@@ -59,10 +61,17 @@ def writes(x: Inputs) -> list[tuple[int, int, list[int]]]:
     return found
 
 
+def _integers(pool: Tensor) -> Tensor:
+    return pool.view(torch.int32 if pool.itemsize == 4 else torch.int16)
+
+
 def observed(kernel: Callable[..., Any]) -> Callable[..., tuple[Tensor, Tensor, Tensor]]:
     """The kernel, returning o, the caller's own pool, and how many bytes changed in each slot that is not its to write.
 
     So a kernel fails if it updates a copy of the pool, ignores `out`, or changes one bit of another slot.
+
+    During the call, a slot that only empty sequences name holds a NaN that changes when it is converted. In a pool of
+    16 bits, that shows a kernel which stores the state that it read, with no need of a race.
     """
     if getattr(kernel, "observed", False):
         return kernel
@@ -72,10 +81,20 @@ def observed(kernel: Callable[..., Any]) -> Callable[..., tuple[Tensor, Tensor, 
         def bits() -> Tensor:
             return pool.clone(memory_format=torch.contiguous_format).flatten(1).view(torch.uint8)
 
-        pool, its_own = options["initial_state"], {slot for *_, slots in writes(options | {"q": q}) for slot in slots}
-        others, before = torch.tensor([slot not in its_own for slot in range(len(pool))], device=pool.device), bits()
-        o = kernel(q, k, v, g, beta, **options)[0]
-        return options.get("out", o), pool, ((bits() != before).count_nonzero(1) * others).float()
+        pool, sequences = options["initial_state"], writes(options | {"q": q})
+        its_own = {slot for *_, slots in sequences for slot in slots}
+        read = {source for _, source, slots in sequences if slots}
+        idle = sorted({source for _, source, _ in sequences} - read - its_own)
+        others = torch.tensor([slot not in its_own for slot in range(len(pool))], device=pool.device)
+        kept = pool[idle]
+        _integers(pool)[idle] = _ODD_NAN
+        before = bits()
+        try:
+            o = kernel(q, k, v, g, beta, **options)[0]
+            changed = (bits() != before).count_nonzero(1)
+        finally:
+            pool[idle] = kept
+        return options.get("out", o), pool, (changed * others).float()
 
     call.observed = True  # type: ignore[attr-defined]
     return call

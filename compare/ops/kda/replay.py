@@ -69,6 +69,8 @@ def _arguments(chunked: bool, pooled: bool, op: Op, entries: Entries) -> tuple[O
     _lay_out(entries)
     x: Inputs = {name: entries.tensor(name, dtype if name in "qkv" else None) for name in _TOKENS}
     x |= {name: entries.tensor(name) for name in ("A_log", "dt_bias", "cu_seqlens") if name in entries}
+    if "has_initial_state" in entries:
+        x["has_initial_state"] = entries.tensor("has_initial_state") != 0
     x |= entries.scalars(_FLAGS, bool) | entries.scalars(("scale", "lower_bound"), float)
     x |= _decay(entries, x)
     if not (pooled or x.get("output_final_state")) and ("final_state" in entries or "dfinal_state" in entries):
@@ -82,8 +84,10 @@ def _arguments(chunked: bool, pooled: bool, op: Op, entries: Entries) -> tuple[O
         x["initial_state"] = entries.tensor("initial_state", torch.float32)
     if entries.scalars(["transpose_state_layout"], bool).get("transpose_state_layout"):
         x["state_v_first"] = True
-    if "A_log" in x and "use_gate_in_kernel" not in x:
-        raise ValueError("it has A_log, but does not say if g is raw: add --set use_gate_in_kernel=true, or false")
+    if ("A_log" in x or "dt_bias" in x) and "use_gate_in_kernel" not in x:
+        raise ValueError(
+            "it has A_log or dt_bias, but does not say if g is raw: add --set use_gate_in_kernel=true, or false"
+        )
     p = validate(chunked, **x)
     if p.cu_seqlens is not None:
         check_bounds(p.cu_seqlens, p.q.shape[1])
@@ -123,9 +127,17 @@ def _case(states: tuple[str, ...], first: str, x: Inputs) -> dict[str, Any]:
     return {"axes": axes} | ({"output_dtypes": {"pool": x["initial_state"].dtype}} if "pool" in states else {})
 
 
+def _with_zeroed_states(x: Inputs) -> Inputs:
+    """Return the same call without `has_initial_state`."""
+    plain = {name: value for name, value in x.items() if name != "has_initial_state"}
+    if "has_initial_state" in x and "initial_state" in x:
+        plain["initial_state"] = x["initial_state"].where(x["has_initial_state"][:, None, None, None], 0)
+    return plain
+
+
 def replay(chunked: bool, pooled: bool = False) -> Replay:
     def findings(x: Inputs, evidence: bool) -> Findings:
-        return investigate(x, evidence, chunked) if x["beta"].ndim == 3 else Findings()
+        return investigate(_with_zeroed_states(x), evidence, chunked) if x["beta"].ndim == 3 else Findings()
 
     plain = Replay(
         arguments=functools.partial(_arguments, chunked, pooled),

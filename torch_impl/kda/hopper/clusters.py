@@ -33,10 +33,7 @@ def _at_once(cluster: Cluster, device: torch.device) -> int:
     return (card(device).multiprocessors - left_over) // cluster.programs
 
 
-def cluster_for(p: Problem) -> Cluster | None:
-    """The fastest of which the card can run all that the call needs at once."""
+def all_run_at_once(cluster: Cluster, p: Problem) -> bool:
+    """Whether the card can run all the clusters that the call needs at once. A second round would double the time."""
     _, _, _, HV, _, V = p.sizes
-    if p.q.dtype != torch.bfloat16 or not p.long_sequences:
-        return None
-    fitting = (x for x in CLUSTERS if V % x.values == 0 and p.sequences * HV * V // x.values <= _at_once(x, p.q.device))
-    return next(fitting, None)
+    return p.sequences * HV * V // cluster.values <= _at_once(cluster, p.q.device)

@@ -14,6 +14,7 @@ struct Arguments {
   State<INITIAL_DTYPE> initial;
   State<FINAL_DTYPE> final;
   Indices cu_seqlens, slots;
+  const bool* has_initial_state;  // null if absent
   i64 pool_size, in_place;
 };
 
@@ -30,12 +31,17 @@ struct Sequence {
     slot = index == p.N ? -1 : args.slots.data ? args.slots[index] : index;
     if (args.slots.data && slot >= args.pool_size) slot = -1;
     batch = index, start = 0, length = int(p.T);
-    if (!args.cu_seqlens.data) return;
-    const auto bound = [&](i64 i) {
-      const i64 x = i > p.N ? p.T : args.cu_seqlens[i];
-      return x < 0 ? 0 : x < p.T ? x : p.T;
-    };
-    batch = 0, start = bound(index), length = int(bound(index + 1) - start);
+    if (args.cu_seqlens.data) {
+      const auto bound = [&](i64 i) {
+        const i64 x = i > p.N ? p.T : args.cu_seqlens[i];
+        return x < 0 ? 0 : x < p.T ? x : p.T;
+      };
+      batch = 0, start = bound(index), length = int(bound(index + 1) - start);
+    }
+    if (args.in_place && length <= 0) slot = -1;  // Its slot may be a stale one, which another sequence is updating.
+  }
+  DEVICE bool reads_state(const Arguments& args) const {
+    return args.initial.numbers.data && (!args.has_initial_state || args.has_initial_state[index]);
   }
   DEVICE i64 offset(Strides s, int of_head, int token) const {
     return batch * s.batch + (start + token) * s.token + of_head * s.head;

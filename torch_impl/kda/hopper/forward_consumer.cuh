@@ -39,7 +39,7 @@ struct Consumer {
 template <int ROWS, auto STEP, int STAGES>
 DEVICE void consume(const Arguments& args, const Sequence& c, Stage (&stages)[STAGES], int warp) {
   Consumer<ROWS> consumer = {16 * ROWS * warp};
-  if (args.initial.numbers.data) {
+  if (c.reads_state(args)) {
     consumer.each_pair(args.initial, c, c.slot, [&](float* x, i64 i) { load_pair(args.initial, i, x); });
   }
   UNROLLED(1)

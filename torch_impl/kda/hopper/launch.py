@@ -1,59 +1,24 @@
-"""Which calls the CUDA kernels take, and their arguments. The build checks the names here against the structs there."""
+"""The arguments of the CUDA kernels. The build checks the names here against the structs there."""
 
 from pathlib import Path
 from typing import Any
 
 import torch
 
-from ... import interpreter, nvrtc
+from ... import nvrtc
 from ...buffers import Array
-from ...launch import aligned, card, pick
+from ...launch import aligned
 from ..padding import token_output
 from ..pools import pool_arguments
 from ..problem import Problem
 from ..sequences import Chunks
-from .clusters import cluster_for
+from .clusters import Cluster
 
 Fields = dict[str, Any]
 _GATES = ("given", "softplus", "bounded")
 _DTYPES = (None, torch.float32, torch.bfloat16, torch.float16)
 FOLDER = Path(__file__).parent
 _FORWARD = nvrtc.Kernel(FOLDER / "forward.cu", threads=384, shared_bytes=226 * 1024)
-
-
-def runs_on(device: torch.device) -> bool:
-    return device.type == "cuda" and card(device).hopper and not interpreter.is_active() and bool(nvrtc.compiler())
-
-
-def _suits(p: Problem) -> bool:
-    K, V = p.sizes[4:]
-    if not (p.q.dtype == p.k.dtype == p.v.dtype != torch.float32 and K in (64, 128) and V % 64 == 0):
-        return False
-    return pick((True, False), 0) and all(map(aligned, (p.q, p.k, p.v, p.g))) and runs_on(p.q.device)
-
-
-def fitted(p: Problem) -> Problem:
-    """With `scaled` set if the options bound its blocks, and the kernels here take it: no others know of units."""
-    K, V = p.sizes[4:]
-    bounded = p.l2norm and p.beta_max > 0 and p.gate != "given" and 2**-10 <= abs(p.scale) <= 2
-    narrow = p.q.dtype == torch.float16 and p.g.dtype != torch.float32
-    return p._replace(scaled=bool(bounded and narrow and (K, V % 128) == (128, 0) and _suits(p)))
-
-
-def takes_grad_keys(p: Problem) -> bool:
-    K, V = p.sizes[4:]
-    return p.scaled or (p.q.dtype == torch.bfloat16 and V % K == 0 and _suits(p))
-
-
-def takes_prepare(p: Problem) -> bool:
-    return p.sizes[4] == 128 and takes_grad_keys(p)
-
-
-def takes_forward(p: Problem) -> bool:
-    """A few long sequences that relay.cu does not take are faster in two steps, since the first has the whole card."""
-    few = 28 if p.gate == "bounded" else 32  # where the two meet on an H100: other gates cost the one kernel more
-    few_and_long = p.sequences * p.sizes[3] <= few and p.long_sequences
-    return _suits(p) and not (few_and_long and takes_prepare(p) and not cluster_for(p))
 
 
 def _strides(x: Array, unit: int) -> Fields:
@@ -91,28 +56,31 @@ def _indices(x: Array | None) -> Fields:
     return {"data": x, "stride": 0 if x is None else x.stride()[0], "wide": x is not None and x.dtype == torch.int64}
 
 
-def forward(p: Problem) -> tuple[Array, Array]:
-    """o and the final state."""
-    (_, _, _, HV, _, V), o, final = p.sizes, p.output(p.q.dtype), p.final_state()
+def _one_pass(kernel: nvrtc.Kernel, programs_a_head: int, p: Problem, **defines: int) -> tuple[Array, Array]:
+    o, final = p.output(p.q.dtype), p.final_state()
     own = {
         "o": _view(o), "initial": _state(p, p.initial_state), "final": _state(p, final),
-        "cu_seqlens": _indices(p.cu_seqlens), "slots": _indices(p.slots),
+        "cu_seqlens": _indices(p.cu_seqlens), "slots": _indices(p.slots), "has_initial_state": p.has_initial_state,
         "pool_size": pool_arguments(p)[2], "in_place": p.in_place,
     }  # fmt: skip
-    dtypes = _dtypes(INITIAL=final if p.initial_state is None else p.initial_state, FINAL=final)
+    defines |= _dtypes(INITIAL=final if p.initial_state is None else p.initial_state, FINAL=final)
     states = [x if p.state_v_first else x.mT for x in (p.initial_state, final) if x is not None and x.ndim == 4]
-    defines = dtypes | {"KEYS_ADJACENT": int(bool(states) and all(map(aligned, states)))}
-    heads = (p.sequences + (p.cu_seqlens is not None)) * HV
-    if cluster := cluster_for(p):
-        relay = _FORWARD._replace(source=FOLDER / "relay.cu", cluster=cluster.programs)
-        programs = heads * V // cluster.values * cluster.programs
-        _launch(relay, programs, p, own, SLICE=cluster.width, RECEIVERS=cluster.receivers, **defines)
-    else:
-        # Each slice of V prepares every block again, so slices are narrow only while wide ones leave the card idle.
-        idle = p.sequences * HV * (V // 64) <= card(p.q.device).multiprocessors
-        width = 64 if V % 128 else pick((128, 64), int(idle))
-        _launch(_FORWARD, heads * V // width, p, own, SLICE=width, **defines)
+    defines["KEYS_ADJACENT"] = int(bool(states) and all(map(aligned, states)))
+    heads = (p.sequences + (p.cu_seqlens is not None)) * p.sizes[3]
+    _launch(kernel, heads * programs_a_head, p, own, **defines)
     return o, final
+
+
+def forward(p: Problem, width: int) -> tuple[Array, Array]:
+    """Return o and the final state, from programs that each take `width` channels of V."""
+    return _one_pass(_FORWARD, p.sizes[5] // width, p, SLICE=width)
+
+
+def relay(p: Problem, cluster: Cluster) -> tuple[Array, Array]:
+    """Return o and the final state, from clusters of programs."""
+    kernel = _FORWARD._replace(source=FOLDER / "relay.cu", cluster=cluster.programs)
+    programs = p.sizes[5] // cluster.values * cluster.programs
+    return _one_pass(kernel, programs, p, SLICE=cluster.width, RECEIVERS=cluster.receivers)
 
 
 def prepare(p: Problem, chunks: Chunks, x: Any, keep: int) -> None:

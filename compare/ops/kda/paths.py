@@ -1,0 +1,26 @@
+"""The paths of our own `chunk_kda`, for the `configs` check to force and for the report to name."""
+
+import functools
+from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager
+
+from torch_impl.kda import routes
+from torch_impl.kda.paths import Path, forcing
+from torch_impl.kda.validate import validate
+
+from ...declare import Inputs
+
+
+def configs(scans: Sequence[Path]) -> dict[str, Callable[[], AbstractContextManager[None]]]:
+    """Return a config for each forward in one pass, and for the chunkwise form with each of its kernels and scans."""
+    one_pass = [(path,) for path in routes.FORWARDS if path is not routes.CHUNKWISE]
+    chunkwise = [(routes.CHUNKWISE, kernels, scan) for kernels in routes.CHUNK_KERNELS for scan in scans]
+    return {
+        ", ".join(path.name for path in paths): functools.partial(forcing, *paths) for paths in one_pass + chunkwise
+    }
+
+
+def path(inputs: Inputs) -> str:
+    """Name the paths that `chunk_kda` takes on these inputs. A call that serves has no backward."""
+    p = validate(**inputs)
+    return routes.route(p, backward=not p.serving)

@@ -1,0 +1,43 @@
+"""Why the CUDA kernels cannot take a problem. Each function returns the reason, or None if they can."""
+
+from collections.abc import Sequence
+
+import torch
+
+from ... import interpreter, nvrtc
+from ...launch import aligned, card
+from ..problem import Problem
+
+
+def device_refusal(device: torch.device) -> str | None:
+    if device.type != "cuda" or not card(device).hopper or interpreter.is_active():
+        return "it needs an H100 or H200"
+    return None if nvrtc.compiler() else "NVRTC did not load"
+
+
+def forward_refusal(
+    p: Problem, values: int = 64, dtypes: Sequence[torch.dtype] = (torch.bfloat16, torch.float16)
+) -> str | None:
+    """This is for a kernel that takes `values` channels of V at a time."""
+    K, V = p.sizes[4:]
+    if not p.q.dtype == p.k.dtype == p.v.dtype in dtypes:
+        return f"q, k and v must all be {' or all '.join(map(str, dtypes))}"
+    if K not in (64, 128) or V % values:
+        return f"K must be 64 or 128, and V a multiple of {values}"
+    if not all(map(aligned, (p.q, p.k, p.v, p.g))):
+        return "each row of q, k, v and g must be dense, and start on a 16-byte boundary"
+    return device_refusal(p.q.device) or nvrtc.build_failure()
+
+
+def chunks_refusal(p: Problem) -> str | None:
+    """This is for prepare.cu and grad_keys.cu. In fp16 their blocks are those of scaled.py, which need a bound."""
+    K = p.sizes[4]
+    if reason := forward_refusal(p, values=K):
+        return reason
+    if p.q.dtype == torch.bfloat16:
+        return None
+    if K != 128 or p.g.dtype == torch.float32:
+        return "fp16 needs K = 128, and a g of 16 bits"
+    if not (p.l2norm and p.beta_max > 0 and p.gate != "given" and 2**-10 <= abs(p.scale) <= 2):
+        return "fp16 needs the norm, the gate and beta's sigmoid in the kernel, and a scale from 2^-10 to 2"
+    return None

@@ -1,0 +1,91 @@
+"""Which kernels a call of `chunk_kda` takes: a path for its forward, and for the two parts of the chunkwise form.
+
+The backward is always chunkwise. `CHUNK_KERNELS` work inside each chunk, and `SCANS` walk from one to the next.
+"""
+
+import functools
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import torch
+
+from ..buffers import Array
+from . import hopper
+from .paths import Path, choose
+from .prepare import FOR_FORWARD, prepare
+from .problem import Problem
+from .scan import ONE_SCAN, TWO_SCANS, scan_outputs
+
+
+@dataclass(frozen=True, kw_only=True)
+class Forward(Path):
+    launch: Callable[[Problem], tuple[Array, Array]]  # It returns o and the final state.
+
+
+CUDA_CHUNKS = Path(name="cuda-chunks", refusal=hopper.chunks_refusal)
+TRITON_CHUNKS = Path(name="triton-chunks")
+CHUNK_KERNELS = (CUDA_CHUNKS, TRITON_CHUNKS)
+SCANS = TWO_SCANS
+
+
+def with_chunk_kernels(p: Problem) -> Problem:
+    """Return the problem with its path of `CHUNK_KERNELS`, on which the dtype and the size of its blocks depend."""
+    return p._replace(cuda_chunks=choose(CHUNK_KERNELS, p) is CUDA_CHUNKS)
+
+
+def _chunkwise(p: Problem) -> tuple[Array, Array]:
+    p = with_chunk_kernels(p)
+    chunks = p.chunks()
+    return scan_outputs(p, chunks, prepare(p, chunks, FOR_FORWARD))
+
+
+def _chunkwise_is_fast(p: Problem) -> bool:
+    """A few long sequences are faster in two steps than in forward.cu, since the first step has the whole card."""
+    if hopper.forward_refusal(p):
+        return True
+    few = 28 if p.gate == "bounded" else 32  # where the two meet on an H100: other gates cost the one kernel more
+    few_and_long = p.sequences * p.sizes[3] <= few and p.long_sequences
+    return few_and_long and p.sizes[4] == 128 and not hopper.chunks_refusal(p)
+
+
+def _relay(cluster: hopper.Cluster) -> Forward:
+    return Forward(
+        name=f"relay-{cluster.senders}-to-{cluster.receivers}x{cluster.width}",
+        refusal=functools.partial(hopper.forward_refusal, values=cluster.values, dtypes=(torch.bfloat16,)),
+        is_fast=lambda p: p.long_sequences and hopper.all_run_at_once(cluster, p),
+        launch=functools.partial(hopper.relay, cluster=cluster),
+    )
+
+
+def _fused(width: int, is_fast: Callable[[Problem], bool]) -> Forward:
+    return Forward(
+        name=f"fused-{width}",
+        refusal=functools.partial(hopper.forward_refusal, values=width),
+        is_fast=is_fast,
+        launch=functools.partial(hopper.forward, width=width),
+    )
+
+
+RELAYS = tuple(map(_relay, hopper.CLUSTERS))
+CHUNKWISE = Forward(name="chunkwise", is_fast=_chunkwise_is_fast, launch=_chunkwise)
+# Each slice of V prepares every block again, so slices are narrow only while wide ones leave the card idle.
+FUSED_128 = _fused(128, lambda p: not p.fits_the_card(slices=p.sizes[5] // 64))
+FUSED_64 = _fused(64, lambda p: True)
+FORWARDS = (*RELAYS, CHUNKWISE, FUSED_128, FUSED_64)
+PATHS = {path.name: path for path in (*FORWARDS, *CHUNK_KERNELS, *SCANS)}
+
+
+def forward(p: Problem) -> tuple[Array, Array]:
+    """Plan the forward, and return o and the final state."""
+    return choose(FORWARDS, p).launch(p)
+
+
+def route(p: Problem, backward: bool) -> str:
+    """Name the paths that a checked problem takes, as in "fused-64; backward: cuda-chunks, narrow-scan"."""
+    first = choose(FORWARDS, p)
+
+    def chunkwise(scans: tuple[Path, ...]) -> str:
+        return f"{choose(CHUNK_KERNELS, p).name}, {choose(scans, with_chunk_kernels(p)).name}"
+
+    name = f"{first.name}: {chunkwise(ONE_SCAN)}" if first is CHUNKWISE else first.name
+    return f"{name}; backward: {chunkwise(TWO_SCANS)}" if backward else name
