@@ -1,12 +1,13 @@
 """Calls on a pool of states: their inputs, and what the judge sees of a kernel that updates the pool in place."""
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import jax.numpy as jnp
 import torch
+from jax import Array
 from torch import Tensor
 
 from jax_ref import EXACT, Marks
@@ -101,11 +102,22 @@ def observed(kernel: Callable[..., Any]) -> Callable[..., tuple[Tensor, Tensor, 
 
 
 def reference(
-    q: Any, k: Any, v: Any, g: Any, beta: Any, *, cu_seqlens: Any = None, marks: Marks = EXACT, **options: Any
-) -> tuple[Any, ...]:
+    q: Array,
+    k: Array,
+    v: Array,
+    g: Array,
+    beta: Array,
+    *,
+    cu_seqlens: Sequence[int] | None = None,
+    has_initial_state: Array | None = None,
+    marks: Marks = EXACT,
+    **options: Any,
+) -> tuple[Array, ...]:
     """The truth of what `observed` returns."""
     maths = {name: x for name, x in options.items() if name not in ("out", "inplace_final_state")}
-    o, pool = kda_in_pool(q, k, v, g, beta, cu_seqlens=cu_seqlens, marks=marks, **maths)
+    o, pool = kda_in_pool(
+        q, k, v, g, beta, cu_seqlens=cu_seqlens, has_initial_state=has_initial_state, marks=marks, **maths
+    )
     return o, pool, jnp.zeros(len(pool), pool.dtype)
 
 
