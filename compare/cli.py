@@ -18,8 +18,8 @@ from .errors import BadInput, CannotJudge, describe, is_out_of_room
 from .files import check_writable, is_dump, split_dump
 from .harness.processes import MOST_RANKS
 from .report.baseline import against
-from .report.digest import plain
 from .report.terminal import new_console, show
+from .report.text import printable
 from .result import Report
 from .workers.interrupts import INTERRUPTS
 
@@ -27,8 +27,8 @@ if TYPE_CHECKING:
     from .commands.request import RunRequest
 
 
-def _say(text: object, stderr: bool = True) -> None:
-    new_console(stderr=stderr).print(plain(text), soft_wrap=True)
+def _say(message: object, stderr: bool = True) -> None:
+    new_console(stderr=stderr).print(printable(message), soft_wrap=True)
 
 
 class _Commands(click.Group):

@@ -11,7 +11,7 @@ from .commands.in_process import judge_here
 from .commands.request import RunRequest, as_pins
 from .declare import BaseOp, Case, Kernel
 from .harness.device import choose_device
-from .report.digest import notes
+from .report.notes import about_the_cases
 from .report.terminal import as_text
 from .result import Report, held_to_own_backward
 from .row import Row
@@ -84,7 +84,7 @@ class GateCase:
             return report
         may_skip = not (self._suite.request.strict or report.failures or any(row.is_trouble for row in report.rows))
         if may_skip and self._suite.first_row(lambda row: row.decides):
-            pytest.skip("; ".join(notes(report)))
+            pytest.skip("; ".join(about_the_cases(report)))
         pytest.fail(as_text(report), pytrace=False)
 
 

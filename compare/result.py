@@ -31,7 +31,7 @@ _OLD_MUTANTS = {
 
 @dataclass(frozen=True)
 class Table:
-    """Evidence. With `curve`, the other columns can be drawn against the first."""
+    """A table of evidence. With `curve`, the other columns can be drawn against the first."""
 
     title: str
     columns: list[str]
@@ -43,11 +43,12 @@ class Table:
 
 
 def finite(x: float) -> float | None:
+    """JSON has no NaN or infinity, so a report has None for those."""
     return x if math.isfinite(x) else None
 
 
 def fold(numbers: Iterable[int]) -> str:
-    """[3, 17, 18, 19] as "3, 17-19"."""
+    """Write whole numbers with their runs as ranges: [3, 17, 18, 19] becomes "3, 17-19"."""
     runs: list[list[int]] = []
     for n in sorted(set(numbers)):
         if runs and runs[-1][1] == n - 1:

@@ -9,16 +9,8 @@ from .errors import describe, is_out_of_room, origin
 
 Status = Literal["pass", "fail", "inconclusive", "unsupported", "info"]
 _DECISIVE = ("accuracy", "gradients", "trajectory", "convergence", "shards", "mutant", "recorded")
-_STORED_WHEN_SET = (
-    "kind",
-    "location",
-    "traceback",
-    "precision",
-    "explanation",
-    "choice",
-    "refused",
-    "path",
-)  # The first reports of schema 1 lack these.
+# The first reports of schema 1 lack these fields.
+_STORED_WHEN_SET = ("kind", "location", "traceback", "precision", "explanation", "choice", "refused", "path")
 
 
 class Kind(enum.StrEnum):
@@ -57,7 +49,41 @@ class Kind(enum.StrEnum):
 
 @dataclass(frozen=True)
 class Row:
-    """A figure that is not finite, or does not apply, is None."""
+    """One check of one tensor in one case. A figure that is not finite, or does not apply, is None.
+
+    Args:
+        op: The op's name.
+        case: The case's name.
+        check: The check's name, such as "accuracy".
+        tensor: The path of an input or a result. The gradient of `x` is `dx`.
+        status: "pass", "fail", "inconclusive", "unsupported", or "info" for a figure that is not judged.
+        reason: Why, in words.
+        relative_error: The 2-norm of the error against fp64, over that of the truth.
+        max_error: The largest absolute difference from the truth.
+        relative_spread: The relative error that rounding alone explains.
+        budget_used: The larger share, of the whole tensor's budget and of its worst tile's. 1 is all of it.
+        worst_tile: The first and the last index of that tile, along each named axis.
+        stage: The step inside the kernel.
+        step: The optimizer's step.
+        value: The figure of an "info" row.
+        groups: The experts or ranks that explain a failure, such as `{"expert": [17, 18]}`.
+        curves: Figures by step or by group.
+        error_map: The budget used over two axes, with the keys "axes", "extents" and "values".
+        repeat: The command that runs this case again.
+        kind: Why it is not a pass, for a program to read.
+        location: The user's own file and line, if something was raised.
+        traceback: All of that exception.
+        precision: The level that it was judged at, such as "fused". A reference with marks has none.
+        explanation: What would explain an error that is over its budget.
+        choice: The values that a generated case was judged with, by dimension.
+        refused: The values that it was to have, but which the kernel refused.
+        path: The code path that the op's own kernel took, if it has several.
+
+    Example:
+        >>> row = compare.verify("matmul", torch.matmul, pattern="usual-fp32").rows[0]
+        >>> row.check, row.tensor, row.status
+        ('accuracy', 'y', 'pass')
+    """
 
     op: str
     case: str
@@ -67,24 +93,24 @@ class Row:
     reason: str = ""
     relative_error: float | None = None
     max_error: float | None = None
-    relative_spread: float | None = None  # the relative error that rounding alone explains
-    budget_used: float | None = None  # the larger share, of the whole tensor's budget and its worst tile's; 1 is all
-    worst_tile: dict[str, list[int]] | None = None  # axis: [first, last]
+    relative_spread: float | None = None
+    budget_used: float | None = None
+    worst_tile: dict[str, list[int]] | None = None
     stage: str | None = None
     step: int | None = None
-    value: float | None = None  # of an "info" row
-    groups: dict[str, list[int]] | None = None  # such as {"expert": [17, 18]}: those that explain the failure
-    curves: dict[str, list[float | None]] | None = None  # figures by step or by group
-    error_map: dict[str, Any] | None = None  # the budget used, over two axes: {"axes", "extents", "values"}
-    repeat: str = ""  # the command that runs this case again
+    value: float | None = None
+    groups: dict[str, list[int]] | None = None
+    curves: dict[str, list[float | None]] | None = None
+    error_map: dict[str, Any] | None = None
+    repeat: str = ""
     kind: Kind | None = None
-    location: str | None = None  # the user's own file and line, if something was raised
+    location: str | None = None
     traceback: str | None = None
-    precision: str | None = None  # such as "fused": the level that it was judged at, unless the reference has marks
-    explanation: str | None = None  # of an error that is over its budget
-    choice: dict[str, str] | None = None  # of a generated case: the value that was judged, by dimension
-    refused: dict[str, str] | None = None  # and those that it was to have, but the kernel refused
-    path: str | None = None  # the code path that the op's own kernel took, if it has several
+    precision: str | None = None
+    explanation: str | None = None
+    choice: dict[str, str] | None = None
+    refused: dict[str, str] | None = None
+    path: str | None = None
 
     @property
     def decides(self) -> bool:
@@ -93,6 +119,7 @@ class Row:
 
     @property
     def unjudged(self) -> bool:
+        """Whether it is inconclusive or unsupported."""
         return self.status in ("inconclusive", "unsupported")
 
     @property
@@ -112,7 +139,7 @@ class Row:
 
     @property
     def severity(self) -> tuple[bool, float]:
-        """For picking the worst of several rows. A failure with no figure is past every figure."""
+        """A key for picking the worst of several rows. A failure with no figure is past every figure."""
         failed = self.status == "fail"
         return failed, (float("inf") if failed else 0.0) if self.budget_used is None else self.budget_used
 
@@ -123,7 +150,7 @@ class Row:
 
 
 def trouble_row(op: str, case: str, check: str, error: BaseException) -> Row:
-    """For an exception outside the kernel: in the judge, in the reference, or in drawing the inputs."""
+    """The row for an exception outside the kernel: in the judge, in the reference, or in drawing the inputs."""
     kind, what = Kind.JUDGE_BROKE, "the check itself broke"
     if is_out_of_room(error):
         kind, what = Kind.OUT_OF_ROOM, "memory or disk ran out"

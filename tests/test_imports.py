@@ -81,10 +81,8 @@ def test_no_check_names_an_op_and_only_the_bridge_uses_dlpack():
         ("jax_ref", ["torch", "triton", "compare"]),
         ("compare.cli", ["torch", "jax"]),
         ("kerntwin_pytest", ["torch", "jax", "compare"]),
-        (
-            "compare.api, compare.pytest_plugin, compare.commands.run, compare.commands.alarms, compare.commands.bench.session",
-            ["triton"],
-        ),
+        ("compare.api, compare.pytest_plugin", ["triton"]),
+        ("compare.commands.run, compare.commands.alarms, compare.commands.bench.session", ["triton"]),
     ],
 )
 def test_importing_loads_nothing_else(module, absent):

@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-from ..declare import BaseOp, Case, Op, OptimizerOp
+from ..declare import BaseOp, Case, Op, OptimizerOp, Space
 from ..declare.case import Choice
 from ..declare.space import as_text
 from ..errors import BadInput, CannotJudge
@@ -15,15 +15,15 @@ from ..harness.device import is_usable, require_dtype
 from ..harness.failure import KernelFailure
 from ..harness.ranks.team import Launch
 from ..row import Kind, Row, trouble_row
+from .accepted import AcceptedChoices
 from .function.exam import FunctionExam
 from .function.ranks import ShardedExam
-from .narrowing import Narrowing
 from .optimizer.exam import OptimizerExam, ShardedOptimizerExam
 from .trial import Exam, Trial
 
 
 def exam_for(op: BaseOp, case: Case, device: str, seed: int, launch: Launch | None = None) -> Exam:
-    """This is the one place that tells the kinds of op apart."""
+    """The exam for this kind of op and case. This is the one place that tells the kinds apart."""
     op.check_case(case)
     if op.only_sharded and not case.ranks:
         raise BadInput(f"op {op.name} has a sharded kernel, which only `kerntwin run` and `verify` can call")
@@ -42,7 +42,7 @@ def unavailable(case: Case, device: str) -> str | None:
     return require_dtype(device, case.dtype) or ("it needs a GPU" if case.gpu_gib and device == "cpu" else None)
 
 
-def _rows(trial: Trial, name: str, check: Callable[[Any], Iterator[Row]]) -> Iterator[Row]:
+def _rows(trial: Trial[BaseOp], name: str, check: Callable[[Any], Iterator[Row]]) -> Iterator[Row]:
     try:
         yield from torch.enable_grad()(check)(trial)
     except KernelFailure as failure:
@@ -71,41 +71,47 @@ def examine(exam: Exam) -> Iterator[Row]:
         yield trouble_row(trial.op.name, trial.case.name, name, error)
 
 
-_narrowings: dict[tuple[int, str], tuple[BaseOp, Narrowing]] = {}  # of the last op that refused a case
+# What is known of the last op that refused a case. The op is held too, so that no other object can get its id.
+_accepted: dict[tuple[int, str], tuple[BaseOp, AcceptedChoices]] = {}
 
 
-def _narrowing(op: BaseOp, device: str) -> Narrowing:
-    assert op.space is not None
-    if (key := (id(op), device)) not in _narrowings:
-        _narrowings.clear()
-        _narrowings[key] = op, Narrowing(op.space, lambda case: exam_for(op, case, device, 0).probe())
-    return _narrowings[key][1]
+def _accepted_choices(op: BaseOp, space: Space, device: str) -> AcceptedChoices:
+    if (key := (id(op), device)) not in _accepted:
+        _accepted.clear()
+        _accepted[key] = op, AcceptedChoices(space, lambda case: exam_for(op, case, device, 0).probe())
+    return _accepted[key][1]
 
 
 def _as_texts(choice: Choice) -> dict[str, str] | None:
-    return {name: as_text(x) for name, x in choice.items()} or None
+    return {name: as_text(value) for name, value in choice.items()} or None
 
 
 def judge_case(
     op: BaseOp, case: Case, device: str, seed: int, explains: bool = True, launch: Launch | None = None
 ) -> Iterator[Row]:
-    """As `examine`. A generated case also says what it covered, and if refused, is tried within what is accepted."""
-    exam, decided, refused = exam_for(op, case, device, seed, launch), False, False
+    """The rows of one case, as `examine` gives them.
+
+    A generated case that the kernel refuses is tried again at the nearest choice that it accepts. A last row says which
+    values were judged.
+    """
+    exam, was_judged, was_refused = exam_for(op, case, device, seed, launch), False, False
     exam.trial.explains = explains
     for row in examine(exam):
-        decided, refused = decided or row.decides, refused or (row.kind, row.status) == (Kind.REFUSED, "unsupported")
+        was_judged |= row.decides
+        was_refused |= row.kind is Kind.REFUSED and row.status == "unsupported"
         yield row
     if not (op.space and case.choice):
         return
-    moved: Choice = {}
-    if refused and not decided and (nearest := _narrowing(op, device).nearest(case.choice)):
-        moved = {name: x for name, x in case.choice.items() if x != nearest[name]}
+    refused: Choice = {}
+    if was_refused and not was_judged and (nearest := _accepted_choices(op, op.space, device).nearest(case.choice)):
+        refused = {name: value for name, value in case.choice.items() if value != nearest[name]}
+    if refused and nearest:
         other = dataclasses.replace(op.space.case(nearest), name=case.name, checks=case.checks)
         exam = exam_for(op, other, device, seed)
         exam.trial.explains = explains
-        instead = "with " + ", ".join(f"{name}={as_text(nearest[name])}" for name in moved)
-        for row in examine(exam) if moved else ():
-            decided |= row.decides
+        instead = "with " + ", ".join(f"{name}={as_text(nearest[name])}" for name in refused)
+        for row in examine(exam):
+            was_judged |= row.decides
             yield dataclasses.replace(row, reason=f"{instead}: {row.reason}") if row.status == "fail" else row
-    if decided:
-        yield exam.trial.row("choice", "", "info", choice=_as_texts(exam.trial.choice), refused=_as_texts(moved))
+    if was_judged:
+        yield exam.trial.row("choice", "", "info", choice=_as_texts(exam.trial.choice), refused=_as_texts(refused))

@@ -11,8 +11,8 @@ from ..harness.failure import KernelFailure
 from ..row import Kind, Row
 
 
-def sought(explain: Callable[..., str], *args: Any) -> str:
-    """A failure's cause. If seeking it raises, the verdict stands all the same."""
+def sought(explain: Callable[..., str], *args: object) -> str:
+    """What `explain` gives as a failure's cause. If seeking it raises, the verdict stands all the same."""
     try:
         return explain(*args)
     except Exception as error:
@@ -33,7 +33,7 @@ class Trial(Drawn[OpKind]):
 
     @property
     def choice(self) -> Choice:
-        """What is judged, if a Space made the case."""
+        """The values that are judged, if a Space made the case."""
         return self.case.choice
 
     def no_rule_rows(self, primitives: Iterable[str]) -> Iterator[Row]:
@@ -42,19 +42,16 @@ class Trial(Drawn[OpKind]):
             yield self.row("model", primitive, "info", kind=Kind.NO_RULE, reason=reason)
 
     def failure_row(self, check: str, failure: KernelFailure, tensor: str = "") -> Row:
-        if (
-            self.case.optional
-            and failure.kind is Kind.RAISED
-            and check in ("accuracy", "trajectory")
-            and not self.op.own_kernel
-        ):
+        """The row for a call that gave no usable result."""
+        may_decline = self.case.optional and not self.op.own_kernel
+        if may_decline and failure.kind is Kind.RAISED and check in ("accuracy", "trajectory"):
             reason = f"this case's arguments are optional, and {failure}"
             return self.row(check, tensor, "unsupported", **failure.fields() | {"kind": Kind.REFUSED, "reason": reason})
         return self.row(check, failure.tensor or tensor, failure.status(self.op), **failure.fields())
 
 
 class Pass(NamedTuple):
-    """Something to time."""
+    """One thing that a benchmark times, such as the forward."""
 
     name: str
     backward: bool
@@ -66,7 +63,7 @@ class Exam(Protocol):
     """How one kind of op is examined on one case. The kinds are a function and an optimizer."""
 
     @property
-    def trial(self) -> Trial: ...
+    def trial(self) -> Trial[Any]: ...
 
     def checks(self) -> Iterator[tuple[str, Callable[[Any], Iterator[Row]]]]:
         """The checks by name, in order. Each is chosen once the earlier ones have run, and is given the trial."""

@@ -8,7 +8,7 @@ from ..declare import BaseOp
 from ..harness.device import choose_device
 from ..harness.machine import describe_machine
 from ..ops.selection import op_specs
-from ..report.digest import percent
+from ..report.text import percent
 from ..result import Report, Table
 from ..row import Row
 from ..run_info import RunInfo

@@ -25,7 +25,7 @@ class BaseOp:
     summary: str = ""
     tile: Mapping[str, int] = field(default_factory=dict)
     space: Space | None = None
-    sharding: Sequence[Sharding] = ()
+    sharding: Any = ()  # `as_shardings` makes a tuple of `Sharding`s of it.
     adapt: Callable[[Any], Kernel] | None = None
     own_kernel: bool = False
     plain: Kernel | None = None

@@ -1,51 +1,81 @@
 """One input of an op."""
 
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass, field
+from dataclasses import KW_ONLY, dataclass, field
 from typing import Any, Literal
 
 import torch
-from torch import Tensor
 
 from .draw import Draw
 
 Kernel = Callable[..., Any]
-Inputs = dict[str, Any]
-Choice = dict[str, Any]  # a value for each dimension of a Space, and its "dtype"
+Inputs = dict[str, Any]  # A function's arguments by name. Each may be nested.
+Choice = dict[str, Any]  # A value for each dimension of a Space, and for "dtype".
 EXTRA_CHECKS = ("stages", "determinism", "layout", "stale", "configs")
 # A case has these if it names them. "stale" includes the next three, and "determinism" the last.
 OPT_IN_CHECKS = ("tangent", "edited", "held", "continued", "twice")
 
 
-def as_names(names: Any) -> Any:
+def as_names(names: str | tuple[str, ...]) -> tuple[str, ...]:
     """A bare string stands for one name, since `("x")` is an easy slip for `("x",)`."""
     return (names,) if isinstance(names, str) else names
 
 
 @dataclass(frozen=True)
 class Case:
-    """One input. `draw` returns the kernel's arguments by name."""
+    """One input of an op, and how to judge the kernel on it.
+
+    Args:
+        name: With the run's seed, it decides the random values.
+        draw: A function from a `Draw` to the kernel's arguments by name.
+        dtype: The working dtype: the one that an honest kernel rounds to.
+        quick: Whether the quick suite has this case too.
+        checks: The checks to run beside accuracy, gradients and memory, which always run.
+        gradients: Whether the gradients of the op's `differentiable` inputs are judged.
+        frozen: Those among them whose gradients this case does not ask for.
+        cotangents: What to pull back, by result. If none is given, they are drawn. If some are, the others are zero.
+        tf32: Whether the kernel runs with tf32 allowed, and gets a budget for that.
+        precision: The level that the kernel must meet, "fused" or "eager". With None it may meet either, and the
+            report says which. A reference with marks has no levels.
+        optional: Whether the case has arguments that a kernel need not take. Someone else's kernel that raises has
+            then refused it.
+        gpu_gib: If set, the case needs a GPU with this much free memory.
+        window: A slice for some named axes. Only that part is judged, so the op's results must be independent along
+            them. It is for cases that are too large for the reference.
+        axes: As in `Op`, where this case differs.
+        output_dtypes: As in `Op`, where this case differs.
+        choice: The values from which a `Space` made this case. It sets this itself.
+        ranks: On how many ranks the case runs. A `Sharding` sets this itself.
+        sharding: The `Sharding` that did so.
+
+    Example:
+        >>> case = compare.Case("wide", lambda draw: {"x": draw.normal(4, 8192)}, torch.bfloat16, checks=("layout",))
+    """
 
     name: str
     draw: Callable[[Draw], Inputs]
-    dtype: torch.dtype = torch.float32  # the working dtype: what an honest kernel rounds to
-    quick: bool = True  # whether the quick suite has it too
-    checks: tuple[str, ...] = EXTRA_CHECKS  # beyond accuracy, gradients and memory, which always run
+    dtype: torch.dtype = torch.float32
+    quick: bool = True
+    checks: tuple[str, ...] = EXTRA_CHECKS
+    _: KW_ONLY
+    # The backward
     gradients: bool = True
-    tf32: bool = False  # run with tf32 allowed
-    gpu_gib: float = 0  # if set, the case needs a GPU with this much free memory
-    # Judge only this part of the named axes, along which the op's results must be independent.
-    window: Mapping[str, slice] = field(default_factory=dict)
-    axes: Mapping[str, tuple[str, ...]] = field(default_factory=dict)  # where they differ from the op's
-    output_dtypes: Mapping[str, torch.dtype] = field(default_factory=dict)  # likewise
-    cotangents: Mapping[str, Tensor] = field(default_factory=dict)  # by output; if none are given, they are drawn
-    frozen: tuple[str, ...] = ()  # differentiable inputs whose gradients this case does not ask for
-    optional: bool = False  # It has arguments that a kernel need not take: someone else's that raises has refused it.
-    # The level that a kernel must meet if the reference has no marks. None takes either, and reports which.
+    frozen: tuple[str, ...] = ()
+    cotangents: Mapping[str, Any] = field(default_factory=dict)
+    # What the kernel must do
+    tf32: bool = False
     precision: Literal["fused", "eager"] | None = None
-    choice: Choice = field(default_factory=dict)  # if a Space made it
-    ranks: int = 0  # if a Sharding made it
-    sharding: Any = None
+    optional: bool = False
+    # A large case
+    gpu_gib: float = 0
+    window: Mapping[str, slice] = field(default_factory=dict)
+    # Where it differs from its op
+    axes: Mapping[str, tuple[str, ...]] = field(default_factory=dict)
+    output_dtypes: Mapping[str, torch.dtype] = field(default_factory=dict)
+    # Where it came from
+    choice: Choice = field(default_factory=dict)
+    ranks: int = 0
+    sharding: Any = None  # A Sharding holds cases, so this module cannot import that type.
 
     def __post_init__(self) -> None:
         if self.precision not in ("fused", "eager", None):

@@ -8,9 +8,25 @@ from torch import Tensor
 
 
 class Draw:
-    """Seeded random tensors in a case's dtype, on its device. The global generators are not touched."""
+    """A source of seeded random tensors, which a case's function is given. The global generators are not touched.
 
-    ranks = 1  # of the case, for a size that must be a multiple of it
+    Its attributes `dtype` and `device` are the case's. `ranks` is how many ranks the case runs on, for a size that must
+    be a multiple of that.
+
+    Args:
+        seed: With the label, it decides every value.
+        label: Draws with different labels are independent.
+        dtype: That of the floats, unless a call names another.
+        device: Where the tensors are put.
+        large: Whether to draw on that device too, which is faster and gives other values.
+
+    Example:
+        >>> draw = compare.Draw(0, "example", torch.bfloat16, "cpu")
+        >>> draw.normal(4, 64, mean=1).shape
+        torch.Size([4, 64])
+    """
+
+    ranks = 1
 
     def __init__(self, seed: int, label: str, dtype: torch.dtype, device: str, large: bool = False) -> None:
         self.dtype, self.device = dtype, device
@@ -24,17 +40,15 @@ class Draw:
         return torch.empty(tuple(shape), dtype=drawable, device=self._source)
 
     def normal(self, *shape: int, mean: float = 0.0, std: float = 1.0, dtype: torch.dtype | None = None) -> Tensor:
-        return (
-            self._empty(shape, dtype).normal_(mean, std, generator=self._generator).to(self.device, dtype or self.dtype)
-        )
+        """A tensor of this shape from a normal distribution."""
+        drawn = self._empty(shape, dtype).normal_(mean, std, generator=self._generator)
+        return drawn.to(self.device, dtype or self.dtype)
 
     def uniform(self, *shape: int, low: float = 0.0, high: float = 1.0, dtype: torch.dtype | None = None) -> Tensor:
-        return (
-            self._empty(shape, dtype)
-            .uniform_(low, high, generator=self._generator)
-            .to(self.device, dtype or self.dtype)
-        )
+        """A tensor of this shape with values between `low` and `high`."""
+        drawn = self._empty(shape, dtype).uniform_(low, high, generator=self._generator)
+        return drawn.to(self.device, dtype or self.dtype)
 
     def integers(self, *shape: int, low: int = 0, high: int, dtype: torch.dtype = torch.int64) -> Tensor:
-        """From `low` to below `high`."""
+        """A tensor of this shape with whole numbers from `low` to below `high`."""
         return self._empty(shape, dtype).random_(low, high, generator=self._generator).to(self.device)

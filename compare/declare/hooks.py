@@ -8,36 +8,68 @@ from torch import Tensor
 
 from ..result import Table
 from ..row import Row
-from .case import Case, Inputs
+from .case import Case, Inputs, Kernel
 
 
 @dataclass(frozen=True)
 class Stages:
-    """The steps inside a kernel. Both functions take the op's arguments by name and return tensors by name."""
+    """The steps inside a kernel. Each is judged on the kernel's own inputs to it, which finds the first bad one.
 
-    order: Mapping[str, tuple[str, ...]]  # each stage's tensors, first stage first
-    reference: Callable[..., Mapping[str, Any]]  # also takes `given`: the kernel's tensors, to continue from
+    Args:
+        order: By stage, first stage first: the names of the tensors that it makes.
+        reference: It takes the op's arguments by name, and returns those tensors by name. It also gets `marks`, and
+            `given`: the kernel's own tensors, from which each stage must continue.
+        trace: It takes the op's arguments by name, and returns the kernel's tensors by name.
+        backward: As `order`, for the backward. Both functions then also get each cotangent by name, such as `dy`.
+
+    Example:
+        >>> def reference(x, given, marks=jax_ref.EXACT):
+        ...     return {"squares": marks.stored(x * x), "y": marks.stored(given["squares"].sum(-1), x.shape[-1])}
+        >>> def trace(x):
+        ...     return {"squares": x * x, "y": (x * x).sum(-1)}
+        >>> stages = compare.Stages({"square": ("squares",), "sum": ("y",)}, reference, trace)
+    """
+
+    order: Mapping[str, tuple[str, ...]]
+    reference: Callable[..., Mapping[str, Any]]
     trace: Callable[..., Mapping[str, Tensor]] | None
-    # The same for the backward. For these, both functions also get each cotangent by name, such as `dy`.
     backward: Mapping[str, tuple[str, ...]] = field(default_factory=dict)
 
 
 @dataclass(frozen=True)
 class Groups:
-    """An integer input that assigns rows to groups, such as tokens to experts. Failures are then told by group."""
+    """An integer input that assigns rows to groups, such as tokens to experts. A failure then names its groups.
+
+    Args:
+        name: What a report calls one group.
+        labels: The input that has each row's groups.
+        axis: The named axis whose length is the number of groups. A label outside that range belongs to none.
+
+    Example:
+        >>> groups = compare.Groups("expert", labels="expert_ids", axis="expert")
+    """
 
     name: str
-    labels: str  # the input's name
-    axis: str  # the axis whose length is the number of groups; other labels belong to none
+    labels: str
+    axis: str
 
 
 @dataclass(frozen=True)
 class Carry:
-    """A state from which a second call can continue along an axis. The gate then also splits a case in two."""
+    """A state from which a second call can continue. The check `continued` then splits a case over two calls.
+
+    Args:
+        axis: The named axis along which the case is split.
+        starts_from: The input that takes the state.
+        leaves: The result that gives it.
+
+    Example:
+        >>> carry = compare.Carry("token", "initial_state", "final_state")
+    """
 
     axis: str
-    starts_from: str  # the input's name
-    leaves: str  # the output's
+    starts_from: str
+    leaves: str
 
 
 @dataclass(frozen=True)
@@ -72,12 +104,21 @@ class Replay:
 
 @dataclass(frozen=True)
 class Peer:
-    """Someone else's kernel to be timed beside the op's own."""
+    """Someone else's kernel, to be timed beside the op's own.
+
+    Args:
+        name: What the tables call it.
+        settings: A function from the inputs to the kernel under each setting that may be its fastest, by name. If it
+            raises an ImportError, the peer is reported as absent.
+        case: A smaller case that is enough to verify it. By default it is verified on the benchmark's.
+
+    Example:
+        >>> peer = compare.Peer("torch", lambda inputs: {"eager": torch.matmul})
+    """
 
     name: str
-    # (inputs): the kernel under each of its settings that may be the fastest, by name. An ImportError means "absent".
-    settings: Callable[[Inputs], Mapping[str, Callable[..., Any]]]
-    case: Case | None = None  # a smaller case that is enough to verify it
+    settings: Callable[[Inputs], Mapping[str, Kernel]]
+    case: Case | None = None
 
 
 @dataclass(frozen=True)

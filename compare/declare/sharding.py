@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from .case import Case
+from .case import Case, Kernel
 
 PARTIAL = "partial"
 Place = int | str | None  # along one dimension of the mesh: the axis that it cuts, PARTIAL, or None if replicated
@@ -15,7 +15,7 @@ def in_a_line(ranks: int) -> tuple[int, ...]:
     return (ranks,)
 
 
-def as_it_is(kernel: Callable[..., Any]) -> Callable[..., Any]:
+def as_it_is(kernel: Kernel) -> Kernel:
     return kernel
 
 
@@ -23,33 +23,50 @@ def as_it_is(kernel: Callable[..., Any]) -> Callable[..., Any]:
 class Sharding:
     """One way to split an op. Each rank calls the kernel on its own pieces, with a default process group at hand.
 
-    A placement is DTensor's `Shard`, `Replicate` or `Partial`, or a tuple with one for each dimension of the mesh. An
-    axis's name stands for a `Shard`, None for `Replicate` and "partial" for `Partial`. A tensor that is not listed is
-    replicated, and a gradient, such as "dx", lies as its input does. An optimizer has one entry, "params".
+    Args:
+        placements: By tensor or branch: DTensor's `Shard`, `Replicate` or `Partial`, or a tuple with one of those for
+            each dimension of the mesh. An axis's name stands for a `Shard`, None for `Replicate` and "partial" for
+            `Partial`. A tensor that is not listed is replicated, and a gradient lies as its input does. An optimizer
+            has one entry, "params".
+        cases: Cases of its own to split. The op's cases then stay unsharded. By default those are split, and the kernel
+            runs only sharded.
+        ranks: The counts of ranks to run on, when `--ranks` is not given.
+        default_for: If set, any other kernel than this one is split only when `--ranks` asks for it.
+        mesh: A function from a count of ranks to the mesh's shape, or to None if there is no such mesh.
+        dtensors: Whether the kernel takes and returns DTensors, and not their local tensors.
+        adapt: A function from the op's kernel to what a rank calls.
+        name: It starts the names of the sharded cases.
+
+    Example:
+        >>> row_parallel = compare.Sharding({"x": 1, "w": 0, "y": "partial"}, ranks=(2, 4))
     """
 
     placements: Mapping[str, Any]
-    # By default, the kernel only runs sharded, on the op's cases. With cases of its own here, those stay unsharded.
     cases: Sequence[Case] | None = None
-    ranks: Sequence[int] = (2,)  # when --ranks is not given
-    default_for: Callable[..., Any] | None = None  # If set, any other kernel is split only when --ranks asks for it.
-    mesh: Callable[[int], Sequence[int] | None] = in_a_line  # the mesh's shape for so many ranks; None if there is none
-    dtensors: bool = False  # The kernel takes and returns DTensors, and not their local tensors.
-    adapt: Callable[[Callable[..., Any]], Callable[..., Any]] = as_it_is  # from the op's kernel to a rank's
-    name: str = ""  # starts its cases' names
+    ranks: Sequence[int] = (2,)
+    default_for: Kernel | None = None
+    mesh: Callable[[int], Sequence[int] | None] = in_a_line
+    dtensors: bool = False
+    adapt: Callable[[Kernel], Kernel] = as_it_is
+    name: str = ""
 
     def split(self, cases: Sequence[Case], ranks: int | None) -> Iterator[Case]:
-        """Its cases on so many ranks, or else on each of its own counts. Then extra cases are for the full suite."""
+        """The sharded cases on so many ranks, or else on each of its own counts. `cases` are the op's."""
+        only_in_the_full_suite = self.cases is not None and not ranks
         for count in (ranks,) if ranks else self.ranks:
-            for case in () if self.mesh(count) is None else cases if self.cases is None else self.cases:
+            if self.mesh(count) is None:
+                continue
+            for case in cases if self.cases is None else self.cases:
                 name = "-".join(filter(None, (self.name, case.name, f"ranks{count}")))
-                quick = case.quick and (bool(ranks) or self.cases is None)
+                quick = case.quick and not only_in_the_full_suite
                 yield dataclasses.replace(case, name=name, quick=quick, choice={}, ranks=count, sharding=self)
 
 
-def as_shardings(given: Any) -> tuple[Sharding, ...]:
-    """A bare dict stands for the placements of one."""
-    several = given if isinstance(given, tuple | list) else [] if given is None else [given]
+def as_shardings(given: object) -> tuple[Sharding, ...]:
+    """What `Op.sharding` was given, as a tuple. A bare dict stands for the placements of one `Sharding`."""
+    if given is None:
+        return ()
+    several = given if isinstance(given, tuple | list) else [given]
     found = tuple(Sharding(x) if isinstance(x, Mapping) else x for x in several)
     for x in found:
         if not isinstance(x, Sharding):

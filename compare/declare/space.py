@@ -31,12 +31,23 @@ _QUICK_SIZES = 3  # The quick suite takes only the first few values of each size
 
 
 def edges(largest: int) -> tuple[int, ...]:
-    """1, and each side of every power of two up to `largest`."""
+    """The sizes at which tiled kernels tend to go wrong.
+
+    Args:
+        largest: The powers of two up to this one are taken.
+
+    Returns:
+        1, and each such power with its two neighbours, in order.
+
+    Example:
+        >>> compare.edges(16)
+        (1, 2, 3, 4, 5, 7, 8, 9, 15, 16, 17)
+    """
     return tuple(sorted({max(1, 2**i + step) for i in range(largest.bit_length()) for step in (-1, 0, 1)}))
 
 
-def as_text(value: Any) -> str:
-    """As in a case's name."""
+def as_text(value: object) -> str:
+    """A value as a case's name spells it."""
     if isinstance(value, tuple):
         return "/".join(map(as_text, value))
     if isinstance(value, torch.dtype):
@@ -44,13 +55,13 @@ def as_text(value: Any) -> str:
     return str(value).lower() if isinstance(value, bool | None) else str(value)
 
 
-def _literal(text: str) -> Any:
+def _literal(text: str) -> object:
     parts = text.strip("()[] ").replace(",", "/").split("/")
     values = tuple(ast.literal_eval(part.strip().capitalize()) for part in parts)
     return values if len(values) > 1 else values[0]
 
 
-def _is_like(value: Any, known: Any) -> bool:
+def _is_like(value: object, known: object) -> bool:
     if isinstance(known, tuple):
         return isinstance(value, tuple) and len(value) == len(known)
     return type(value) is type(known) or (type(value), type(known)) == (int, float)
@@ -58,21 +69,39 @@ def _is_like(value: Any, known: Any) -> bool:
 
 @dataclass(frozen=True)
 class Space:
-    """Each dimension has a name and a list of values, of which the first is the usual one.
+    """Everything that an op's inputs may be. Both suites and `kerntwin search` draw their cases from it.
 
-    A **choice** is one value of each, and a dtype. `draw(Draw, **choice)` returns the kernel's arguments by name.
+    It has **dimensions**. Each has a name and a list of values, of which the first is the usual one. A **choice** is a
+    dict with one value of each dimension, and a dtype.
+
+    Args:
+        draw: A function from a `Draw`, and a choice's values by name, to the kernel's arguments by name.
+        sizes: Dimensions of whole numbers. A search also draws any number between the least and the greatest.
+        options: Dimensions that a kernel may be compiled for, or refuse. The quick suite has every pair of values.
+        regimes: Dimensions for kinds of value in the tensors, such as exact zeros. A kernel cannot refuse these.
+        dtypes: The working dtypes.
+        allows: A function that says whether a choice's values can occur together.
+        fields: A function from a choice to more fields of its `Case`.
+        calls: The ways of calling the kernel. With `Op.carry`, add "continued".
+        every_size: Whether the full suite has each listed size, at the price of compiling for it.
+        pins: The values that `--where` has fixed.
+
+    Example:
+        >>> def inputs(draw, rows, regime):
+        ...     return {"x": draw.normal(rows, 64, std=1e-4 if regime == "tiny" else 1)}
+        >>> space = compare.Space(inputs, sizes={"rows": (20, 1, 33)}, regimes={"regime": ("usual", "tiny")})
     """
 
     draw: Callable[..., Inputs]
-    sizes: Dimensions = field(default_factory=dict)  # A search also draws any integer between the least and the most.
-    options: Dimensions = field(default_factory=dict)  # The quick suite has every pair of their values.
-    regimes: Dimensions = field(default_factory=dict)  # kinds of value in the tensors, which a kernel cannot refuse
+    sizes: Dimensions = field(default_factory=dict)
+    options: Dimensions = field(default_factory=dict)
+    regimes: Dimensions = field(default_factory=dict)
     dtypes: Sequence[torch.dtype] = tuple(DTYPES.values())
-    allows: Callable[[Choice], bool] = lambda choice: True  # whether these values can occur together
-    fields: Callable[[Choice], Mapping[str, Any]] = lambda choice: {}  # more fields of the choice's Case
-    calls: Sequence[str] = tuple(CALLS)[:-1]  # With `Op.carry`, add "continued".
-    every_size: bool = True  # whether the full suite has each listed size, at the price of compiling for it
-    pins: Mapping[str, Any] = field(default_factory=dict)  # what `--where` has set
+    allows: Callable[[Choice], bool] = lambda choice: True
+    fields: Callable[[Choice], Mapping[str, Any]] = lambda choice: {}
+    calls: Sequence[str] = tuple(CALLS)[:-1]
+    every_size: bool = True
+    pins: Mapping[str, Any] = field(default_factory=dict)
 
     def __post_init__(self) -> None:
         names = [*self.sizes, *self.options, *self.regimes, "calls", "dtype"]
@@ -100,11 +129,12 @@ class Space:
         return {name: values[0] for name, values in self.dimensions.items()}
 
     def unusual(self, choice: Choice) -> Choice:
+        """Those of the choice's values that are not the usual ones."""
         return {name: choice[name] for name, usual in self.usual.items() if choice[name] != usual}
 
     # Choices as text
 
-    def value(self, name: str, text: Any) -> Any:
+    def value(self, name: str, text: object) -> object:
         """A dimension's value from its text. A size or a numeric option may also be one that is not listed."""
         listed = self._listed | {"dtype": (*self.dtypes, *DTYPES.values())}
         if name not in listed:
@@ -124,7 +154,8 @@ class Space:
         examples = ", ".join(dict.fromkeys(map(as_text, listed[name])))
         raise BadInput(f"{name}: expected a value such as {examples}, got {text!r}")
 
-    def pinned(self, pins: Mapping[str, Any]) -> "Space":
+    def pinned(self, pins: Mapping[str, object]) -> "Space":
+        """The same space with only these values in these dimensions."""
         space = dataclasses.replace(self, pins={**self.pins, **{n: self.value(n, x) for n, x in pins.items()}})
         if space.completed({}) is None:
             raise BadInput(f"the op has no case with {', '.join(f'{n}={as_text(x)}' for n, x in pins.items())}")
@@ -141,6 +172,7 @@ class Space:
         return case if self.allows(choice) and (case := self.case(choice)).name == name else None
 
     def case(self, choice: Choice, quick: bool = False) -> Case:
+        """The case that has these values. Its name lists the unusual ones."""
         values = {name: x for name, x in choice.items() if name not in ("calls", "dtype")}
         name = ",".join(f"{key}={as_text(x)}" for key, x in self.unusual(choice).items() if key != "dtype")
 
@@ -172,6 +204,7 @@ class Space:
         )
 
     def _singles(self, names: Iterable[str]) -> list[Choice]:
+        """For each value of the named dimensions, the most usual choice that has it."""
         found = (self.completed({name: x}) for name in names for x in self.dimensions[name])
         return [choice for choice in found if choice]
 
@@ -186,7 +219,8 @@ class Space:
         left, found = set(wanted).difference(*map(pairs_in, done)), []
         for pair in wanted:
             if pair in left and (choice := self.completed(dict(pair))):
-                for name in 2 * [name for name in names if name not in dict(pair)]:
+                free = [name for name in names if name not in dict(pair)]
+                for name in (*free, *free):  # A second round may gain from the first one's changes.
                     gains = {
                         x: sum(((name, x), b) in left or (b, (name, x)) in left for b in choice.items())
                         for x in self.dimensions[name]
@@ -198,7 +232,7 @@ class Space:
         return found
 
     def _sized(self, choices: Iterable[Choice], quick: bool) -> list[Choice]:
-        """Each with other sizes. Different options are compiled anew in any case."""
+        """The same choices, each with other sizes. That costs nothing, since other options are compiled anew."""
         sized = []
         for i, choice in enumerate(choices):
             for j, name in enumerate(self.sizes):
@@ -226,19 +260,26 @@ class Space:
         return found
 
     def cases(self) -> list[Case]:
-        """Quick: each regime, each way of calling, and every pair of options. Full: also in each dtype and size.
+        """The cases of both suites.
 
+        The quick one has each regime, each way of calling, and every pair of options. The full one adds each dtype and
+        each size.
         Regimes keep the usual sizes and options, so that they share one compiled reference and one compiled kernel.
         """
         options, regimes, calls = list(self.options), list(self.regimes), self.dimensions.get("calls", ())
-        quick = self._singles(["dtype"])[:2] + self._singles([*regimes, *["calls"] * bool(calls)])
+        quick = self._singles(["dtype"])[:2] + self._singles(regimes)
+        if calls:
+            quick += self._singles(["calls"])
         paired = self._pairs(options, quick) if len(options) > 1 else self._singles(options)[1:]
         edited = {"calls": "edited"} if "edited" in calls else {}  # An option may bring a tensor that can go stale.
         quick += [choice | edited for choice in self._sized(paired, quick=True)]
-        full = self._singles(["dtype", *options * (not self.sizes)])
+        full = self._singles(["dtype"])
+        if not self.sizes:
+            full += self._singles(options)
         full += self._pairs([*regimes, "dtype"], quick + full)
         full += self._sized(self._pairs([*options, "dtype"], quick + full), quick=False)
-        full += self._left_out_sizes(quick + full) if self.every_size else []
+        if self.every_size:
+            full += self._left_out_sizes(quick + full)
         cases: dict[str, Case] = {}
         for case in (*(self.case(choice, quick=True) for choice in quick), *map(self.case, full)):
             cases.setdefault(case.name, case)
@@ -257,7 +298,8 @@ class Space:
             return generator.choice(near) if generator.random() < 0.5 else generator.randint(least, most)
 
         choice = self.completed({}) or self.usual
-        for name in 2 * generator.sample(list(self.dimensions), len(self.dimensions)):  # One value may free another.
+        names = generator.sample(list(self.dimensions), len(self.dimensions))
+        for name in (*names, *names):  # A value from the first round may allow another in the second.
             other = choice | {name: pick(name, self.dimensions[name])}
             choice = other if self.allows(other) else self._freed(other, name) or choice
         return choice
@@ -269,8 +311,10 @@ class Space:
 
     def simpler(self, choice: Choice) -> Iterator[Choice]:
         """Choices that differ from this one by a usual value or a smaller size, the boldest first."""
-        plain = {name: self.usual[name] for name in self.unusual(choice) if name not in self.sizes}
-        changes = [plain] * (len(plain) > 1) + [{name: x} for name, x in plain.items()]
+        usual = {name: self.usual[name] for name in self.unusual(choice) if name not in self.sizes}
+        changes = [{name: x} for name, x in usual.items()]
+        if len(usual) > 1:
+            changes.insert(0, usual)
         for name in self.sizes:
             n, least = choice[name], min(self.dimensions[name])
             smaller = {least, n // 2, n - 1, *(x for x in edges(n) if x > 4 and (x - 1).bit_count() == 1)}

@@ -43,7 +43,7 @@ class KernelFailure(Exception):
         return "unsupported" if declined and not op.own_kernel else "fail"
 
     def fields(self) -> dict[str, Any]:
-        """Of a row."""
+        """The fields of the row that reports this failure."""
         return {"kind": self.kind, "reason": str(self), **self.origin}
 
 

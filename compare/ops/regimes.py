@@ -8,7 +8,7 @@ from torch import Tensor
 
 
 def bounds(tokens: int, sequences: int) -> Tensor:
-    """Of a pack. They fall anywhere, but alike at every seed, since the reference is compiled for them."""
+    """The `cu_seqlens` of a pack. The cuts are the same at every seed, since the reference is compiled for them."""
     generator = random.Random(f"{tokens} {sequences}")
     cuts = sorted(generator.randint(0, tokens) for _ in range(sequences - 1))
     return torch.tensor(list(itertools.chain([0], cuts, [tokens])))
@@ -21,7 +21,7 @@ def extreme(regime: str, dtype: torch.dtype) -> float:
 
 
 def with_special_rows(x: Tensor, regime: str, axis: int) -> Tensor:
-    """x, with some of its rows along that axis made exact zeros, tiny, or outliers."""
+    """Make some of the rows of x along that axis exact zeros, tiny, or outliers, and return x."""
     rows = x.movedim(axis, 0)
     if regime == "zero-rows":
         rows[1::5] = 0

@@ -53,7 +53,7 @@ def find_op(spec: str, kernel: str | None = None) -> BaseOp:
         from .registry import NAMED
 
         named, path = split_dump(spec)
-        op = as_regression(open_dump(path, NAMED, find_op(named) if named else None), path)
+        op: BaseOp = as_regression(open_dump(path, NAMED, find_op(named) if named else None), path)
     elif ":" in spec:
         op = load(spec)
         if not isinstance(op, BaseOp):
@@ -83,7 +83,7 @@ def find_ops(specs: Sequence[str], kernel: str | None) -> dict[str, BaseOp]:
     return {spec: find_op(spec, kernel) for spec in op_specs(specs, kernel)}
 
 
-def select(ops: Sequence[BaseOp], suite: str, pattern: str | None) -> list[tuple[BaseOp, Case, Kernel]]:
+def select(ops: Sequence[BaseOp], suite: str, pattern: str | None) -> list[tuple[BaseOp, Case]]:
     """The suite's cases that the pattern picks. The name of a generated case picks it, even if no suite has it."""
     if suite not in ("quick", "full"):
         raise BadInput(f"suite: expected quick or full, got {suite!r}")
@@ -93,7 +93,7 @@ def select(ops: Sequence[BaseOp], suite: str, pattern: str | None) -> list[tuple
     return matching([(op, case) for op in ops for case in op.cases if case.quick or suite == "full"], pattern)
 
 
-def matching(cases: list[tuple[BaseOp, Case, Kernel]], pattern: str | None) -> list[tuple[BaseOp, Case, Kernel]]:
+def matching(cases: list[tuple[BaseOp, Case]], pattern: str | None) -> list[tuple[BaseOp, Case]]:
     """A pattern picks the case of that very name, or else all that hold it or match it."""
     if pattern is None:
         return cases

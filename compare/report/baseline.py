@@ -23,7 +23,8 @@ def _less_accurate(report: Report, baseline: Report) -> Table:
     worse.sort(key=lambda row: (not row[6], -float(row[5] or 0)))
     differing = [name for name in ("seed", "device_name") if report.run.get(name) != baseline.run.get(name)]
     title = f"Less accurate than the baseline: {len(worse)} of the {len(pairs)} rows that both have"
-    title += f" (the runs differ in {' and '.join(differing)})" if differing else ""
+    if differing:
+        title += f" (the runs differ in {' and '.join(differing)})"
     return Table(title, ["op", "case", "row", "error before", "error now", "factor", "status"], worse)
 
 
@@ -38,5 +39,8 @@ def _vanished(report: Report, baseline: Report) -> Table:
 
 
 def against(report: Report, baseline: Report) -> list[Table]:
-    vanished = _vanished(report, baseline)
-    return [_less_accurate(report, baseline), *[vanished] * bool(vanished.rows)]
+    """The tables for `--baseline`."""
+    tables = [_less_accurate(report, baseline)]
+    if (vanished := _vanished(report, baseline)).rows:
+        tables.append(vanished)
+    return tables

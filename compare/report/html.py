@@ -8,7 +8,9 @@ import jinja2
 
 from ..result import Report, by_case
 from ..row import Row
-from . import digest
+from . import text
+from .coverage import judged_values
+from .notes import all_notes
 
 _MAPS_SHOWN = 12
 _BARRED = ("accuracy", "gradients", "trajectory", "recorded")
@@ -16,7 +18,7 @@ _WIDTH, _HEIGHT = 300, 120
 
 
 def _colour(used: float | None) -> str:
-    """Blues within the budget, and red beyond it."""
+    """A shade of blue within the budget, and red beyond it."""
     return "#d1352b" if used is None or used > 1 else f"hsl(210 70% {96 - 56 * float(used):.0f}%)"
 
 
@@ -59,11 +61,16 @@ def _plots(report: Report) -> list[dict[str, Any]]:
     return [plot for plot in plots if plot]
 
 
+def _bar_label(row: Row) -> str:
+    """An optimizer's rows, such as p0.update and p1.update, share one bar for all the parameters."""
+    return row.tensor.rpartition(".")[2] if row.check == "trajectory" else row.tensor
+
+
 def _worst_by_tensor(report: Report, op: str) -> list[Row]:
     worst: dict[str, Row] = {}
     judged = [row for row in report.rows if row.op == op and row.worst_tile is not None and row.check in _BARRED]
     for row in sorted(judged, key=_badness):
-        worst[row.tensor.split(".")[-1]] = row
+        worst[_bar_label(row)] = row
     return sorted(worst.values(), key=_badness, reverse=True)
 
 
@@ -72,7 +79,7 @@ def _badness(row: Row) -> float:
 
 
 def _maps(report: Report) -> list[Row]:
-    """Of the failed rows, or else the most detailed one of each op."""
+    """The rows whose error maps are shown: those that failed, or else the most detailed one of each op."""
     mapped = [row for row in report.rows if row.error_map]
     if failed := [row for row in mapped if row.status == "fail"]:
         return failed[:_MAPS_SHOWN]
@@ -81,13 +88,13 @@ def _maps(report: Report) -> list[Row]:
 
 
 def _by_group(report: Report) -> list[Row]:
-    """The first stage that fails, or else the one with the most groups."""
+    """The row that is shown by group: the first stage that fails, or else the one with the most groups."""
     staged = [row for row in report.rows if row.stage and row.curves]
     return sorted(staged, key=lambda row: (row.status != "fail", -max(map(len, (row.curves or {}).values()))))[:1]
 
 
-def _visible(x: Any) -> Any:
-    return x if hasattr(x, "__html__") else digest.plain(x)
+def _visible(x: object) -> object:
+    return x if hasattr(x, "__html__") else text.printable(x)
 
 
 def as_html(report: Report) -> str:
@@ -100,9 +107,12 @@ def as_html(report: Report) -> str:
     )
     return environment.get_template("page.html").render(
         report=report,
-        digest=digest,
+        text=text,
+        notes=all_notes(report),
+        covered=judged_values(report),
         colour=_colour,
-        summary=[digest.summary_cells(s) for s in digest.summaries(report)],
+        bar_label=_bar_label,
+        summary=[text.summary_cells(s) for s in text.summaries(report)],
         failed_cases=by_case(report.failures),
         by_group=_by_group(report),
         bars={op: _worst_by_tensor(report, op) for op in report.ops},

@@ -7,22 +7,22 @@ from xml.etree import ElementTree as xml
 
 from ..result import Report, by_case
 from ..row import Row
-from . import digest
+from . import text
 
 
-def _outcome(case: xml.Element, tag: str, message: str, lines: list[str]) -> None:
-    xml.SubElement(case, tag, message=digest.plain(message)).text = "\n".join(map(digest.plain, lines))
+def _add_outcome(case: xml.Element, tag: str, message: str, lines: list[str]) -> None:
+    xml.SubElement(case, tag, message=text.printable(message)).text = "\n".join(map(text.printable, lines))
 
 
-def _tell(case: xml.Element, rows: list[Row]) -> None:
+def _add_outcome_of_rows(case: xml.Element, rows: list[Row]) -> None:
     failures, trouble = [row for row in rows if row.status == "fail"], [row for row in rows if row.is_trouble]
-    unjudged = [digest.detail(row) for row in rows if row.unjudged]
+    unjudged = [text.detail(row) for row in rows if row.unjudged]
     if bad := failures or trouble:
-        message = digest.headline(bad) or digest.detail(bad[0])
-        lines = [*map(digest.detail, bad), bad[0].repeat, *(bad[0].traceback or "").splitlines()]
-        _outcome(case, "failure" if failures else "error", message, lines)
+        message = text.headline(bad) or text.detail(bad[0])
+        lines = [*map(text.detail, bad), bad[0].repeat, *(bad[0].traceback or "").splitlines()]
+        _add_outcome(case, "failure" if failures else "error", message, lines)
     elif not any(row.decides for row in rows):
-        _outcome(case, "skipped", rows[0].reason, [])
+        _add_outcome(case, "skipped", rows[0].reason, [])
     elif unjudged:
         xml.SubElement(case, "system-out").text = "\n".join(["partial: these rows were not judged", *unjudged])
 
@@ -33,21 +33,21 @@ def as_junit(report: Report) -> str:
 
     def add(op: str, name: str) -> xml.Element:
         if op not in suites:
-            suites[op] = xml.SubElement(root, "testsuite", name=digest.plain(op))
+            suites[op] = xml.SubElement(root, "testsuite", name=text.printable(op))
         seconds = report.run.get("durations", {}).get(op, {}).get(name, 0)
-        names = {"classname": digest.plain(op), "name": digest.plain(name)}
+        names = {"classname": text.printable(op), "name": text.printable(name)}
         return xml.SubElement(suites[op], "testcase", names, time=f"{seconds:.3f}")
 
     for (op, case), rows in by_case(report.rows).items():
-        _tell(add(op, case), rows)
+        _add_outcome_of_rows(add(op, case), rows)
     # A CI page that reads only this file must show neither green for no verdict, nor a plain pass for a partial one.
     if not (report.ok or report.failures):
         verdict = add(next(iter(report.unjudged or report.ops), "kerntwin"), "verdict")
-        _outcome(verdict, "failure", digest.conclusion(report), [])
+        _add_outcome(verdict, "failure", text.conclusion(report), [])
     elif report.partial and root.find("*/*/skipped") is None:
-        _outcome(add(report.rows[0].op, "verdict"), "skipped", digest.conclusion(report), [])
+        _add_outcome(add(report.rows[0].op, "verdict"), "skipped", text.conclusion(report), [])
     for op in suites.keys() & {row.op for row in report.rows if row.unjudged and report.partial}:
-        xml.SubElement(suites[op], "system-out").text = f"partial: {digest.coverage(report, op)}"
+        xml.SubElement(suites[op], "system-out").text = f"partial: {text.cases_judged(report, op)}"
     for element in (root, *root):
         for count, tag in (("tests", "testcase"), ("failures", "failure"), ("errors", "error")):
             element.set(count, str(sum(1 for _ in element.iter(tag))))

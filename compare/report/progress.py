@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 import rich.progress
 
-from . import digest
+from . import text
 from .terminal import new_console
 
 _QUIET_SECONDS = 10  # A log gets a line at least this often.
@@ -14,9 +14,11 @@ _QUIET_SECONDS = 10  # A log gets a line at least this often.
 class Progress:
     def __init__(self, total: int | None) -> None:
         self._console = new_console(stderr=True)
+        columns: list[rich.progress.ProgressColumn] = [rich.progress.BarColumn()]
+        if total is not None:
+            columns.append(rich.progress.MofNCompleteColumn())
         self._bar = rich.progress.Progress(
-            rich.progress.BarColumn(),
-            *[rich.progress.MofNCompleteColumn()] * (total is not None),
+            *columns,
             rich.progress.TimeElapsedColumn(),
             rich.progress.TextColumn("{task.description}", markup=False),
             console=self._console,
@@ -36,12 +38,12 @@ class Progress:
 
     def say(self, what: str) -> None:
         self._last_said = time.monotonic()
-        self._bar.update(self._task, completed=self._done, description=digest.plain(what))
+        self._bar.update(self._task, completed=self._done, description=text.printable(what))
         if not self._console.is_terminal:
-            head = (
-                f"[{f'{self._done}/{self._total}, ' * (self._total is not None)}{self._last_said - self._start:.0f} s]"
+            count = "" if self._total is None else f"{self._done}/{self._total}, "
+            self._console.print(
+                f"[{count}{self._last_said - self._start:.0f} s] {text.printable(what)}", soft_wrap=True
             )
-            self._console.print(f"{head} {digest.plain(what)}", soft_wrap=True)
 
     def still(self, what: str) -> None:
         """As `say`, but a log gets the line only if it has had none for a while."""
@@ -59,4 +61,4 @@ class Progress:
     def waiting_for(self, running: Sequence[str]) -> None:
         if time.monotonic() - self._last_said > _QUIET_SECONDS:
             first, more = running[0] if running else "the workers' imports", len(running) - 1
-            self.say(f"running {first}" + f" and {more} more" * (more > 0))
+            self.say(f"running {first} and {more} more" if more > 0 else f"running {first}")

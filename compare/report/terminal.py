@@ -11,9 +11,10 @@ from rich.table import Table
 from rich.text import Text
 
 from ..result import Report, by_case
-from . import digest
+from . import notes, text
 
 _ROWS_SHOWN, _TABLE_ROWS_SHOWN = 8, 32
+_NOTES_SHOWN, _LONGEST_NOTE = 6, 230  # in a report that passes
 _COLOURS = {"pass": "green", "FAIL": "bold red", "NOT JUDGED": "yellow", "partial": "yellow"}
 
 
@@ -26,10 +27,10 @@ class _Stream:
     def __getattr__(self, name: str) -> Any:
         return getattr(self._stream, name)
 
-    def write(self, text: str) -> None:
+    def write(self, data: str) -> None:
         encoding = self._stream.encoding or "utf-8"
         try:
-            self._stream.write(text.encode(encoding, "backslashreplace").decode(encoding))
+            self._stream.write(data.encode(encoding, "backslashreplace").decode(encoding))
             self._stream.flush()
         except OSError:  # Python flushes again at exit, and would then change the exit status.
             os.dup2(os.open(os.devnull, os.O_WRONLY), self._stream.fileno())
@@ -44,49 +45,78 @@ def new_console(stderr: bool = False, **options: Any) -> Console:
     return console
 
 
-def show(report: Report, console: Console) -> None:
-    def line(text: str, style: str = "") -> None:
-        console.print(Text(text, style), soft_wrap=True)
+def _line(console: Console, line: str, style: str = "") -> None:
+    console.print(Text(line, style), soft_wrap=True)
 
-    def table(columns: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
-        made = Table(box=None, pad_edge=False)
-        for title in columns:
-            made.add_column(Text(digest.plain(title)), overflow="fold")
-        for row in rows:
-            made.add_row(*(Text(digest.plain(text), _COLOURS.get(text, "")) for text in map(digest.cell, row)))
-        console.print(made)
 
-    style = "bold red" if not report.ok else "bold yellow" if report.partial else "bold green"
-    if "mutants" in report.run:
-        for text in digest.mutants_missed(report):
-            line(text)
-        return line(digest.conclusion(report), style)
-    if "diagnosis" in report.run:  # A replay opens with it.
-        line(digest.conclusion(report) + "\n", style)
-    line(digest.conditions(report), "dim")
-    if report.rows or (report.ops and "diagnosis" not in report.run):
-        table(digest.SUMMARY_COLUMNS, map(digest.summary_cells, digest.summaries(report)))
+def _table(console: Console, columns: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
+    table = Table(box=None, pad_edge=False)
+    for title in columns:
+        table.add_column(Text(text.printable(title)), overflow="fold")
+    for row in rows:
+        table.add_row(*(Text(text.printable(cell), _COLOURS.get(cell, "")) for cell in map(text.cell, row)))
+    console.print(table)
+
+
+def _show_failures(report: Report, console: Console) -> None:
     for (op, case), rows in by_case(report.failures).items():
-        line("\n" + digest.case_title(op, case, rows), "bold red")
-        first_stage = next((row for row in rows if row.stage), None)
-        shown = rows[:_ROWS_SHOWN] + ([first_stage] if first_stage and first_stage not in rows[:_ROWS_SHOWN] else [])
+        _line(console, "\n" + text.case_title(op, case, rows), "bold red")
+        shown = rows[:_ROWS_SHOWN]
+        if (first_stage := next((row for row in rows if row.stage), None)) and first_stage not in shown:
+            shown.append(first_stage)
         for row in shown:
-            line(f"  {digest.detail(row)}")
+            _line(console, f"  {text.detail(row)}")
         if len(rows) > len(shown):
-            line(f"  and {len(rows) - len(shown)} more failed rows, which --json lists")
+            _line(console, f"  and {len(rows) - len(shown)} more failed rows, which --json lists")
         if rows[0].repeat:
-            line(f"  repeat: {digest.plain(rows[0].repeat)}")
-    for evidence in report.tables:
-        line("\n" + digest.plain(evidence.title), "bold")
-        if evidence.rows:
-            table(evidence.columns, evidence.rows[:_TABLE_ROWS_SHOWN])
-        if len(evidence.rows) > _TABLE_ROWS_SHOWN:
-            line(f"and {len(evidence.rows) - _TABLE_ROWS_SHOWN} more rows, which --json and --html list", "dim")
-    line("")
-    for note in digest.notes(report):
-        line(note)
-    if "diagnosis" not in report.run:
-        line(digest.conclusion(report), style)
+            _line(console, f"  repeat: {text.printable(rows[0].repeat)}")
+
+
+def _show_evidence(report: Report, console: Console) -> None:
+    for table in report.tables:
+        _line(console, "\n" + text.printable(table.title), "bold")
+        if table.rows:
+            _table(console, table.columns, table.rows[:_TABLE_ROWS_SHOWN])
+        if (more := len(table.rows) - _TABLE_ROWS_SHOWN) > 0:
+            _line(console, f"and {more} more rows, which --json and --html list", "dim")
+
+
+def _within_one_screen(lines: list[str]) -> list[str]:
+    """The first notes, each without its middle if it is long."""
+    half = _LONGEST_NOTE // 2
+    shown = [line if len(line) <= _LONGEST_NOTE else f"{line[:half]} ... {line[-half:]}" for line in lines]
+    if len(shown) <= _NOTES_SHOWN + 1:
+        return shown
+    return [*shown[:_NOTES_SHOWN], f"and {len(shown) - _NOTES_SHOWN} more notes, which --markdown and --html list"]
+
+
+def show(report: Report, console: Console) -> None:
+    """Print a report. One that passes fits a screen, unless it has tables of evidence."""
+    style = "bold red"
+    if report.ok:
+        style = "bold yellow" if report.partial else "bold green"
+    if "mutants" in report.run:
+        for line in text.mutants_missed(report):
+            _line(console, line)
+        _line(console, text.conclusion(report), style)
+        return
+    is_replay = "diagnosis" in report.run
+    if is_replay:
+        _line(console, text.conclusion(report) + "\n", style)
+    _line(console, text.conditions(report), "dim")
+    if report.rows or (report.ops and not is_replay):
+        _table(console, text.SUMMARY_COLUMNS, map(text.summary_cells, text.summaries(report)))
+    _show_failures(report, console)
+    _show_evidence(report, console)
+    _line(console, "")
+    about_the_cases = notes.about_the_cases(report)
+    for line in (
+        *(_within_one_screen(about_the_cases) if report.ok else about_the_cases),
+        *notes.about_the_run(report),
+    ):
+        _line(console, line)
+    if not is_replay:
+        _line(console, text.conclusion(report), style)
 
 
 def as_text(report: Report) -> str:

@@ -11,7 +11,7 @@ import torch_impl
 from compare.commands.replay.session import replay_dump
 from compare.ops import OPS
 from compare.ops.moe_lora import WEIGHTS, MoeInputs, plain
-from compare.report.digest import headline
+from compare.report.text import headline
 from torch_impl.moe_lora import activation, backward
 
 pytestmark = pytest.mark.usefixtures("unexplained")

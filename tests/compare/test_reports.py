@@ -114,3 +114,20 @@ def test_a_damaged_report_is_refused_by_name(spoil, message, tmp_path):
     (tmp_path / "bad.json").write_text(json.dumps(data))
     result = CliRunner().invoke(main, ["report", str(tmp_path / "bad.json")])
     assert (result.exit_code, message in result.output) == (2, True), result.output
+
+
+def test_a_passing_run_fits_one_screen_and_the_files_hold_the_rest():
+    rows = []
+    for i in range(40):
+        choice = {f"dimension{j}": str(i) for j in range(30)}
+        rows += [
+            Row("op", f"case{i}", "accuracy", "y", "pass"),
+            Row("op", f"case{i}", "layout", "y", "unsupported", f"refusal {i} " + "long " * 100),
+            Row("op", f"case{i}", "choice", "", "info", choice=choice),
+        ]
+    report = Report(["op"], rows, {"device": "cpu"})
+    lines = as_text(report).splitlines()
+    assert report.ok and sum(1 + len(line) // 120 for line in lines) <= 24
+    assert "and 34 more notes" in as_text(report)
+    for page in (as_markdown(report), as_html(report)):
+        assert "refusal 39" in page and "dimension29 0-39" in page

@@ -10,8 +10,8 @@ import compare
 import torch_impl
 from compare.ops.kda.inputs import KdaInputs
 from compare.ops.moe_lora import MoeInputs
-from compare.report.digest import headline
 from compare.report.terminal import as_text
+from compare.report.text import headline
 from torch_impl.kda import decays, prepare, scan, scores, spans, streams, tiles
 from torch_impl.moe_lora import project
 

@@ -15,7 +15,7 @@ from ...dumps.finiteness import is_bad, is_finite
 from ...dumps.subject import Subject
 from ...harness.device import require_dtype
 from ...harness.failure import KernelFailure
-from ...report.digest import headline, tile
+from ...report.text import headline, tile
 from ...row import Kind, Row
 from .places import places
 from .recorded import check_shapes, judge_recorded

@@ -11,7 +11,7 @@ from ...checks.function.trial import FunctionTrial
 from ...dumps.finiteness import is_finite
 from ...dumps.subject import Subject
 from ...errors import BadInput
-from ...report.digest import headline, number
+from ...report.text import headline, number
 from ...result import fold
 from ...row import Kind, Row
 from .places import places

@@ -12,7 +12,7 @@ from torch_impl.kda.validate import validate
 
 from ...declare import Findings, Inputs, Op, Replay
 from ...dumps.entries import Entries
-from .analysis import investigate
+from ..kda_analysis import investigate
 from .pools import observed
 
 _FLAGS = (

@@ -9,10 +9,10 @@ from torch import Tensor
 
 from jax_ref import ready as reference
 
-from ...declare import Case, Draw, Inputs
+from ...declare import Case, Draw, Inputs, Kernel
 from ..naming import BF16, FP16, FP32, named
 from . import spaces
-from .declaring import Kernel, in_each_dtype, in_fp32, parameters, ready
+from .declaring import in_each_dtype, in_fp32, parameters, ready
 
 
 def _inputs(
@@ -30,13 +30,16 @@ def _inputs(
     def draw_inputs(draw: Draw) -> Inputs:
         query, keys = draw.normal(B, 2 * group, T, D, std=sharp**0.5), (B, 2, S or T, D)
         key, value = draw.normal(*keys, std=sharp**0.5, mean=means[0]), draw.normal(*keys, mean=means[1])
-        return {"query": query, "key": key, "value": value} | ({"enable_gqa": True} if group > 1 else {}) | options
+        inputs: Inputs = {"query": query, "key": key, "value": value}
+        if group > 1:
+            inputs["enable_gqa"] = True
+        return inputs | options
 
     return draw_inputs
 
 
 def _from_one_projection(draw: Draw) -> Inputs:
-    """Strided as in a model: three slices of one tensor [B, T, 3, H, D]."""
+    """The inputs are strided as in a model: three slices of one tensor [B, T, 3, H, D]."""
     query, key, value = draw.normal(2, 150, 3, 2, 64).permute(2, 0, 3, 1, 4)
     return {"query": query, "key": key, "value": value, "is_causal": True}
 
@@ -51,9 +54,11 @@ def _window_as_mask(kernel: Kernel) -> Kernel:
     if "window_size" in (parameters(kernel) or ()):
         return kernel
 
-    def masked(query: Tensor, key: Tensor, value: Tensor, window_size: Any = None, **options: Any) -> Any:
+    def masked(
+        query: Tensor, key: Tensor, value: Tensor, window_size: tuple[int, int] | None = None, **options: object
+    ) -> object:
         if window_size:
-            options["attn_mask"] = _seen(query, key, window_size, options.pop("is_causal", False))
+            options["attn_mask"] = _seen(query, key, window_size, bool(options.pop("is_causal", False)))
         return kernel(query, key, value, **options)
 
     return masked
@@ -63,9 +68,9 @@ def _unfused(
     query: Tensor,
     key: Tensor,
     value: Tensor,
-    attn_mask: Any = None,
+    attn_mask: Tensor | None = None,
     is_causal: bool = False,
-    scale: Any = None,
+    scale: float | None = None,
     enable_gqa: bool = False,
 ) -> Tensor:
     key, value = (x.repeat_interleave(query.shape[1] // x.shape[1], 1) for x in (key, value))

@@ -8,10 +8,10 @@ from torch import Tensor
 
 from jax_ref import ready as reference
 
-from ...declare import Draw, Inputs
+from ...declare import Draw, Inputs, Kernel
 from ..naming import BF16, FP16, FP32
 from . import spaces
-from .declaring import Kernel, in_each_dtype, in_fp32, ready
+from .declaring import in_each_dtype, in_fp32, ready
 
 
 def _inputs(rows: int, classes: int, mean: float = 0, std: float = 1, **options: Any) -> Callable[[Draw], Inputs]:
@@ -27,7 +27,7 @@ def _inputs(rows: int, classes: int, mean: float = 0, std: float = 1, **options:
 def _in_either_dtype(kernel: Kernel) -> Kernel:
     """torch gives the loss in the logits' dtype, and many kernels in fp32."""
 
-    def narrowed(logits: Tensor, target: Tensor, **options: Any) -> Any:
+    def narrowed(logits: Tensor, target: Tensor, **options: object) -> object:
         loss = kernel(logits, target, **options)
         return loss.to(logits.dtype) if isinstance(loss, Tensor) and loss.dtype is FP32 else loss
 

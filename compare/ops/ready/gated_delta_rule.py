@@ -10,11 +10,11 @@ from torch import Tensor
 
 from jax_ref import ready as reference
 
-from ...declare import Carry, Case, Draw, Inputs
+from ...declare import Carry, Case, Draw, Inputs, Kernel
 from ..kda import plain
 from ..naming import BF16, FP16, FP32, named
 from . import spaces
-from .declaring import Kernel, in_each_dtype, ready
+from .declaring import in_each_dtype, ready
 
 
 def _inputs(
@@ -26,7 +26,10 @@ def _inputs(
             k = draw.normal(B, 1, 2, D) + 0.02 * k
         if not options.get("use_qk_l2norm_in_kernel"):
             q, k = (F.normalize(x.float(), dim=-1).to(x.dtype) for x in (q, k))
-        g, beta = -decay * F.softplus(draw.normal(B, T, 2, dtype=FP32)), draw.uniform(B, T, 2, low=0.9 * repeated)
+        g, beta = (
+            -decay * F.softplus(draw.normal(B, T, 2, dtype=FP32)),
+            draw.uniform(B, T, 2, low=0.9 if repeated else 0),
+        )
         inputs = {"q": q, "k": k, "v": v, "g": g, "beta": beta} | options
         if options.get("output_final_state"):
             inputs["initial_state"] = draw.normal(len(bounds) - 1 if bounds else B, 2, D, D, std=0.5, dtype=FP32)
@@ -35,7 +38,7 @@ def _inputs(
     return draw_inputs
 
 
-def _as_kda(kda: Kernel, q: Tensor, k: Tensor, v: Tensor, g: Tensor, beta: Tensor, **options: Any) -> Any:
+def _as_kda(kda: Kernel, q: Tensor, k: Tensor, v: Tensor, g: Tensor, beta: Tensor, **options: object) -> object:
     return kda(q, k, v, g[..., None].expand_as(k), beta, **options)
 
 

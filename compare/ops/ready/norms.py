@@ -8,10 +8,10 @@ from torch import Tensor
 
 from jax_ref import ready as reference
 
-from ...declare import Case, Draw, Inputs
+from ...declare import Case, Draw, Inputs, Kernel
 from ..naming import BF16, FP16, FP32
 from . import spaces
-from .declaring import Kernel, in_each_dtype, in_fp32, parameters, ready
+from .declaring import in_each_dtype, in_fp32, parameters, ready
 
 
 def _cases(bias: bool) -> Iterator[Case]:

@@ -12,7 +12,7 @@ from ...declare.space import CALLS
 from ..naming import FP32
 from ..regimes import bounds, extreme, with_special_rows
 
-_OFF = (False, True)
+_OFF_OR_ON = (False, True)
 _ROWS = (21, 1, 33, 2, 15, 16, 17, 63, 64, 65, 127, 128, 129, 257)
 _WIDTHS = (96, 300, 129, 2, 31, 32, 33, 64, 127, 128, 1023, 1024, 1025, 4097, 8200)
 _HEADS = (64, 40, 32, 8, 16, 80, 96, 128, 256)
@@ -20,17 +20,24 @@ _VALUES = ("usual", "zero-rows", "tiny-rows", "outliers", "huge", "small")
 
 
 def _values(draw: Draw, regime: str, *shape: int, axis: int = 0) -> torch.Tensor:
-    x = draw.normal(*shape, mean=8.0 * (regime == "offset"))
+    x = draw.normal(*shape, mean=8.0 if regime == "offset" else 0.0)
     return with_special_rows(x, regime, axis) * extreme(regime, draw.dtype)
 
 
-def _given(c: Choice, **usual: Any) -> Inputs:
-    return {name: c[name] for name, x in usual.items() if c[name] != x}
+def _unusual(choice: Choice, **usual: object) -> Inputs:
+    """Those of the named options that do not have their usual value."""
+    return {name: choice[name] for name, x in usual.items() if choice[name] != x}
 
 
-def _attention(draw: Draw, regime: str, **c: Any) -> Inputs:
-    keys, sharp = (c["B"], c["H"], c["T"] + c["more_keys"], c["D"]), 6.0 if regime == "sharp" else 1.0
-    query, key = draw.normal(c["B"], c["H"] * c["group"], c["T"], c["D"], std=sharp), draw.normal(*keys, std=sharp)
+def _attention(draw: Draw, regime: str, **choice: Any) -> Inputs:
+    keys, sharp = (
+        (choice["B"], choice["H"], choice["T"] + choice["more_keys"], choice["D"]),
+        6.0 if regime == "sharp" else 1.0,
+    )
+    query, key = (
+        draw.normal(choice["B"], choice["H"] * choice["group"], choice["T"], choice["D"], std=sharp),
+        draw.normal(*keys, std=sharp),
+    )
     if regime == "repeated-keys":
         key = key[:, :, :1] + 0.02 * key
     elif regime == "all-scores-low":  # A running maximum that starts at 0 underflows.
@@ -38,18 +45,26 @@ def _attention(draw: Draw, regime: str, **c: Any) -> Inputs:
     elif regime == "zero-rows":
         query, key = (with_special_rows(x, regime, 2) for x in (query, key))
     inputs: Inputs = {"query": query, "key": key, "value": _values(draw, regime, *keys, axis=2)}
-    if c["window"]:
-        inputs["window_size"] = (c["T"] // 3, 0 if c["is_causal"] else 2)
-    return inputs | _given(c, is_causal=False, scale=None) | ({"enable_gqa": True} if c["group"] > 1 else {})
+    if choice["window"]:
+        inputs["window_size"] = (choice["T"] // 3, 0 if choice["is_causal"] else 2)
+    if choice["group"] > 1:
+        inputs["enable_gqa"] = True
+    return inputs | _unusual(choice, is_causal=False, scale=None)
 
 
 ATTENTION = Space(
     _attention,
     sizes={"T": (70, *_ROWS[1:]), "D": _HEADS, "B": (1, 2, 3), "H": (2, 1, 3)},
-    options={"is_causal": _OFF, "scale": (None, 0.3), "window": _OFF, "group": (1, 3), "more_keys": (0, 59)},
+    options={
+        "is_causal": _OFF_OR_ON,
+        "scale": (None, 0.3),
+        "window": _OFF_OR_ON,
+        "group": (1, 3),
+        "more_keys": (0, 59),
+    },
     regimes={"regime": (*_VALUES, "sharp", "offset", "repeated-keys", "all-scores-low")},
     # Libraries differ on where a mask lies when there are more keys than queries.
-    allows=lambda c: not (c["more_keys"] and (c["window"] or c["is_causal"])),
+    allows=lambda choice: not (choice["more_keys"] and (choice["window"] or choice["is_causal"])),
 )
 
 
@@ -67,7 +82,7 @@ RMS_NORM, LAYER_NORM = (
         options={"eps": (1e-6, 0.1)},
         regimes={"regime": (*_VALUES, "offset", "zero-weights")},
     )
-    for bias in _OFF
+    for bias in _OFF_OR_ON
 )
 
 
@@ -79,7 +94,7 @@ def _swiglu(draw: Draw, rows: int, width: int, regime: str) -> Inputs:
 SWIGLU = Space(_swiglu, sizes={"rows": _ROWS, "width": (*_WIDTHS, 1)}, regimes={"regime": _VALUES})
 
 
-def _cross_entropy(draw: Draw, rows: int, classes: int, regime: str, **c: Any) -> Inputs:
+def _cross_entropy(draw: Draw, rows: int, classes: int, regime: str, **choice: Any) -> Inputs:
     logits, target = _values(draw, regime, rows, classes) * 3, draw.integers(rows, high=classes)
     target[0] = classes - 1
     if regime == "confident":
@@ -87,8 +102,10 @@ def _cross_entropy(draw: Draw, rows: int, classes: int, regime: str, **c: Any) -
     elif regime == "masked-classes":
         logits[:, : classes // 2], target = -torch.inf, target.clamp(min=classes // 2)
     if regime != "none-ignored":
-        target[1 :: 1 if regime == "one-counts" else 4] = c["ignore_index"]
-    return {"input": logits, "target": target} | _given(c, ignore_index=-100, reduction="mean", label_smoothing=0.0)
+        target[1 :: 1 if regime == "one-counts" else 4] = choice["ignore_index"]
+    return {"input": logits, "target": target} | _unusual(
+        choice, ignore_index=-100, reduction="mean", label_smoothing=0.0
+    )
 
 
 CROSS_ENTROPY = Space(
@@ -96,8 +113,9 @@ CROSS_ENTROPY = Space(
     sizes={"rows": _ROWS, "classes": (*_WIDTHS, 33000)},
     options={"ignore_index": (-100, 0), "reduction": ("mean", "sum", "none"), "label_smoothing": (0.0, 0.1)},
     regimes={"regime": ("usual", "zero-rows", "outliers", "confident", "masked-classes", "none-ignored", "one-counts")},
-    allows=lambda c: (
-        c["rows"] * c["classes"] < 2**20 and not (c["regime"] == "masked-classes" and c["label_smoothing"])
+    allows=lambda choice: (
+        choice["rows"] * choice["classes"] < 2**20
+        and not (choice["regime"] == "masked-classes" and choice["label_smoothing"])
     ),
 )
 
@@ -115,42 +133,44 @@ def _rope(
 ROPE = Space(
     _rope,
     sizes={"T": (9, *_ROWS[1:10]), "D": _HEADS, "B": (2, 1, 3), "H": (2, 1, 3, 5)},
-    options={"group": (1, 3), "own_positions": _OFF, "dense": _OFF},
+    options={"group": (1, 3), "own_positions": _OFF_OR_ON, "dense": _OFF_OR_ON},
     regimes={"regime": _VALUES},
-    allows=lambda c: c["D"] % 2 == 0,
+    allows=lambda choice: choice["D"] % 2 == 0,
 )
 
 
 def _matmul(draw: Draw, M: int, K: int, N: int, a_transposed: bool, b_transposed: bool, regime: str) -> Inputs:
-    a, b = _values(draw, regime, M, K), draw.normal(K, N, mean=2.0 * (regime == "offset"), std=0.25)
+    a, b = _values(draw, regime, M, K), draw.normal(K, N, mean=2.0 if regime == "offset" else 0.0, std=0.25)
     return {"a": a.T.contiguous().T if a_transposed else a, "b": b.T.contiguous().T if b_transposed else b}
 
 
 MATMUL = Space(
     _matmul,
     sizes={"M": (70, *_ROWS[1:]), "K": (*_WIDTHS[:-2], 1), "N": (45, *_ROWS[:0:-1])},
-    options={"a_transposed": _OFF, "b_transposed": _OFF},
+    options={"a_transposed": _OFF_OR_ON, "b_transposed": _OFF_OR_ON},
     regimes={"regime": (*_VALUES, "offset")},
 )
 
 _DECAYS = {"repeated-keys": 0.02, "no-decay": 0.0, "fast-decay": 3.0, "saturated-decay": 100.0}
 
 
-def _gated_delta_rule(draw: Draw, B: int, T: int, H: int, K: int, V: int, regime: str, **c: Any) -> Inputs:
+def _gated_delta_rule(draw: Draw, B: int, T: int, H: int, K: int, V: int, regime: str, **choice: Any) -> Inputs:
     q, k, repeated = draw.normal(B, T, H, K), draw.normal(B, T, H, K), regime == "repeated-keys"
-    k = draw.normal(B, 1, H, K) + 0.02 * k if repeated else k
-    if not c["use_qk_l2norm_in_kernel"]:
+    if repeated:
+        k = draw.normal(B, 1, H, K) + 0.02 * k
+    if not choice["use_qk_l2norm_in_kernel"]:
         q, k = (F.normalize(x.float(), dim=-1).to(x.dtype) for x in (q, k))
-    q, k = (with_special_rows(x, regime, 1) if regime != "outliers" else x for x in (q, k))
+    if regime != "outliers":
+        q, k = (with_special_rows(x, regime, 1) for x in (q, k))
     g = -_DECAYS.get(regime, 0.1) * F.softplus(draw.normal(B, T, H, dtype=FP32))
     inputs = {"q": q, "k": k, "v": _values(draw, regime, B, T, H, V, axis=1), "g": g}
-    inputs |= {"beta": draw.uniform(B, T, H, low=0.9 * repeated)} | (
-        {"cu_seqlens": bounds(T, 3)} if c["cu_seqlens"] else {}
-    )
-    if c["initial_state"]:
+    inputs["beta"] = draw.uniform(B, T, H, low=0.9 if repeated else 0)
+    if choice["cu_seqlens"]:
+        inputs["cu_seqlens"] = bounds(T, 3)
+    if choice["initial_state"]:
         size = 0.5 * extreme(regime, draw.dtype)
-        inputs["initial_state"] = draw.normal(3 if c["cu_seqlens"] else B, H, K, V, std=size, dtype=FP32)
-    return inputs | _given(c, scale=None, output_final_state=False, use_qk_l2norm_in_kernel=False)
+        inputs["initial_state"] = draw.normal(3 if choice["cu_seqlens"] else B, H, K, V, std=size, dtype=FP32)
+    return inputs | _unusual(choice, scale=None, output_final_state=False, use_qk_l2norm_in_kernel=False)
 
 
 GATED_DELTA_RULE = Space(
@@ -158,9 +178,9 @@ GATED_DELTA_RULE = Space(
     sizes={"T": (75, *_ROWS[1:]), "K": (32, 16, 40, 64, 128), "V": (32, 64, 24, 16, 128), "B": (1, 2), "H": (2, 1, 3)},
     options={
         **dict.fromkeys(("initial_state", "output_final_state", "use_qk_l2norm_in_kernel"), (True, False)),
-        **{"cu_seqlens": _OFF, "scale": (None, 0.5)},
+        **{"cu_seqlens": _OFF_OR_ON, "scale": (None, 0.5)},
     },
     regimes={"regime": (*_VALUES, *_DECAYS)},
     calls=tuple(CALLS),
-    allows=lambda c: c["B"] == 1 or not c["cu_seqlens"],
+    allows=lambda choice: choice["B"] == 1 or not choice["cu_seqlens"],
 )

@@ -8,23 +8,26 @@ from ..declare.case import Choice
 from ..harness.failure import KernelFailure
 from ..row import Kind
 
-_FAVOURITES = (128, 64, 256, 32, 16)  # the sizes that a narrow kernel is most likely written for
+_FAVOURITES = (128, 64, 256, 32, 16)  # the sizes that a kernel with one fixed size most likely has
 _MOST_CHANGED_OPTIONS, _MOST_PROBES = 4, 6000
 
 
-class Narrowing:
+class AcceptedChoices:
+    """It finds out by trial which of a space's choices a kernel accepts."""
+
     def __init__(self, space: Space, probe: Callable[[Case], None]) -> None:
         """`probe` calls the kernel on a case."""
         self._space, self._probe = space, probe
         self._answers: dict[str, bool] = {}
         self._refusable = [*space.sizes, *space.options, "dtype"]
+        # One choice that the kernel accepts, from which the others are sought
         self._anchor = next(filter(self._accepts, itertools.islice(self._guesses(), _MOST_PROBES)), None)
-        for name in space.sizes if self._anchor else ():  # Each later probe then costs less.
+        for name in space.sizes:  # With the usual sizes, each later probe costs less.
             if self._anchor and self._accepts(smaller := self._anchor | {name: space.usual[name]}):
                 self._anchor = smaller
 
     def _guesses(self) -> Iterator[Choice]:
-        """One choice that it accepts is found by trial, from the most usual on."""
+        """Choices that it may accept, from the most usual on."""
         space, sizes = self._space, {name: self._space.dimensions[name] for name in self._space.sizes}
         shapes: list[Choice] = [{}]
         for n in _FAVOURITES:
@@ -50,7 +53,7 @@ class Narrowing:
         return self._answers[case.name]
 
     def nearest(self, wanted: Choice) -> Choice | None:
-        """With the wanted regimes, and each other wanted value that it accepts beside those before it."""
+        """An accepted choice that has the wanted regimes, and as many of the other wanted values as can be."""
         kept = {name: x for name, x in wanted.items() if name not in self._refusable}
         start = self._anchor and self._space.completed(kept, self._anchor)
         if not (self._anchor and start and self._accepts(start)):
@@ -59,10 +62,12 @@ class Narrowing:
         for name in (name for name in self._refusable if wanted[name] != choice[name]):
             alone, other = self._anchor | {name: wanted[name]}, choice | {name: wanted[name]}
             refused = self._space.allows(alone) and not self._accepts(alone)  # Other cases have asked this too.
-            choice = other if self._space.allows(other) and not refused else choice
+            if self._space.allows(other) and not refused:
+                choice = other
         if self._accepts(choice):
             return choice
         choice = start
         for name in self._refusable:  # It refuses some of these values only when they come together.
-            choice = other if self._accepts(other := choice | {name: wanted[name]}) else choice
+            if self._accepts(other := choice | {name: wanted[name]}):
+                choice = other
         return choice
