@@ -9,7 +9,8 @@ class EagerPSGD(psgd_eager.EagerPSGD):
     def __init__(self, *args, fault=None, **options):
         super().__init__(*args, **options)
         self.fault = fault
-        self.t += fault == "warm-up"
+        if fault == "warm-up":
+            self.steps_taken += 1
         if fault == "no half":
             self.param_groups[0]["lr_preconditioner"] *= 2
 

@@ -5,8 +5,9 @@ from .case import EXTRA_CHECKS, Case, Inputs, Kernel
 from .draw import Draw
 from .function_op import Op
 from .hooks import Benchmark, Carry, Findings, Groups, Peer, Replay, Stages
-from .optimizer import Course, Stepper
-from .optimizer_op import OptimizerOp
+from .optimizer import TrainingPlan
+from .optimizer_op import OptimizerOp, optimizer_op
+from .randomness import Normal, Randomness, Uniform
 from .sharding import Sharding
 from .space import Space, edges
 
@@ -16,19 +17,22 @@ __all__ = [
     "Benchmark",
     "Carry",
     "Case",
-    "Course",
     "Draw",
     "Findings",
     "Groups",
     "Inputs",
     "Kernel",
+    "Normal",
     "Op",
     "OptimizerOp",
     "Peer",
+    "Randomness",
     "Replay",
     "Sharding",
     "Space",
     "Stages",
-    "Stepper",
+    "TrainingPlan",
+    "Uniform",
     "edges",
+    "optimizer_op",
 ]

@@ -1,68 +1,89 @@
-"""What an op declares if its kernel is an optimizer's constructor."""
+"""The parts of an optimizer's declaration: how its reference is used, and the training that a case puts it through."""
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor
+from torch.optim import Optimizer
 
 from .draw import Draw
+from .randomness import Randomness
 
-Options = dict[str, Any]
+Options = dict[str, Any]  # an optimizer's options by name
+# From the options to an optax GradientTransformation, or to any pair (init, update) with optax's signatures
+ReferenceFactory = Callable[..., Any]
+ReadState = Callable[[Optimizer, Tensor], Mapping[str, Tensor] | None]
+StateFlaws = Callable[[Mapping[str, Tensor]], Sequence[str]]
+MatmulDtype = torch.dtype | Callable[[Options], torch.dtype | None] | None
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class UpdateRule:
-    """What `optimizer_op` declares beyond `Op.reference`, which makes `(init, update)` from the options."""
+    """What an optimizer op declares beside its reference. `optimizer_op` describes each field."""
 
-    defaults: Mapping[str, Any]
-    variants: Mapping[str, Callable[..., Any]]
-    forms: Mapping[str, Callable[..., Any]]
-    matmul_dtype: torch.dtype | None
+    defaults: Mapping[str, Any]  # the reference's options, with their defaults
+    variants: Mapping[str, ReferenceFactory] = field(default_factory=dict)
+    forms: Mapping[str, ReferenceFactory] = field(default_factory=dict)
+    matmul_dtype: MatmulDtype = None
+    randomness: Randomness | None = None
+    read_state: ReadState | None = None
+    state_flaws: StateFlaws | None = None
+    not_for_update: tuple[str, ...] = ()
+
+    def matmul_dtype_for(self, options: Options, param: Tensor) -> torch.dtype:
+        """The dtype in which the optimizer multiplies this parameter's matrices under these options."""
+        declared = self.matmul_dtype(options) if callable(self.matmul_dtype) else self.matmul_dtype
+        return declared or param.dtype
 
 
 @dataclass(frozen=True)
-class Stepper:
-    """For an optimizer that draws random numbers, which the reference must be given. Others take `optimizer_op`.
+class ParamGroup:
+    """One of an optimizer's `param_groups`."""
 
-    `Op.reference` is `(param, grad, state, draws, settings, marks) -> (param, state)`. A state is tensors by name.
-    """
-
-    start: Callable[..., list[dict[str, Any]]]  # (params, first gradients, options): the reference's states
-    settings: Callable[..., Any]  # (options, lr, dtype): the options as the reference takes them
-    read: Callable[..., dict[str, Tensor] | None]  # (optimizer, param): its state, or None if that is opaque
-    draws: Callable[..., list[Any] | None]  # (optimizer, step, recorded draws, states, options), or None if unknown
-    random_draws: Callable[..., list[Any]]  # (Draw, states, options): independent draws for each parameter
-    violations: Callable[[dict[str, Tensor]], list[str]]  # what a state breaks of the properties it must have
-    defaults: Mapping[str, Any] = field(default_factory=dict)  # the reference's, for a constructor that lacks an option
-
-
-class Group(NamedTuple):
     members: Sequence[int]  # positions among the parameters
-    options: Options = {}  # noqa: RUF012
+    options: Options = field(default_factory=dict)
     joins_at: int = 0  # the step before which it is added to the optimizer
 
 
-def uneven(step: int) -> float:
+def uneven_schedule(step: int) -> float:
     """A factor on the learning rate. It changes at every step, so that ignoring a scheduler shows at once."""
     return (1.0, 0.5, 0.75)[step % 3]
 
 
 @dataclass(frozen=True)
-class Course:
-    """The training that one case puts an optimizer through. The case's `draw` returns these fields by name."""
+class TrainingPlan:
+    """The training that one case puts an optimizer through. The case's `draw` returns these fields by name.
 
-    params: Sequence[Tensor]  # at the start
-    gradients: Callable[[Draw, int], Sequence[Tensor | None]]  # (Draw, step): one for each parameter
+    Args:
+        params: the parameters at the start.
+        gradients: `gradients(draw, step)` gives each parameter's gradient, or None where it has none.
+        steps: how many steps to take.
+        options: the arguments of the constructor.
+        param_scale: the size of redrawn parameters, in units of lr.
+        target: if it is set, no reference takes part. The updates must then approach `target(gradients)`.
+        within: the relative distance from the target at which they must end.
+        redrawn: give the parameters new values before each step. Large ones would hide an update in their rounding.
+        groups: the parameter groups. By default there is one.
+        schedule: the factor on the learning rate at each step.
+        retuned: the other options that a scheduler sets for each step.
+
+    Example:
+        >>> def draw(d):
+        ...     gradients = lambda d, step: [d.normal(8, 8)]
+        ...     return {"params": [d.normal(8, 8)], "gradients": gradients, "steps": 4, "options": {"lr": 0.1}}
+        >>> case = compare.Case("square", draw)
+    """
+
+    params: Sequence[Tensor]
+    gradients: Callable[[Draw, int], Sequence[Tensor | None]]
     steps: int
-    options: dict[str, Any]  # for the constructor
-    param_scale: float = 0.25  # the parameters' size, in units of lr
-    # If set, no reference takes part: the updates must approach `target(gradients)` to a relative distance of `within`.
-    target: Callable[[Any], list[Tensor]] | None = None
+    options: Options
+    param_scale: float = 0.25
+    target: Callable[[Sequence[Tensor | None]], list[Tensor]] | None = None
     within: float = 0.0
-    # Before each step the parameters get new values, since large ones would hide an update in their rounding.
     redrawn: bool = True
-    groups: Sequence[Group] = ()  # by default, one
-    schedule: Callable[[int], float] = uneven
-    retuned: Callable[[int], Options] = lambda step: {}  # other options that a scheduler sets for this step
+    groups: Sequence[ParamGroup] = ()
+    schedule: Callable[[int], float] = uneven_schedule
+    retuned: Callable[[int], Options] = lambda step: {}

@@ -1,14 +1,23 @@
 """An op whose kernel is an optimizer's constructor."""
 
-from collections.abc import Sequence
+import dataclasses
+import inspect
+from collections.abc import Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass
+from typing import Any
 
+from ..errors import BadInput, nearest
 from .base_op import BaseOp
-from .case import Case
-from .optimizer import Stepper, UpdateRule
+from .case import Case, Kernel, as_names
+from .optimizer import MatmulDtype, Options, ReadState, ReferenceFactory, StateFlaws, UpdateRule
+from .optimizer_cases import optimizer_space
+from .randomness import DrawnInOrder, ListDraws, Randomness
 from .sharding import Sharding
+from .space import Dimensions, Space
 
 _FOR_FUNCTIONS_ONLY = ("window", "output_dtypes", "cotangents", "frozen", "precision")  # fields of a Case
+# A reference that names one of these gets it from the judge. They are not options of the optimizer.
+_FROM_THE_JUDGE = ("machine_eps", "machine_tiny", "marks", "matmul_marks")
 
 
 @dataclass(frozen=True)
@@ -16,7 +25,7 @@ class OptimizerOp(BaseOp):
     """An optimizer under test, its reference, and the trainings to try it on. `optimizer_op` makes one."""
 
     _: KW_ONLY
-    rule: Stepper | UpdateRule
+    rule: UpdateRule
 
     def check_case(self, case: Case) -> None:
         super().check_case(case)
@@ -26,3 +35,102 @@ class OptimizerOp(BaseOp):
 
     def default_shardings(self) -> Sequence[Sharding]:
         return [Sharding({"params": 0})]
+
+
+def _defaults_of(name: str, reference: ReferenceFactory) -> Options:
+    """The reference's options: those of its arguments that could be passed by position."""
+    defaults = {}
+    for argument in inspect.signature(reference).parameters.values():
+        if argument.kind is argument.POSITIONAL_OR_KEYWORD and argument.name not in _FROM_THE_JUDGE:
+            if argument.default is argument.empty:
+                raise BadInput(f"op {name}: expected the reference to have a default for {argument.name}")
+            defaults[argument.name] = argument.default
+    return defaults
+
+
+def _check_options(name: str, field: str, options: Sequence[str], defaults: Options) -> None:
+    for option in options:
+        if option not in defaults:
+            hint = f". Did you mean {guess!r}?" if (guess := nearest(option, defaults)) else ""
+            raise BadInput(f"op {name}: `{field}` has {option!r}, which is not an argument of the reference{hint}")
+
+
+def optimizer_op(
+    name: str,
+    kernel: Kernel,
+    reference: ReferenceFactory | tuple[Any, Any],
+    *,
+    vary: Dimensions | None = None,
+    matrices_only: bool = False,
+    cases: Sequence[Case | Space] | Space | None = None,
+    variants: Mapping[str, ReferenceFactory] | None = None,
+    forms: Mapping[str, ReferenceFactory] | None = None,
+    matmul_dtype: MatmulDtype = None,
+    draws: ListDraws | Randomness | None = None,
+    read_state: ReadState | None = None,
+    state_flaws: StateFlaws | None = None,
+    not_for_update: Sequence[str] = (),
+    **fields: Any,
+) -> OptimizerOp:
+    """Declare an optimizer, and the reference that it must follow.
+
+    Args:
+        name: the op's name in reports.
+        kernel: the optimizer's constructor, `kernel(params, **options)`.
+        reference: a function from the options to an optax GradientTransformation, or to any `(init, update)`. Its
+            arguments have the constructor's names, and defaults. With no options, the pair itself will do.
+        vary: the other values to try, by option. By default a flag is flipped, and a float is halved or made 0.3.
+        matrices_only: give every parameter two axes.
+        cases: trainings to run in place of the generated ones. Each `draw` returns the fields of a `TrainingPlan`.
+        variants: references for known mistakes, by what a report should say if one of them explains a failure.
+        forms: references that pass too, where the algorithm leaves something open.
+        matmul_dtype: the dtype in which the optimizer multiplies matrices by design, whatever the parameter's is.
+            It may also be a function from the options to that dtype, or to None for the parameter's.
+        draws: the random numbers that the optimizer draws. `draws(param, options)` lists a `Normal` or a `Uniform`
+            for each tensor that one parameter draws in a step, in order. The reference's `update` then gets the
+            optimizer's own values, as the tuple `draws`. A `Randomness` describes any other way of drawing.
+        read_state: `read_state(optimizer, param)` gives the state's tensors under the names of the reference's, or
+            None for an optimizer that it cannot read. Each is then judged, and each step restarts from them.
+        state_flaws: a function from what `read_state` gave to a sentence for each property that the state lacks.
+        not_for_update: the options that the reference's `update` does not read. They then cost no compiling.
+        fields: more fields of the op, such as `summary`, `plain` or `sharding`.
+
+    Returns:
+        An op for `verify`, `assert_matches` and `kerntwin run`.
+
+    Raises:
+        ValueError: if an option has no default, or an argument cannot apply.
+
+    Example:
+        >>> def reference(lr=1e-3, momentum=0.9):
+        ...     return optax.sgd(lr, momentum)
+        >>> SGD = compare.optimizer_op("sgd", torch.optim.SGD, reference)
+        >>> compare.assert_matches(SGD)
+    """
+    for field in fields:
+        if field == "rule" or field not in {known.name for known in dataclasses.fields(OptimizerOp)}:
+            raise BadInput(f"op {name}: `{field}` cannot apply to an optimizer")
+    if cases is not None and (vary or matrices_only):
+        raise BadInput(f"op {name}: `vary` and `matrices_only` shape the generated cases, which `cases` replaces")
+    if state_flaws and not read_state:
+        raise BadInput(f"op {name}: `state_flaws` needs `read_state`, which gives it the state")
+    if not (draws is None or callable(draws) or isinstance(draws, Randomness)):
+        raise BadInput(f"op {name}: expected `draws` to be a function of (param, options), or a compare.Randomness")
+
+    factory = reference if callable(reference) else lambda: reference
+    defaults, not_for_update = _defaults_of(name, factory), tuple(as_names(not_for_update))
+    _check_options(name, "vary", list(vary or {}), defaults)
+    _check_options(name, "not_for_update", not_for_update, defaults)
+    rule = UpdateRule(
+        defaults=defaults,
+        variants=variants or {},
+        forms=forms or {},
+        matmul_dtype=matmul_dtype,
+        randomness=draws if draws is None or isinstance(draws, Randomness) else DrawnInOrder(draws),
+        read_state=read_state,
+        state_flaws=state_flaws,
+        not_for_update=not_for_update,
+    )
+    if cases is None:
+        cases = optimizer_space(defaults, vary or {}, matrices_only)
+    return OptimizerOp(name, kernel, factory, cases, rule=rule, **fields)  # type: ignore[arg-type]

@@ -14,6 +14,7 @@ from compare.budget.noise import noise_draws
 from compare.budget.tiles import Tiling
 from compare.budget.verdict import Budget
 from compare.ops.psgd_quad import psgd_inputs
+from compare.ops.psgd_quad.draws import PSGDRandomness
 from compare.report.terminal import as_text
 from torch_impl import PSGDQuad
 from torch_impl.psgd_quad import draws
@@ -54,6 +55,11 @@ def test_each_fault_fails_at_its_first_bad_step(fault, step, probes):
     report = compare.verify(SHORT, functools.partial(EagerPSGD, fault=fault, probes=probes))
     assert [row.step for row in report.failures] == [step]
     assert f"first bad step {step}" in as_text(report)
+
+
+def test_a_failure_against_the_marked_reference_is_explained():
+    (row,) = compare.verify(SHORT, functools.partial(EagerPSGD, fault="deaf")).failures
+    assert row.explanation == "the maths differs: it ignores the lr that its group or a scheduler sets"
 
 
 def test_draws_that_cannot_be_matched_widen_the_budget_and_the_report_says_so():
@@ -172,9 +178,10 @@ def test_our_own_draws_may_not_repeat():
             super().step()
             self.param_groups[0]["step"] = 0
 
-    def first_steps_draws(optimizer, step, *rest):
-        return SHORT.rule.draws(optimizer, 0, *rest)
+    class FirstStepsDraws(PSGDRandomness):
+        def matched(self, step):
+            return super().matched(step._replace(number=0))
 
-    op = dataclasses.replace(SHORT, kernel=Stuck, rule=dataclasses.replace(SHORT.rule, draws=first_steps_draws))
+    op = dataclasses.replace(SHORT, kernel=Stuck, rule=dataclasses.replace(SHORT.rule, randomness=FirstStepsDraws()))
     (row,) = compare.verify(op).failures
     assert (row.check, row.reason) == ("properties", "first bad step 1; its random draws repeat earlier ones")

@@ -11,20 +11,22 @@ from .trial import OptimizerTrial
 
 
 def convergence(trial: OptimizerTrial) -> Iterator[Row]:
-    training, within = Training(trial), trial.course.within
-    target, distances, lost = trial.course.target, [], []
-    assert target is not None
-    for t in range(trial.course.steps):
-        step = training.step(t)
-        lost += [t] * (not all(update.isfinite().all() for update in step.updates))
-        pairs = zip(step.updates, target(step.grads), strict=True)
+    """Judge the mean distance from the target over the last fifth of the training."""
+    training, plan = Training(trial), trial.plan
+    assert plan.target is not None
+    distances, steps_not_finite = [], []
+    for number in range(plan.steps):
+        step = training.step(number)
+        if not all(update.isfinite().all() for update in step.updates):
+            steps_not_finite.append(number)
+        pairs = zip(step.updates, plan.target(step.grads), strict=True)
         distances.append(float(torch.stack([(got - ideal).norm() / ideal.norm() for got, ideal in pairs]).max()))
     last = distances[-max(1, len(distances) // 5) :]
     end = sum(last) / len(last)
-    kind = None if end <= within else Kind.OVER_BUDGET
-    reason = f"the distance from the target went from {distances[0]:.2f} to {end:.2f}; it must end below {within}"
-    if lost:
-        kind, reason = Kind.NOT_FINITE, f"an update is NaN or infinite at step {lost[0]}"
+    kind = None if end <= plan.within else Kind.OVER_BUDGET
+    reason = f"the distance from the target went from {distances[0]:.2f} to {end:.2f}; it must end below {plan.within}"
+    if steps_not_finite:
+        kind, reason = Kind.NOT_FINITE, f"an update is NaN or infinite at step {steps_not_finite[0]}"
     yield trial.row(
         "convergence",
         "updates",

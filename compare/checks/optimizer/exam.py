@@ -4,11 +4,10 @@ import contextlib
 import dataclasses
 import functools
 from collections.abc import Callable, Iterator
-from typing import Any
 
 import torch
 
-from ...declare import Case, OptimizerOp
+from ...declare import Case, Kernel, OptimizerOp
 from ...harness.ranks.optimizer import on_ranks
 from ...harness.ranks.team import Launch, Team
 from ...row import Row
@@ -19,47 +18,49 @@ from .resume import resume
 from .training import Training
 from .trajectory import trajectory
 from .trial import OptimizerTrial
-from .updates import updates
 
-_EXERCISED_STEPS = 6  # The cases' rare events fall within these.
+_EXERCISED_STEPS = 6  # The cases' rare events happen within so many steps.
 
 
 class OptimizerExam:
+    """One case of an optimizer that steps in this process."""
+
     def __init__(self, op: OptimizerOp, case: Case, device: str, seed: int) -> None:
         self.trial = OptimizerTrial(op, case, device, seed)
 
     def checks(self) -> Iterator[tuple[str, Callable[[OptimizerTrial], Iterator[Row]]]]:
         trial = self.trial
-        if trial.course.target:
+        if trial.plan.target:
             yield "convergence", convergence
         else:
-            yield "trajectory", trajectory if trial.follows_draws else updates
+            yield "trajectory", trajectory
         if trial.was_built:
-            yield "options", OptimizerTrial.lacking
+            yield "options", OptimizerTrial.lacking_options
         if "determinism" in trial.case.checks and trial.was_built and not trial.failed:
             yield "resume", resume
 
     def exercise(self) -> None:
         training = Training(self.trial)
-        for t in range(min(self.trial.course.steps, _EXERCISED_STEPS)):
-            training.step(t)
+        for step in range(min(self.trial.plan.steps, _EXERCISED_STEPS)):
+            training.step(step)
 
     def probe(self) -> None:
         Training(self.trial).step(0)
 
     def passes(self) -> list[Pass]:
-        return [Pass("step", False, self._step, by_wall_clock=True)]
+        return [Pass("step", False, self._prepare_step, by_wall_clock=True)]
 
-    def _step(self, constructor: Callable[..., Any]) -> Callable[[], Any]:
-        course = self.trial.course
-        params = [torch.nn.Parameter(p.clone()) for p in course.params]
-        for p, grad in zip(params, course.gradients(self.trial.draw("gradients"), 0), strict=True):
+    def _prepare_step(self, constructor: Kernel) -> Callable[[], object]:
+        """Build an optimizer whose parameters have gradients, and return its `step` for the benchmark to time."""
+        plan = self.trial.plan
+        params = [torch.nn.Parameter(p.clone()) for p in plan.params]
+        for p, grad in zip(params, plan.gradients(self.trial.draw("gradients"), 0), strict=True):
             p.grad = grad
-        return constructor(params, **course.options).step
+        return constructor(params, **plan.options).step
 
 
 class ShardedOptimizerExam(OptimizerExam):
-    """The same course, with each step taken on the ranks. Their checkpoints are not judged."""
+    """The same training, with each step taken on the ranks. Their checkpoints are not judged."""
 
     def __init__(self, op: OptimizerOp, case: Case, device: str, seed: int, launch: Launch) -> None:
         super().__init__(op, dataclasses.replace(case, checks=()), device, seed)

@@ -13,15 +13,17 @@ from ..function.determinism import same_bits
 from .training import Training
 from .trial import OptimizerTrial
 
-_BEFORE, _AFTER = 2, 2
+_STEPS_BEFORE_SAVING = 2
+_STEPS_AFTER = 2
 
 
 def _first_difference(trial: OptimizerTrial) -> str | None:
+    """Say where the resumed run first leaves the uninterrupted one, if it does."""
     whole = Training(trial)
-    for t in range(_BEFORE):
-        whole.step(t)
+    for step in range(_STEPS_BEFORE_SAVING):
+        whole.step(step)
     seed = trial.constructor.passed.get("seed")
-    resumed = Training(trial, **({} if seed is None else {"seed": seed + 1}))
+    resumed = Training(trial) if seed is None else Training(trial, seed=seed + 1)
     for p, saved in zip(resumed.params, whole.params, strict=True):
         p.data.copy_(saved)
     with calling_kernel(trial):
@@ -29,14 +31,15 @@ def _first_difference(trial: OptimizerTrial) -> str | None:
         torch.save(whole.optimizer.state_dict(), file)
         file.seek(0)
         resumed.optimizer.load_state_dict(torch.load(file, weights_only=True))
-    for t in range(_BEFORE, _BEFORE + _AFTER):
-        for i, pair in enumerate(zip(whole.step(t).updates, resumed.step(t).updates, strict=True)):
+    for step in range(_STEPS_BEFORE_SAVING, _STEPS_BEFORE_SAVING + _STEPS_AFTER):
+        for i, pair in enumerate(zip(whole.step(step).updates, resumed.step(step).updates, strict=True)):
             if not same_bits(*pair):
-                return f"saved after step {_BEFORE - 1}, its update of p{i} differs at step {t}"
+                return f"saved after step {_STEPS_BEFORE_SAVING - 1}, its update of p{i} differs at step {step}"
     return None
 
 
 def resume(trial: OptimizerTrial) -> Iterator[Row]:
+    """Someone who brings an optimizer asks about its maths. So only the op's own optimizer can fail this check."""
     fields: dict[str, Any] = {"kind": Kind.NOT_REPEATABLE}
     try:
         difference = _first_difference(trial)
@@ -46,6 +49,6 @@ def resume(trial: OptimizerTrial) -> Iterator[Row]:
         difference, fields = str(failure), failure.fields()
     if difference is None:
         yield trial.row("resume", "updates", "pass", reason="equal bits after a save and a resume")
-    else:  # Someone who brings an optimizer asks about its maths; its checkpoints are reported, not held against it.
+    else:
         fields["reason"] = f"does not survive a save and a resume: {difference}"
         yield trial.row("resume", "updates", "fail" if trial.op.own_kernel else "unsupported", **fields)

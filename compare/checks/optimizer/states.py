@@ -1,46 +1,62 @@
-"""Someone's state tensors, paired with the reference's by their values. Their names mean nothing here."""
+"""Pairing someone's state tensors with the reference's, by their values. Their names mean nothing here."""
 
-from collections.abc import Mapping, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Iterator, Mapping, Sequence
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
+from torch.optim import Optimizer
 from torch.utils._pytree import keystr, tree_leaves_with_path
 
-_ALIKE = 0.05  # the most that two tensors may differ, beside a factor, when the reference's is first not zero
+# Two tensors are alike if, beside a constant factor, they differ by less than this once the reference's is not zero.
+_ALIKE = 0.05
 
 
 class Match(NamedTuple):
+    """A tensor of the optimizer's state that seems to be one of the reference's."""
+
     theirs: str
     ours: str
     values: Tensor  # [steps, *the reference's shape]
     factor: float  # theirs over ours, at the start
+    distance: float  # relative, over all steps and beside that factor
 
 
-def snapshot(optimizer: Any, p: Tensor) -> dict[str, Tensor]:
+def snapshot(optimizer: Optimizer, param: Tensor) -> dict[str, Tensor]:
+    """Copy the floating-point tensors that the optimizer keeps for a parameter, to the host and in fp64."""
     state = getattr(optimizer, "state", None)
-    leaves = tree_leaves_with_path(dict(state.get(p, {})) if isinstance(state, Mapping) else {})
+    if not isinstance(state, Mapping):
+        return {}
     return {
         ".".join(keystr((key,)).strip("[]'.") for key in path): x.detach().to("cpu", torch.float64, copy=True)
-        for path, x in leaves
+        for path, x in tree_leaves_with_path(dict(state.get(param, {})))
         if isinstance(x, Tensor) and x.is_floating_point() and x.layout == torch.strided
     }
 
 
+def _candidates(snapshots: Sequence[Mapping[str, Tensor]], ours: str, truth: Tensor) -> Iterator[Match]:
+    """The optimizer's tensors that start like one of the reference's. A single number is like any other."""
+    first = next((step for step, x in enumerate(truth) if x.any()), None)
+    size = truth[0].numel()
+    if first is None or size <= 1:
+        return
+    for theirs in snapshots[first]:
+        if all(theirs in each and each[theirs].numel() == size for each in snapshots):
+            values = torch.stack([each[theirs].to(truth).reshape(truth.shape[1:]) for each in snapshots])
+            factor = float((values[first] * truth[first]).sum() / truth[first].square().sum())
+            if (values[first] - factor * truth[first]).norm() < _ALIKE * values[first].norm():
+                distance = float((values / factor - truth).nan_to_num().norm() / truth.norm())
+                yield Match(theirs, ours, values, factor, distance)
+
+
 def matches(snapshots: Sequence[Mapping[str, Tensor]], truths: Mapping[str, Tensor]) -> list[Match]:
-    """Of several that start alike, such as a moment and its running maximum, those that stay closest are paired."""
-    found = []
-    for ours, truth in truths.items():
-        first = next((t for t, x in enumerate(truth) if x.any()), None)
-        for theirs in snapshots[first] if first is not None and truth[0].numel() > 1 else ():
-            if all(theirs in each and each[theirs].numel() == truth[0].numel() for each in snapshots):
-                values = torch.stack([each[theirs].reshape(truth.shape[1:]) for each in snapshots])
-                factor = float((values[first] * truth[first]).sum() / truth[first].square().sum())
-                if (values[first] - factor * truth[first]).norm() < _ALIKE * values[first].norm():
-                    distance = float((values / factor - truth).nan_to_num().norm() / truth.norm())
-                    found.append((distance, abs(factor - 1), Match(theirs, ours, values, factor)))
+    """Pair each tensor at most once, from a snapshot of each step and the true values [steps, *shape].
+
+    Several may start alike, such as a moment and its running maximum. Those that stay closest are then paired.
+    """
+    candidates = [match for ours, truth in truths.items() for match in _candidates(snapshots, ours, truth)]
     paired: list[Match] = []
-    for *_, match in sorted(found, key=lambda x: x[:2]):
+    for match in sorted(candidates, key=lambda match: (match.distance, abs(match.factor - 1))):
         if all(match.theirs != other.theirs and match.ours != other.ours for other in paired):
             paired.append(match)
     return paired

@@ -1,192 +1,181 @@
-"""An optimizer, step by step: its update and every tensor of its state.
+"""An optimizer against its reference, step by step.
 
-Where the state can be read, the gate restarts the reference from it at every step, and a second reference runs free
-to show the drift. Where it cannot, the free one is the gate, and allows for roundings that repeat and so add up.
+The updates are judged against a reference that keeps its own state, and the optimizer's state only shows the cause of
+a failure. If the op can read that state, the check is finer: the reference restarts from it at every step, and each
+of its tensors must pass. The reference that keeps its own state then gives the `drift` rows.
 """
 
-import dataclasses
-import functools
-from collections.abc import Callable, Iterator
-from typing import Any
+from collections.abc import Iterator
 
-import jax
-import jax.numpy as jnp
-import numpy as np
 import torch
 from torch import Tensor
 
-from ...budget import kept
-from ...budget.bridge import in_fp64_on, to_jax, to_torch
-from ...budget.oracle import noise_for, tiling_for
-from ...budget.reference import current, name_of
-from ...budget.verdict import Budget, Verdict
+from ...budget.stepping.oracle import Expected, TrainingOracle, couples_parameters
+from ...budget.stepping.reference import STATE, UPDATE
+from ...budget.stepping.series import Outcome, Series
+from ...budget.verdict import Verdict
+from ...declare.optimizer import ReferenceFactory
 from ...row import Kind, Row
-from .training import Step, Training
+from ..trial import sought
+from .causes import cause
+from .history import History, ParameterHistory
+from .states import matches
+from .training import Training
 from .trial import OptimizerTrial
 
-_DRAWS = 16
-_SMALL = 2**14  # elements that a CPU judges sooner than a GPU, for which other workers wait too
-State = dict[str, Any]
+_UNMATCHED = "its random draws could not be matched, so the budget includes the reference's spread over draws"
 
 
-@functools.cache
-def _compiled(reference: Callable[..., Any]) -> tuple[Callable[..., Any], Callable[..., Any]]:
-    """The reference for one run, and for a batch of noisy ones, giving the update and the new state by name."""
-
-    def step(param: Any, grad: Any, lr: Any, settings: Any, state: State, draws: Any, noise: Any = None) -> State:
-        new, state = reference(param, grad, state, draws, settings, **({} if noise is None else {"marks": noise}))
-        return {"update": (param - new) / lr, **state}
-
-    name, steps = name_of(reference), jax.vmap(step, (None, None, None, None, 0, 0, 0))
-    return kept.jit(step, "step", name), kept.jit(steps, "steps", name)
+def _rescaled(values: Tensor, truth: Tensor) -> Tensor:
+    """Divide each step's values by the factor that brings them nearest to the truth."""
+    along, squares = ((x * truth).flatten(1).sum(1) for x in (values, truth))
+    return (values.flatten(1) * (squares / along).nan_to_num(1, 1, 1)[:, None]).view_as(values)
 
 
-@jax.jit
-def _stacked(trees: list[Any]) -> Any:
-    return jax.tree.map(lambda *leaves: jnp.stack(leaves), *trees)
+def _judge_read_state(series: Series, tensors: list[Tensor]) -> Outcome:
+    for step, x in enumerate(tensors):
+        if x.shape != series.shape:
+            reason = f"expected shape {list(series.shape)}, got {list(x.shape)}"
+            return Outcome(step, Verdict("fail", {"kind": Kind.MALFORMED, "reason": reason}))
+    got = torch.stack(tensors)
+    return series.judge(got, got.dtype)
 
 
-@jax.jit
-def _repeated(tree: Any) -> Any:
-    return jax.tree.map(lambda x: jnp.broadcast_to(x, (_DRAWS, *jnp.shape(x))), tree)
+class _ParameterCheck:
+    """The rows of one parameter, over the steps in which it had a gradient."""
 
+    def __init__(self, trial: OptimizerTrial, oracle: TrainingOracle, parameter: ParameterHistory) -> None:
+        self._trial, self._oracle, self._parameter = trial, oracle, parameter
+        self._dtype = parameter.inputs[0].param.dtype
 
-def _as_jax(device: str, tree: Any) -> Any:
-    return jax.tree.map(lambda x: to_jax(x.to(device)) if isinstance(x, Tensor) else x, tree)
+    def _row(self, check: str, tensor: str, outcome: Outcome, note: str = "", **fields: object) -> Row:
+        step, status, figures = self._parameter.numbers[outcome.step], outcome.verdict.status, outcome.verdict.figures
+        reasons = [f"first bad step {step}" if outcome.failed else "", figures["reason"], note]
+        randomness = self._trial.op.rule.randomness
+        if randomness and not self._parameter.draws_are_matched:
+            reasons.append(_UNMATCHED)
+            if status == "pass" and not randomness.incidental:  # An optimizer that draws nothing would get this far.
+                status, fields["kind"] = "inconclusive", Kind.TOO_NOISY
+        if tensor == UPDATE:
+            fields["curves"] = outcome.curves
+        fields["reason"] = "; ".join(filter(None, reasons))
+        return self._trial.row(check, f"{self._parameter.name}.{tensor}", status, step=step, **figures | fields)
 
+    def _judge_updates(self, reference: ReferenceFactory, restart: bool, of_state: bool) -> tuple[Expected, Outcome]:
+        expected = self._oracle.expected(reference, self._parameter.steps, restart=restart, of_state=of_state)
+        return expected, expected.update.judge(expected.as_updates(self._parameter.changes), self._dtype)
 
-def _repeating(draws: list[Any], seen: set[tuple[float, ...]]) -> Iterator[int]:
-    """The parameters that have a random tensor whose start is in `seen`, to which all are added."""
-    for i, tree in enumerate(draws):
-        for x in jax.tree.leaves(tree):
-            if isinstance(x, Tensor) and x.numel() >= 4:
-                if (start := tuple(x.flatten()[:4].tolist())) in seen:
-                    yield i
-                seen.add(start)
+    def rows(self, explain: bool) -> Iterator[Row]:
+        trial, parameter = self._trial, self._parameter
+        restart, has_state = parameter.state_is_read, any(parameter.states)
+        reference, note = trial.op.reference, ""
+        expected, outcome = self._judge_updates(reference, restart, has_state)
+        for description, form in trial.op.rule.forms.items():
+            if outcome.failed:
+                of_form = self._judge_updates(form, restart, has_state)
+                if not of_form[1].failed:
+                    (expected, outcome), reference, note = of_form, form, f"it has another accepted form: {description}"
+        explanation = None
+        if outcome.failed and explain and parameter.draws_are_matched:
+            explanation = sought(cause, trial, self._oracle, parameter, expected, outcome.step)
+        update_row = self._row("trajectory", UPDATE, outcome, note, explanation=explanation)
+        unmodelled = expected.unmodelled
 
-
-class _Ledger:
-    """For each tensor, its first failing step or else its worst, and its curves."""
-
-    def __init__(self, trial: OptimizerTrial, check: str) -> None:
-        self._trial, self._check = trial, check
-        self._verdicts: dict[str, dict[int, Verdict]] = {}
-
-    def add(self, t: int, index: int, name: str, got: Tensor, truth: State, noisy: State) -> None:
-        got = got.cpu() if got.numel() <= _SMALL else got
-        exact = to_torch(truth[name], got.device)
-        budget = Budget(exact, tiling_for(self._trial, name, exact.shape))
-        budget.add(to_torch(noisy[name], got.device))
-        if got.shape != exact.shape:
-            reason = f"expected shape {list(exact.shape)}, got {list(got.shape)}"
-            verdict = Verdict("fail", {"kind": Kind.MALFORMED, "reason": reason})
+        if restart:
+            yield update_row
+            yield from self._read_state_rows(expected)
+            del expected  # For a large parameter, its memory is needed for the next run.
+            yield self._row("drift", UPDATE, self._judge_updates(reference, restart=False, of_state=False)[1], note)
         else:
-            verdict = budget.judge(got, dtype=self._trial.course.params[index].dtype if name == "update" else None)
-        self._verdicts.setdefault(f"p{index}.{name}", {})[t] = Verdict(verdict.status, verdict.figures)
+            yield from self._matched_state_rows(expected, outcome)
+            yield update_row
+        yield from trial.no_rule_rows(unmodelled)
 
-    def rows(self, note: str) -> Iterator[Row]:
-        for tensor, verdicts in self._verdicts.items():
-            failed = [t for t, verdict in verdicts.items() if verdict.status == "fail"]
-            passed = [t for t, verdict in verdicts.items() if verdict.status == "pass"]
-            t = failed[0] if failed else max(passed, key=lambda t: verdicts[t].severity, default=min(verdicts))
-            first = f"first bad step {t}" if failed else ""
-            reason = "; ".join(filter(None, (first, verdicts[t].figures["reason"], note)))
-            curves = {
-                key: [v.figures.get(key) for v in verdicts.values()] for key in ("relative_error", "relative_spread")
-            }
-            fields = verdicts[t].figures | {"reason": reason, "curves": curves if tensor.endswith("update") else None}
-            yield self._trial.row(self._check, tensor, verdicts[t].status, step=t, **fields)
+    def _read_state_rows(self, expected: Expected) -> Iterator[Row]:
+        states = self._parameter.states
+        for name in dict.fromkeys(name for state in states for name in state):
+            if lacking := [step for step, state in enumerate(states) if name not in state]:
+                outcome = Outcome(lacking[0], Verdict("fail", {"kind": Kind.MALFORMED, "reason": "the state lacks it"}))
+            else:
+                outcome = _judge_read_state(expected.state[STATE + name], [state[name] for state in states])
+            yield self._row("trajectory", name, outcome)
+
+    def _matched_state_rows(self, expected: Expected, of_updates: Outcome) -> Iterator[Row]:
+        """A state may be kept in any form, so a tensor that differs fails only if the updates then go wrong."""
+        truths = {name: expected.state[name].truth for name in sorted(expected.state)}
+        for match in matches(self._parameter.states, truths):
+            series = expected.state[match.ours]
+            outcome = series.judge(match.values, self._dtype)
+            if not outcome.failed:
+                yield self._row("trajectory", match.theirs, outcome)
+            elif not series.judge(match.values / match.factor, self._dtype).failed:
+                reason = f"it is {match.factor:.3g} times the reference's {match.ours} throughout"
+                yield self._trial.row("state", f"{self._parameter.name}.{match.theirs}", "info", reason=reason)
+            elif of_updates.failed:
+                if outcome.step == 0 and of_updates.step > 1:
+                    # Its factor may change by step, as that of a moment which is kept corrected does.
+                    rescaled = series.judge(_rescaled(match.values, series.truth), self._dtype)
+                    if rescaled.failed:
+                        outcome = rescaled
+                if outcome.step <= of_updates.step:
+                    yield self._row("trajectory", match.theirs, outcome, f"it leaves the reference's {match.ours}")
+
+
+def _idle_rows(trial: OptimizerTrial, parameter: ParameterHistory) -> Iterator[Row]:
+    """Judge the steps in which a parameter had no gradient, if there were any."""
+    if moves := [step for step, moved in parameter.moved_while_idle.items() if moved]:
+        reason = f"first bad step {moves[0]}; it moved although its grad is None"
+        yield trial.row("trajectory", parameter.name, "fail", kind=Kind.BROKEN_PROPERTY, reason=reason, step=moves[0])
+    elif parameter.moved_while_idle:
+        yield trial.row("properties", parameter.name, "pass", reason="it stays while its grad is None")
+
+
+def _property_rows(trial: OptimizerTrial, history: History) -> Iterator[Row]:
+    for parameter in history.parameters:
+        if parameter.flaw:
+            step, reason = parameter.flaw.step, f"first bad step {parameter.flaw.step}; {parameter.flaw.reason}"
+            yield trial.row("properties", parameter.name, "fail", kind=Kind.BROKEN_PROPERTY, reason=reason, step=step)
+    stepped = [parameter for parameter in history.parameters if parameter.inputs]
+    if trial.op.rule.state_flaws and stepped and all(parameter.state_is_read for parameter in stepped):
+        if not any(parameter.flaw for parameter in history.parameters):
+            yield trial.row("properties", "state", "pass", reason="they hold at every step")
+
+
+def _any_failure(rows: list[Row]) -> bool:
+    return any(row.status == "fail" for row in rows)
+
+
+def _judge_training(trial: OptimizerTrial, keep_params: bool) -> list[Row]:
+    history = History(trial, keep_params)
+    oracle = TrainingOracle(trial, history.first_grads)
+    rows: list[Row] = []
+    for parameter in history.parameters:
+        rows += _idle_rows(trial, parameter)
+        if parameter.inputs:
+            explain = trial.explains and not trial.failed and not _any_failure(rows)
+            rows += _ParameterCheck(trial, oracle, parameter).rows(explain)
+    return [*rows, *_property_rows(trial, history)]
 
 
 def _keeps_a_master_copy(trial: OptimizerTrial) -> bool:
-    """Whether its second step goes on from its first, whatever the parameters have been set to in between."""
+    """Whether the optimizer's second step goes on from its first, whatever the parameters were set to in between."""
     ends = []
     for shift in (0, 1):
-        training = Training(trial, redrawn=False)
+        training = Training(trial, keep_params=True)
         training.step(0)
-        for p in training.params:
-            p.data += shift
+        for param in training.params:
+            param.data += shift
         training.step(1)
         ends.append(training.params)
     return any(map(torch.equal, *ends))
 
 
 def trajectory(trial: OptimizerTrial) -> Iterator[Row]:
-    rows = list(_rows(trial, trial.course.redrawn))
-    if any(row.status == "fail" for row in rows) and trial.course.redrawn and not trial.op.own_kernel:
-        rows = list(_rows(trial, redrawn=False)) if _keeps_a_master_copy(trial) else rows
+    """Train with the optimizer, and judge each parameter's steps."""
+    if trial.case.checks and couples_parameters(trial.op.reference, trial.for_reference(trial.options)):
+        raise trial.refuse("the reference makes one parameter's update depend on another's, and each is judged alone")
+    rows = _judge_training(trial, keep_params=False)
+    # An optimizer with master copies never sees the parameters' new values, which is no fault of its own.
+    if _any_failure(rows) and trial.plan.redrawn and not trial.op.own_kernel and _keeps_a_master_copy(trial):
+        rows = _judge_training(trial, keep_params=True)
     yield from rows
-
-
-def _rows(trial: OptimizerTrial, redrawn: bool) -> Iterator[Row]:
-    stepper, training = trial.stepper, Training(trial, redrawn)
-    (exact, noisy), as_jax = _compiled(trial.op.reference), functools.partial(_as_jax, trial.judged_on)
-    gate, free = _Ledger(trial, "trajectory"), _Ledger(trial, "drift")
-    violations: dict[int, tuple[int, str]] = {}
-    starts: list[State] = []
-    runs: list[tuple[State, State]] = []
-    note, readable = "", False
-    drawn: set[tuple[float, ...]] = set()
-
-    def draws_of(step: Step, t: int) -> tuple[list[Any], list[Any]]:
-        """The draws for the exact run and for the noisy ones, by parameter."""
-        nonlocal note
-        known = stepper.draws(training.optimizer, t, step.recorded, starts, trial.options)
-        if known is not None:
-            # The reference takes these as they come, so it would not notice that they repeat.
-            for i in _repeating(known, drawn) if trial.op.own_kernel else ():
-                violations.setdefault(i, (t, "its random draws repeat earlier ones"))
-            known = as_jax(known)
-            return known, _repeated(known)
-        note = "its random draws could not be matched, so the budget includes the reference's spread over draws"
-        draw = trial.draw(f"unmatched {t}")
-        own, *others = (as_jax(stepper.random_draws(draw, starts, trial.options)) for _ in range(_DRAWS + 1))
-        return own, _stacked(others)
-
-    idle: list[list[tuple[int, Tensor]]] = [[] for _ in training.params]
-    for t in range(trial.course.steps):
-        step = training.step(t)
-        updates = step.updates
-        with in_fp64_on(trial.judged_on), current(trial.op.reference):
-            if t == 0:
-                grads = [torch.zeros_like(p) if x is None else x for p, x in zip(step.before, step.grads, strict=True)]
-                starts = stepper.start(as_jax(step.before), as_jax(grads), trial.options)
-                runs = [(state, _repeated(state)) for state in starts]
-                noises = {x: _stacked(noise_for(trial, _DRAWS, x)) for x in {p.dtype for p in step.before}}
-            for i, (p, one, many) in enumerate(zip(training.params, *draws_of(step, t), strict=True)):
-                if (grad := step.grads[i]) is None:
-                    idle[i].append((t, step.changes[i]))
-                    continue
-                lr = step.options[i]["lr"]
-                common = (
-                    as_jax(step.before[i]),
-                    as_jax(grad),
-                    lr or 1.0,
-                    stepper.settings(step.options[i], lr, p.dtype),
-                )
-                state = stepper.read(training.optimizer, p)
-                readable = state is not None
-                noise = dataclasses.replace(noises[p.dtype], adds_up=np.full(_DRAWS, not readable))
-                truth, spread = exact(*common, runs[i][0], one), noisy(*common, runs[i][1], many, noise)
-                (free if readable else gate).add(t, i, "update", updates[i], truth, spread)
-                del truth["update"], spread["update"]
-                runs[i] = truth, spread
-                if state is not None:
-                    truth, spread = exact(*common, starts[i], one), noisy(*common, _repeated(starts[i]), many, noise)
-                    for name, got in {"update": updates[i], **state}.items():
-                        gate.add(t, i, name, got, truth, spread)
-                    if broken := stepper.violations(state):
-                        violations.setdefault(i, (t, "; ".join(broken)))
-                    del truth["update"]
-                    starts[i] = truth | as_jax(state)
-
-    yield from gate.rows(note)
-    yield from free.rows(note)
-    for i, changes in enumerate(idle):
-        yield from trial.idle_row(i, changes)
-    for i, (t, what) in violations.items():
-        yield trial.row(
-            "properties", f"p{i}", "fail", kind=Kind.BROKEN_PROPERTY, reason=f"first bad step {t}; {what}", step=t
-        )
-    if readable and not violations:
-        yield trial.row("properties", "state", "pass", reason="they hold at every step")

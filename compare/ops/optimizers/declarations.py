@@ -8,7 +8,7 @@ import torch
 
 from jax_ref.optimizers import adafactor, adamw, lion, muon
 
-from ...declare.courses import optimizer_op
+from ...declare import optimizer_op
 from . import plain
 
 _DECAYS = {

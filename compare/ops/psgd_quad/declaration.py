@@ -1,4 +1,4 @@
-"""`psgd_quad`."""
+"""The op `psgd_quad`, and the cases that are listed for it by hand."""
 
 from collections.abc import Callable
 from typing import Any
@@ -7,14 +7,15 @@ import torch
 
 from torch_impl import PSGDQuad
 
-from ...declare import Benchmark, Case, Draw, Inputs, OptimizerOp, Sharding
+from ...declare import Benchmark, Case, Draw, Inputs, Sharding, optimizer_op
 from ..naming import BF16, FP32, named
 from .bench import peers, work
+from .draws import PSGDRandomness
 from .inputs import Shapes, psgd_inputs, whitening
 from .plain import EagerPSGD
+from .reference import NOT_FOR_UPDATE, read_state, reference, state_flaws
 from .replay import REPLAY
 from .space import SPACE
-from .twin import STEPPER, reference
 
 
 def _case(
@@ -32,7 +33,7 @@ _SHAPES: dict[str, Shapes] = {
 _GPT2_BLOCK = [(768, 2304), (768, 768), (768, 3072), (3072, 768)]
 _SKIPPING: Inputs = {"preconditioner_update_probability": 0.7}
 _CLIPPED: Inputs = {"preconditioner_init_scale": 3.0, "grad_clip_max_amps": (1.5, 2.5), "betaL": 0.5, "damping": 0.05}
-_LATE: Inputs = {
+_FIT_LAST: Inputs = {
     "whiten_grad": False,
     "update_preconditioner_first": False,
     "preconditioner_init_scale": None,
@@ -42,16 +43,19 @@ _LATE: Inputs = {
 _UNEVEN = [(7, 9), (7, 9), (2, 5), (40, 5), (5,), ()]  # On 3 and 4 ranks, some shards are empty.
 _SHARDED = (
     _case("skipped-updates", BF16, psgd_inputs(_UNEVEN, 6, **_SKIPPING), quick=True),
-    _case("whiten-momentum-last", FP32, psgd_inputs(_UNEVEN, 3, **_LATE)),
+    _case("whiten-momentum-last", FP32, psgd_inputs(_UNEVEN, 3, **_FIT_LAST)),
 )
 
-PSGD_QUAD = OptimizerOp(
+PSGD_QUAD = optimizer_op(
     name="psgd_quad",
     summary="The PSGD-QUAD optimizer: its update and all of its state, step by step",
     kernel=PSGDQuad,
     reference=reference,
-    rule=STEPPER,
-    axes={"Q": ("row", "column"), "update": ("row", "column"), "momentum": ("row", "column")},
+    draws=PSGDRandomness(),
+    read_state=read_state,
+    state_flaws=state_flaws,
+    not_for_update=NOT_FOR_UPDATE,
+    axes=dict.fromkeys(["update", "momentum", *(f"Q{axis}" for axis in range(8))], ("row", "column")),
     replay=REPLAY,
     own_kernel=True,
     plain=EagerPSGD,
@@ -69,7 +73,7 @@ PSGD_QUAD = OptimizerOp(
         _case(
             "zero-first-gradient",
             FP32,
-            psgd_inputs(_SMALL[:1], 3, lambda t: 1e-4 * t, preconditioner_init_scale=None),
+            psgd_inputs(_SMALL[:1], 3, lambda step: 1e-4 * step, preconditioner_init_scale=None),
             quick=True,
         ),
         *(
@@ -77,22 +81,21 @@ PSGD_QUAD = OptimizerOp(
             for name, shapes in _SHAPES.items()
             for dtype in (FP32, BF16)
         ),
-        *(_case("whiten-momentum-last", dtype, psgd_inputs(_SMALL, 6, **_LATE)) for dtype in (FP32, BF16)),
+        *(_case("whiten-momentum-last", dtype, psgd_inputs(_SMALL, 6, **_FIT_LAST)) for dtype in (FP32, BF16)),
         _case("all-diagonal", FP32, psgd_inputs([(70, 130), (5, 6, 7)], 6, preconditioner_max_size=4)),
         _case("three-diagonals", FP32, psgd_inputs([(2, 3, 2)] * 2, 3, preconditioner_max_size=1), quick=True),
         _case("all-dense", FP32, psgd_inputs([(70, 130), (33,)], 6, preconditioner_max_skew=100.0)),
         _case("weight-decay", FP32, psgd_inputs(_SMALL, 6, lr=0.5, weight_decay=0.5)),
-        _case("tiny-gradients", BF16, psgd_inputs(_SMALL, 4, lambda t: 1e-20)),
-        _case("zero-undamped", FP32, psgd_inputs(_SMALL[:1], 3, lambda t: t, damping=0.0), quick=True),
-        _case("huge-gradients", FP32, psgd_inputs([(66, 70)] * 2, 2, lambda t: 1e12), quick=True),
+        _case("tiny-gradients", BF16, psgd_inputs(_SMALL, 4, lambda step: 1e-20)),
+        _case("zero-undamped", FP32, psgd_inputs(_SMALL[:1], 3, lambda step: step, damping=0.0), quick=True),
+        _case("huge-gradients", FP32, psgd_inputs([(66, 70)] * 2, 2, lambda step: 1e12), quick=True),
         _case("one-huge-in-a-batch", FP32, psgd_inputs(_SMALL[2:], 2, last=1e12), quick=True),
         *(_case("drift-200-steps", dtype, psgd_inputs([(40, 5)], 200, **_SKIPPING)) for dtype in (FP32, BF16)),
         *(_case("whitening", dtype, whitening) for dtype in (FP32, BF16)),
         *(_case("gpt2-block", dtype, psgd_inputs(_GPT2_BLOCK, 4), "determinism", gpu_gib=12) for dtype in (FP32, BF16)),
         _case("gpt2-block", FP32, psgd_inputs(_GPT2_BLOCK, 4), tf32=True, gpu_gib=12),
-        *SPACE.cases(),
+        SPACE,
     ),
-    space=SPACE,
     sharding=(
         Sharding({"params": 0}, _SHARDED, (2, 3, 4), PSGDQuad, name="fsdp"),
         Sharding({"params": 1}, _SHARDED[:1], (3,), PSGDQuad, name="tp"),

@@ -16,22 +16,35 @@ Shapes = Sequence[tuple[int, ...]]
 
 
 def _eventful_seed(start: int, steps: int, probability: float) -> int:
-    """A seed whose early steps balance the first parameter's factors and, if updates can be skipped, skip one."""
+    """Find a seed whose early steps balance the first parameter's factors and, if fits can be skipped, skip one."""
 
     def eventful(seed: int) -> bool:
-        updates = [update_coin(seed, t, probability) for t in range(min(steps, 6))]
-        balances = any(updates[t] and balance_coin(seed, t, 0) for t in range(1, len(updates)))
-        return steps < 2 or probability == 0 or (balances and (probability == 1 or not all(updates)))
+        fits = [update_coin(seed, step, probability) for step in range(min(steps, 6))]
+        balances = any(fits[step] and balance_coin(seed, step, 0) for step in range(1, len(fits)))
+        return balances and (probability == 1 or not all(fits))
 
+    if steps < 2 or probability == 0:
+        return start
     return next(filter(eventful, itertools.count(start)))
 
 
 def psgd_inputs(
-    shapes: Shapes, steps: int, size: Callable[[int], float] = lambda t: 1.0, last: float = 1.0, **options: Any
+    shapes: Shapes, steps: int, size: Callable[[int], float] = lambda step: 1.0, last: float = 1.0, **options: Any
 ) -> Callable[[Draw], Inputs]:
-    """Gradients have a scale of their own along each axis, times `size(step)`, so that there is something to whiten.
+    """Make a case's `draw`. The gradients have a scale of their own along each axis, so there is something to whiten.
 
-    The last parameter's are `last` times as large.
+    Args:
+        shapes: those of the parameters.
+        steps: how many steps to take.
+        size: the gradients' overall size at each step.
+        last: the last parameter's gradients are so many times as large as the others'.
+        options: for the constructor.
+
+    Returns:
+        A function from a `Draw` to the fields of a `TrainingPlan`.
+
+    Example:
+        >>> case = compare.Case("square", psgd_inputs([(8, 8)], 4, momentum=0.7))
     """
 
     def draw_inputs(draw: Draw) -> Inputs:
@@ -43,12 +56,11 @@ def psgd_inputs(
             scales.append(scale)
         scales[-1] = scales[-1] * last
 
-        def gradients(draw: Draw, t: int) -> list[Tensor]:
-            return [(draw.normal(*x.shape, dtype=FP32) * x * size(t)).to(draw.dtype) for x in scales]
+        def gradients(draw: Draw, step: int) -> list[Tensor]:
+            return [(draw.normal(*x.shape, dtype=FP32) * x * size(step)).to(draw.dtype) for x in scales]
 
-        seed = _eventful_seed(
-            int(draw.integers(high=2**40)), steps, options.get("preconditioner_update_probability", 1)
-        )
+        probability = options.get("preconditioner_update_probability", 1)
+        seed = _eventful_seed(int(draw.integers(high=2**40)), steps, probability)
         params = [draw.normal(*shape) for shape in shapes]
         return {
             "params": params,
@@ -62,7 +74,7 @@ def psgd_inputs(
 
 
 def whitening(draw: Draw) -> Inputs:
-    """G = A Z B for white Z and symmetric A and B, so the whitened gradient is Z = A^-1 G B^-1."""
+    """Draw gradients G = A Z B, for white Z and symmetric A and B. The whitened gradient is then Z = A^-1 G B^-1."""
     roots = []
     for n in (12, 12):
         rotation = torch.linalg.qr(draw.normal(n, n, dtype=torch.float64).cpu()).Q
@@ -71,7 +83,7 @@ def whitening(draw: Draw) -> Inputs:
     seed = int(draw.integers(high=2**40))
     return {
         "params": [draw.normal(12, 12)],
-        "gradients": lambda draw, t: [(A @ draw.normal(12, 12, dtype=torch.float64) @ B).to(draw.dtype)],
+        "gradients": lambda draw, step: [(A @ draw.normal(12, 12, dtype=torch.float64) @ B).to(draw.dtype)],
         "target": lambda grads: [A.inverse() @ grads[0].double() @ B.inverse()],
         "steps": 200,
         # One 12 x 12 sample a step leaves about 0.16, from a start near 0.8.

@@ -6,7 +6,7 @@ import torch
 
 from ...declare import Draw, Inputs, Space
 from ...declare.case import Choice
-from ...declare.courses import EVENTS, with_events
+from ...declare.optimizer_cases import EVENTS, with_events
 from ..naming import BF16, FP32
 from .inputs import psgd_inputs
 
@@ -26,47 +26,52 @@ _OPTIONS = {
     "whiten_grad": (True, False),
     "weight_decay": (0.0, 0.5),
 }
-_BY_GROUP = {name: _OPTIONS[name] for name in ("lr", "momentum", "weight_decay")}
-_SIZES = {"usual": lambda t: 1.0, "zero": lambda t: float(t != 1), "tiny": lambda t: 1e-12, "huge": lambda t: 1e6}
+_SET_BY_GROUPS = {name: _OPTIONS[name] for name in ("lr", "momentum", "weight_decay")}
+_GRADIENT_SIZES = {
+    "usual": lambda step: 1.0,
+    "zero": lambda step: float(step != 1),
+    "tiny": lambda step: 1e-12,
+    "huge": lambda step: 1e6,
+}
 _SHAPE = (40, 5)  # a diagonal factor and a dense one
 _REGIMES = {
-    "gradients": tuple(_SIZES),
+    "gradients": tuple(_GRADIENT_SIZES),
     **EVENTS,
     "parameters": ("usual", "transposed", "channels_last", "mixed"),
     "steps": (3, 24),  # The momentum's warm-up ends at step 19.
 }
 
 
-def _course(draw: Draw, **choice: Any) -> Inputs:
-    kind, eventful = choice["parameters"], any(choice[name] != values[0] for name, values in EVENTS.items())
-    shapes = [(1, *_SHAPE, 1) if kind == "channels_last" else _SHAPE] * (3 if eventful else 1 + (kind == "mixed"))
-    steps = max(choice["steps"], 4 * eventful)
-    course = psgd_inputs(shapes, steps, _SIZES[choice["gradients"]], **{name: choice[name] for name in _OPTIONS})(draw)
-    params = course["params"]
+def _plan(draw: Draw, **choice: Any) -> Inputs:
+    kind, steps = choice["parameters"], choice["steps"]
+    count = 2 if kind == "mixed" else 1
+    if any(choice[name] != values[0] for name, values in EVENTS.items()):
+        count, steps = 3, max(steps, 4)  # The events need three parameters, and a late group joins in the fourth step.
+    shape = (1, *_SHAPE, 1) if kind == "channels_last" else _SHAPE
+    options = {name: choice[name] for name in _OPTIONS}
+    plan = psgd_inputs([shape] * count, steps, _GRADIENT_SIZES[choice["gradients"]], **options)(draw)
+    params = plan["params"]
     if kind == "mixed":
         params[1] = params[1].to(BF16 if draw.dtype is FP32 else FP32)
-    elif kind != "usual":
-        params[0] = (
-            params[0].t().contiguous().t() if kind == "transposed" else params[0].to(memory_format=torch.channels_last)
-        )
-    return with_events(course, _BY_GROUP, *(choice[name] for name in EVENTS))
+    elif kind == "transposed":
+        params[0] = params[0].t().contiguous().t()
+    elif kind == "channels_last":
+        params[0] = params[0].to(memory_format=torch.channels_last)
+    return with_events(plan, _SET_BY_GROUPS, *(choice[name] for name in EVENTS))
 
 
-def _fields(choice: Choice) -> dict[str, Any]:
-    """A thin wrapper around other code may not take groups, or a parameter with no gradient."""
-    return {
-        "checks": (),
-        "optional": any(choice[name] != _REGIMES[name][0] for name in ("groups", "missing", "parameters")),
-    }
+def _case_fields(choice: Choice) -> dict[str, object]:
+    """A thin wrapper around other code may refuse groups, a missing gradient or an unusual parameter."""
+    optional = any(choice[name] != _REGIMES[name][0] for name in ("groups", "missing", "parameters"))
+    return {"checks": (), "optional": optional}
 
 
 def _allows(choice: Choice) -> bool:
-    """The reference starts all its states at once, which the automatic scale would show."""
-    return choice["preconditioner_init_scale"] is not None or (
-        choice["missing"] == "never" and choice["groups"] == "one"
-    )
+    """The reference takes the automatic scale from the first step, so all parameters must then start in that step."""
+    start_together = choice["missing"] == "never" and choice["groups"] == "one"
+    return start_together or choice["preconditioner_init_scale"] is not None
 
 
 SPACE = Space(
-    _course, options=_OPTIONS, regimes=_REGIMES, dtypes=(FP32, BF16), allows=_allows, fields=_fields, calls=()
+    _plan, options=_OPTIONS, regimes=_REGIMES, dtypes=(FP32, BF16), allows=_allows, fields=_case_fields, calls=()
 )

@@ -1,0 +1,146 @@
+"""The verdict on one tensor over all the steps of a training."""
+
+import functools
+from collections.abc import Callable
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from ...declare import OptimizerOp
+from ...declare.drawn import Drawn
+from ...result import finite
+from ..tiles import Tiling
+from ..verdict import TILE_LIMIT, WHOLE_LIMIT, Budget, Verdict
+from .reference import STATE
+
+Curves = dict[str, list[float | None]]
+_CURVES = ("relative_error", "relative_spread")
+
+
+def axes_of(drawn: Drawn[OptimizerOp], name: str) -> tuple[str, ...] | None:
+    """The axes that are declared for the update, or for a tensor of the state."""
+    return {**drawn.op.axes, **drawn.case.axes}.get(name.removeprefix(STATE))
+
+
+class Outcome(NamedTuple):
+    """The verdict on the first step that fails, or else on the worst."""
+
+    step: int  # its position in the series
+    verdict: Verdict
+    curves: Curves | None = None  # figures of all the steps
+
+    @property
+    def failed(self) -> bool:
+        return self.verdict.status == "fail"
+
+
+def _first_failure_or_worst(verdicts: dict[int, Verdict], curves: Curves) -> Outcome:
+    """A step that passes counts before one that is too noisy to tell."""
+    failures = [step for step, verdict in verdicts.items() if verdict.status == "fail"]
+    worst = max(verdicts, key=lambda step: (verdicts[step].status == "pass", verdicts[step].severity))
+    step = failures[0] if failures else worst
+    return Outcome(step, verdicts[step], curves)
+
+
+class Series:
+    """One tensor's budget at each step. It keeps only the sums of the noisy runs, so the tensor may be large.
+
+    What it judges is the optimizer's tensor at all steps, [steps, *shape], and the dtype that this was rounded to.
+    """
+
+    def __init__(self, tiling: Tiling) -> None:
+        self._tiling = tiling
+        self._truths: list[Tensor] = []
+        self._budgets: list[Budget] = []
+
+    def add(self, truth: Tensor, noisy: Tensor) -> None:
+        """Add the next step, with its noisy runs [runs, *shape]."""
+        self._truths.append(truth)
+        self._budgets.append(Budget(truth, self._tiling))
+        self._budgets[-1].add(noisy)
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return self._tiling.shape
+
+    @functools.cached_property
+    def truth(self) -> Tensor:
+        """The true values [steps, *shape]. Read it once all the steps are added."""
+        return torch.stack(self._truths)
+
+    def judge(self, got: Tensor, dtype: torch.dtype) -> Outcome:
+        verdicts = {step: budget.judge(got[step], dtype=dtype) for step, budget in enumerate(self._budgets)}
+        curves = {name: [verdict.figures.get(name) for verdict in verdicts.values()] for name in _CURVES}
+        return _first_failure_or_worst(verdicts, curves)
+
+    def would_pass(self, got: Tensor, dtype: torch.dtype, other_truth: Tensor) -> bool:
+        """Whether `got` lies as near to other true values as this series' spread allows."""
+        return not self.judge(got - other_truth + self.truth, dtype).failed
+
+
+class EagerSeries(Series):
+    """A series whose noisy runs are those of eager code, and include the rounding of the result itself.
+
+    A verdict on such runs is dear, and a training may have thousands of steps. So it keeps the runs, estimates every
+    step's verdict at once, and gives a real one only to the steps that may fail and to the worst of the others.
+    """
+
+    def __init__(self, tiling: Tiling, slack: Callable[[int], Tensor | None] | None = None) -> None:
+        """`slack(step)` is how far near ties can move each element."""
+        super().__init__(tiling)
+        self._slack = slack
+        self._noisy: list[Tensor] = []
+
+    def add(self, truth: Tensor, noisy: Tensor) -> None:
+        self._truths.append(truth)
+        self._noisy.append(noisy)
+
+    @functools.cached_property
+    def _variance(self) -> Tensor:
+        return (torch.stack(self._noisy) - self.truth[:, None]).square().mean(1)
+
+    def _verdict(self, step: int, got: Tensor, dtype: torch.dtype) -> Verdict:
+        budget = Budget(self._truths[step], self._tiling, rounded=True)
+        budget.add(self._noisy[step])
+        verdict = budget.judge(got, dtype=dtype)
+        if verdict.status == "fail" and self._slack and (slack := self._slack(step)) is not None:
+            return budget.judge(got, dtype=dtype, slack=slack)
+        return verdict
+
+    def _suspects(self, error: Tensor) -> list[int]:
+        """The steps that may be over their budget, and the worst of those at which all zeros would fail."""
+        by_tile = [
+            self._tiling.sums(x).reshape(len(error), -1)
+            for x in (error.square(), self._variance, self.truth.square(), error * self.truth)
+        ]
+        energy, spread, signal, along = (x.sum(1) for x in by_tile)
+        of_tiles = (by_tile[0] / by_tile[1]).where(by_tile[0] != 0, 0).amax(1).sqrt() / TILE_LIMIT
+        of_whole = (energy / spread).sqrt() / WHOLE_LIMIT
+        of_bias = (along.abs() / (spread * signal).sqrt()).where(along != 0, 0)
+        # Each share is at least the one that a verdict would find, since a verdict only widens the limits.
+        shares = torch.stack([of_tiles, of_whole, of_bias]).amax(0).where(energy != 0, 0)
+        may_fail = (~(shares <= 1)).nonzero()[:, 0].tolist()  # A share that is NaN may fail too.
+        zeros_fail = signal > (2 * WHOLE_LIMIT) ** 2 * spread
+        return sorted({*may_fail, int((shares + zeros_fail).argmax())})
+
+    def _curves(self, error: Tensor) -> Curves:
+        norms = self.truth.reshape(len(error), -1).norm(dim=1)
+        sizes = (error.reshape(len(error), -1).norm(dim=1), self._variance.reshape(len(error), -1).sum(1).sqrt())
+        return {name: list(map(finite, (x / norms).tolist())) for name, x in zip(_CURVES, sizes, strict=True)}
+
+    def judge(self, got: Tensor, dtype: torch.dtype) -> Outcome:
+        got = got.cpu()
+        error = got - self.truth
+        verdicts = {}
+        for step in self._suspects(error):
+            verdicts[step] = self._verdict(step, got[step], dtype)
+            if verdicts[step].status == "fail":
+                break
+        return _first_failure_or_worst(verdicts, self._curves(error))
+
+    def would_pass(self, got: Tensor, dtype: torch.dtype, other_truth: Tensor) -> bool:
+        moved = EagerSeries(self._tiling)
+        for other, truth, noisy in zip(other_truth, self._truths, self._noisy, strict=True):
+            moved.add(other, noisy + (other - truth))
+        return not moved.judge(got, dtype).failed

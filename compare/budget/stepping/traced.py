@@ -1,0 +1,163 @@
+"""An optimizer's step with noise wherever its jaxpr shows that eager code rounds."""
+
+import zlib
+from typing import NamedTuple
+
+import jax
+import numpy as np
+import torch
+from jax.typing import ArrayLike
+from torch import Tensor
+
+from ...declare import OptimizerOp
+from ...declare.drawn import Drawn
+from ...declare.optimizer import Options
+from ..allowance import TIE_ROOM
+from ..bridge import in_fp64_on
+from ..noise import SINGLE
+from ..reference import Arrays
+from ..tiles import Tiling
+from ..traced.program import Dtypes, Program
+from ..traced.rounding import TIE_GAIN, Level
+from .model import Tree
+from .reference import (
+    NOISY_RUNS,
+    UPDATE,
+    OptimizerReference,
+    OptionSplit,
+    StateLayout,
+    StepInputs,
+    machine_constants,
+    named_leaves,
+)
+from .series import EagerSeries, Series, axes_of
+
+_DRAWS = "draws."  # The names of the random inputs start with this.
+_OPTION_ERRORS = 64  # So many floats among the options get errors of their own.
+
+
+class _CompiledStep(NamedTuple):
+    program: Program
+    split: OptionSplit
+
+
+class _Taken(NamedTuple):
+    """What is kept of a step, to look into its near ties later."""
+
+    step: _CompiledStep
+    options: Options
+    arrays: Arrays  # the inputs of the exact run
+    noisy_states: Arrays
+
+
+def _held_in(x: np.ndarray, param: Tensor) -> torch.dtype:
+    """The dtype in which an optimizer holds one of the reference's arrays. A scalar such as a count has fp32."""
+    if x.dtype.kind != "f":
+        return torch.int64
+    return torch.float32 if param.ndim and not x.ndim else param.dtype
+
+
+class TracedSteps:
+    """A `StepModel` for a reference without marks. Its arrays are numpy's: they are small, and steps are many."""
+
+    device = "cpu"
+
+    def __init__(self, drawn: Drawn[OptimizerOp], reference: OptimizerReference, first: StepInputs, name: str) -> None:
+        self._drawn, self._reference = drawn, reference
+        working = drawn.op.rule.matmul_dtype_for(first.options, first.param)
+        self._level = Level(working, drawn.case.tf32, drawn.on_tensor_cores, eager=True)
+        self._seed = zlib.crc32(f"{drawn.seed} {drawn.case.name} {name}".encode())
+        self._generator = np.random.default_rng(self._seed)
+        # A kernel gets its options in fp32, so each noisy run has them slightly off, in the same way at every step.
+        self._option_errors = 1 + SINGLE * self._generator.uniform(-1, 1, (_OPTION_ERRORS, NOISY_RUNS))
+        self._taken: list[_Taken] = []
+
+    def array(self, x: Tensor | ArrayLike) -> np.ndarray:
+        if isinstance(x, Tensor):
+            return (x.double() if x.is_floating_point() else x).cpu().numpy()
+        x = np.asarray(x)
+        return x.astype(np.float64) if jax.numpy.issubdtype(x.dtype, np.floating) else x
+
+    def tensor(self, x: ArrayLike, elements: int) -> Tensor:
+        return torch.from_numpy(np.array(x))
+
+    def repeated(self, tree: Tree) -> Tree:
+        return jax.tree.map(lambda x: np.broadcast_to(x, (NOISY_RUNS, *np.shape(x))), tree)
+
+    def unit(self, options: Options) -> float:
+        return 1.0
+
+    def _prepared(self, inputs: StepInputs, layout: StateLayout, state: Arrays) -> tuple[_CompiledStep, Arrays]:
+        """The compiled step, and its inputs by name."""
+        draws, draws_tree = named_leaves(_DRAWS, inputs.draws), jax.tree.structure(inputs.draws)
+        given = {"param": inputs.param, "grad": inputs.grad, **draws}
+        arrays = state | {name: self.array(x) for name, x in given.items()}
+        held = {name: _held_in(x, inputs.param) for name, x in arrays.items()}
+        held |= {name: x.dtype for name, x in draws.items() if isinstance(x, Tensor)}
+        dtypes, draw_names = tuple(held.items()), list(draws)
+        reference = self._reference
+        constants = reference.asked_for(machine_constants(inputs.param.dtype))
+
+        def compile_step(split: OptionSplit) -> _CompiledStep:
+            def step(arrays: Arrays, cotangents: Arrays, floats: Options) -> Arrays:
+                own_draws = jax.tree.unflatten(draws_tree, [arrays[name] for name in draw_names])
+                change, new_state = reference.step(
+                    split.joined(floats) | constants, arrays["param"], arrays["grad"], layout.rebuilt(arrays), own_draws
+                )
+                return {"param": arrays["param"] + change, **new_state}
+
+            return _CompiledStep(Program(step, Dtypes(dtypes, dtypes), arrays, {}, split.floats(split.options)), split)
+
+        kind = ("traced", layout, draws_tree, dtypes, tuple(x.shape for x in arrays.values()))
+        return reference.compiled(inputs.options, kind, compile_step), arrays
+
+    def exact(self, inputs: StepInputs, layout: StateLayout, state: Arrays) -> Arrays:
+        step, arrays = self._prepared(inputs, layout, state)
+        results = jax.device_get(step.program.exact(arrays, {}, step.split.floats(inputs.options)))
+        return {UPDATE: results.pop("param") - arrays["param"], **results}
+
+    def _seeds(self, step: int) -> np.ndarray:
+        return np.random.SeedSequence([self._seed, step]).generate_state(NOISY_RUNS)
+
+    def _rounded_once_more(self, param: np.ndarray, dtype: torch.dtype) -> np.ndarray:
+        """An optimizer may round the parameter once more: in its decay, at random, or from a master copy."""
+        bound = np.where(param != 0, torch.finfo(dtype).eps / 2 * np.exp2(np.frexp(param)[1] - 1), 0)
+        return param + bound * self._generator.uniform(-1, 1, (NOISY_RUNS, *param.shape))
+
+    def noisy(self, inputs: StepInputs, layout: StateLayout, state: Arrays, noisy_states: Arrays) -> Arrays:
+        step, arrays = self._prepared(inputs, layout, state)
+        seeds = self._seeds(len(self._taken))
+        self._taken.append(_Taken(step, inputs.options, arrays, noisy_states))
+
+        leaves, tree = jax.tree.flatten(step.split.floats(inputs.options))
+        floats = jax.tree.unflatten(tree, [x * self._option_errors[i % _OPTION_ERRORS] for i, x in enumerate(leaves)])
+        deciding = self.repeated(arrays)  # Every run makes its choices, such as a sign, from the exact values.
+        if inputs.noisy_draws:
+            stacked = jax.tree.map(lambda *each: np.stack([self.array(x) for x in each]), *inputs.noisy_draws)
+            deciding |= named_leaves(_DRAWS, stacked)
+        runs = deciding | noisy_states | {"param": self._rounded_once_more(arrays["param"], inputs.param.dtype)}
+        results = jax.device_get(step.program.noisy_from(self._level, seeds, runs, deciding, floats))
+        return {UPDATE: results.pop("param") - arrays["param"], **results}
+
+    def _slack(self, index: int) -> Tensor | None:
+        """How far near ties, such as a sign's, can move each element of the update in one of the steps taken."""
+        (program, split), options, arrays, noisy_states = self._taken[index]
+        if not program.has_choices:
+            return None
+        exact, floats, seeds = self.repeated(arrays), split.floats(options), self._seeds(index)
+        errors = {name: x - exact[name] for name, x in noisy_states.items() if x.dtype.kind == "f"}
+        moved = np.zeros(arrays["param"].shape)
+        with in_fp64_on(self.device), self._reference.current():
+            truth = program.exact(arrays, {}, floats)["param"]
+            for gain, own_seeds in ((TIE_GAIN, seeds), (-TIE_GAIN, ~seeds)):
+                deciding = exact | {name: exact[name] + gain * x for name, x in errors.items()}
+                runs = program.tied_from(self._level, own_seeds, exact, deciding, self.repeated(floats))["param"]
+                moved = np.maximum(moved, np.nan_to_num(np.abs(np.asarray(runs) - np.asarray(truth))).max(0))
+        return TIE_ROOM * torch.as_tensor(moved)
+
+    def series(self, name: str, shape: tuple[int, ...]) -> Series:
+        tiling = Tiling(shape, axes_of(self._drawn, name), self._drawn.op.tile, pooled=True)
+        return EagerSeries(tiling, self._slack if name == UPDATE else None)
+
+    def unmodelled(self) -> list[str]:
+        return self._taken[0].step.program.unmodelled

@@ -1,0 +1,122 @@
+"""Recording what an optimizer does in one training, parameter by parameter."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import NamedTuple, TypeVar
+
+import jax
+import torch
+from torch import Tensor
+
+from ...budget.stepping.oracle import ParameterSteps
+from ...budget.stepping.reference import NOISY_RUNS, StepInputs
+from ...declare.randomness import Draws, Randomness, TakenStep
+from .states import snapshot
+from .training import Step, Training
+from .trial import OptimizerTrial
+
+Tree = TypeVar("Tree")
+_FINGERPRINT = 4  # Two random tensors that start with so many equal numbers are the same draw.
+
+
+class Flaw(NamedTuple):
+    """A property that was broken, and the first step at which it was."""
+
+    step: int
+    reason: str
+
+
+@dataclass
+class ParameterHistory:
+    """What happened to one parameter. The lists have an entry for each step in which it had a gradient."""
+
+    name: str
+    numbers: list[int] = field(default_factory=list)  # of those steps
+    inputs: list[StepInputs] = field(default_factory=list)
+    changes: list[Tensor] = field(default_factory=list)
+    states: list[dict[str, Tensor]] = field(default_factory=list)  # after the step
+    state_is_read: bool = True  # whether those come from the op's `read_state`, and so have the reference's names
+    moved_while_idle: dict[int, bool] = field(default_factory=dict)  # by the number of each step without a gradient
+    flaw: Flaw | None = None
+
+    @property
+    def steps(self) -> ParameterSteps:
+        return ParameterSteps(self.name, self.inputs, self.states if self.state_is_read else None)
+
+    @property
+    def draws_are_matched(self) -> bool:
+        """Whether the reference has all the random numbers that the optimizer used, if it used any."""
+        return not any(inputs.noisy_draws for inputs in self.inputs)
+
+
+class History:
+    """A whole training, which it runs. Its tensors are copies, on the device where they are judged."""
+
+    def __init__(self, trial: OptimizerTrial, keep_params: bool = False) -> None:
+        self._trial, self._training = trial, Training(trial, keep_params)
+        self._fingerprints: set[tuple[float, ...]] = set()
+        self.parameters = [ParameterHistory(f"p{i}") for i in range(len(self._training.params))]
+        self.first_grads: list[Tensor] = []  # zeros for a parameter that has none in the first step
+        for number in range(trial.plan.steps):
+            self._record(number, self._training.step(number))
+
+    def _moved(self, tree: Tree) -> Tree:
+        return jax.tree.map(lambda x: x.to(self._trial.judged_on) if isinstance(x, Tensor) else x, tree)
+
+    def _record(self, number: int, step: Step) -> None:
+        params, grads = self._moved(step.before), self._moved(step.grads)
+        if number == 0:
+            self.first_grads = [torch.zeros_like(p) if g is None else g for p, g in zip(params, grads, strict=True)]
+        draws: Sequence[Draws] = [None] * len(params)
+        noisy_draws: Sequence[Sequence[Draws]] = []
+        if randomness := self._trial.op.rule.randomness:
+            draws, noisy_draws = self._draws(randomness, number, step)
+        for i, parameter in enumerate(self.parameters):
+            if (grad := grads[i]) is None:
+                parameter.moved_while_idle[number] = bool((step.changes[i] != 0).any())
+                continue
+            options = self._trial.for_reference(step.options[i])
+            parameter.numbers.append(number)
+            parameter.inputs.append(StepInputs(params[i], grad, options, draws[i], [run[i] for run in noisy_draws]))
+            parameter.changes.append(self._moved(step.changes[i]))
+            parameter.states.append(self._state(i, number))
+
+    def _state(self, index: int, number: int) -> dict[str, Tensor]:
+        rule, optimizer, param = self._trial.op.rule, self._training.optimizer, self._training.params[index]
+        parameter = self.parameters[index]
+        read = rule.read_state(optimizer, param) if rule.read_state else None
+        if read is None:
+            parameter.state_is_read = False
+            return snapshot(optimizer, param)
+        state = {name: x.detach().to(self._trial.judged_on, copy=True) for name, x in read.items()}
+        if rule.state_flaws and not parameter.flaw and (flaws := rule.state_flaws(state)):
+            parameter.flaw = Flaw(number, "; ".join(flaws))
+        return state
+
+    def _draws(self, randomness: Randomness, number: int, step: Step) -> tuple[Sequence[Draws], list[Sequence[Draws]]]:
+        """Each parameter's draws for the exact run. If those are not the optimizer's, also those of each noisy run."""
+        trial, training = self._trial, self._training
+        stepped = [grad is not None for grad in step.grads]
+        taken = TakenStep(training.optimizer, number, training.params, stepped, step.options, step.recorded)
+        matched = self._moved(randomness.matched(taken))
+        if matched is None:
+            draw = trial.draw(f"unmatched {number}")
+            exact, *noisy = (self._moved(randomness.independent(taken, draw)) for _ in range(1 + NOISY_RUNS))
+            return exact, noisy
+        # The reference takes the draws as they come, so it would not notice that they repeat.
+        if trial.op.own_kernel or not randomness.incidental:
+            for parameter, own in zip(self.parameters, matched, strict=True):
+                if self._seen_before(own) and not parameter.flaw:
+                    parameter.flaw = Flaw(number, "its random draws repeat earlier ones")
+        return matched, []
+
+    def _seen_before(self, draws: Draws) -> bool:
+        """Whether one of these random tensors was drawn before. A mask, whose values repeat anyway, is ignored."""
+        seen = False
+        for x in jax.tree.leaves(draws):
+            if isinstance(x, Tensor) and x.is_floating_point():
+                start = tuple(x.flatten()[:_FINGERPRINT].tolist())
+                if len(set(start)) == _FINGERPRINT:
+                    seen |= start in self._fingerprints
+                    self._fingerprints.add(start)
+        return seen
