@@ -7,6 +7,11 @@ from typing import Any
 
 import torch
 
+from .lengths import is_multiple
+
+# An int, or the Length that stands for it.
+Size = Any
+
 
 @dataclass(slots=True, eq=False)
 class Buffer:
@@ -14,16 +19,12 @@ class Buffer:
 
     plan: Any
     slot: int
-    shape: tuple[int, ...]
-    strides: tuple[int, ...]
+    shape: tuple[Size, ...]
+    strides: tuple[Size, ...]
     dtype: torch.dtype
     device: torch.device
     misalignment: int = 0  # that tensor's address modulo 16
-    offset: int = 0  # of a view, in bytes from that tensor's first element
-
-    @classmethod
-    def like(cls, x: torch.Tensor, plan: Any, slot: int) -> "Buffer":
-        return cls(plan, slot, tuple(x.shape), x.stride(), x.dtype, x.device, x.data_ptr() % 16)
+    offset: Size = 0  # of a view, in bytes from that tensor's first element
 
     @property
     def ndim(self) -> int:
@@ -35,30 +36,40 @@ class Buffer:
         return replace(self, shape=(*outer, columns, rows), strides=(*steps, across, down))
 
     def __getitem__(self, index: Any) -> "Buffer":
-        view = torch.empty_strided(self.shape, self.strides, device="meta")[index]
-        offset = self.offset + int(view.storage_offset()) * self.dtype.itemsize
-        return replace(self, shape=tuple(view.shape), strides=view.stride(), offset=offset)
-
-    def within(self, x: torch.Tensor) -> torch.Tensor:
-        """This view of the tensor that is in its slot."""
-        if not self.offset and x.shape == self.shape and x.stride() == self.strides:
-            return x
-        return x.as_strided(self.shape, self.strides, x.storage_offset() + self.offset // self.dtype.itemsize)
+        """Return a view. Each part of the index is an integer, None, or a slice within its axis that has no step."""
+        axes, kept, skipped = list(zip(self.shape, self.strides, strict=True)), [], 0
+        for part in index if isinstance(index, tuple) else (index,):
+            if part is None:
+                kept.append((1, math.prod(axes[0]) if axes else 1))
+                continue
+            size, stride = axes.pop(0)
+            if isinstance(part, slice):
+                start, stop = part.start or 0, size if part.stop is None else part.stop
+                if part.step is not None or not 0 <= start <= stop <= size:
+                    raise IndexError(f"expected a slice with no step within 0..{size}, got {part}")
+                kept.append((stop - start, stride))
+            elif -size <= part < size:
+                start = part + size if part < 0 else part
+            else:
+                raise IndexError(f"expected an index below {size}, got {part}")
+            skipped += start * stride
+        shape, strides = (tuple(axis[i] for axis in kept + axes) for i in range(2))
+        return replace(self, shape=shape, strides=strides, offset=self.offset + skipped * self.dtype.itemsize)
 
     def stride(self, axis: int | None = None) -> Any:
         return self.strides if axis is None else self.strides[axis]
 
-    def numel(self) -> int:
+    def numel(self) -> Size:
         return math.prod(self.shape)
 
     def element_size(self) -> int:
         return self.dtype.itemsize
 
     def data_ptr(self) -> int:
-        """Enough of the address for Triton to specialise a kernel on."""
-        return (self.misalignment + self.offset) % 16
+        """Return enough of the address for Triton to specialise a kernel on: 0 if it is a multiple of 16."""
+        return 0 if is_multiple(self.misalignment + self.offset, 16) else self.dtype.itemsize
 
-    def new_empty(self, shape: Sequence[int], dtype: torch.dtype | None = None) -> "Buffer":
+    def new_empty(self, shape: Sequence[Size], dtype: torch.dtype | None = None) -> "Buffer":
         return self.plan.new(tuple(shape), dtype or self.dtype)
 
 

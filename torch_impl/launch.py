@@ -2,7 +2,6 @@
 
 import contextlib
 import functools
-import math
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple, TypeVar
 
@@ -10,6 +9,7 @@ import torch
 
 from . import interpreter
 from .buffers import Array
+from .lengths import is_multiple
 
 Config = TypeVar("Config")
 _forced: list[int] = []  # Not thread-local: autograd runs a CUDA backward on a thread of its own.
@@ -75,7 +75,7 @@ def strided(x: Array) -> tuple[Any, ...]:
 def aligned(x: Array) -> bool:
     """Whether every row of x is dense, and can be copied 16 bytes at a time."""
     *outer, last = x.stride()
-    return last == 1 and x.data_ptr() % 16 == 0 and math.gcd(*outer) * x.element_size() % 16 == 0
+    return last == 1 and x.data_ptr() % 16 == 0 and all(is_multiple(s * x.element_size(), 16) for s in outer)
 
 
 def settings(dtype: torch.dtype) -> tuple[Any, ...]:

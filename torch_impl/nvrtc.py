@@ -1,11 +1,12 @@
 """Compile and launch CUDA C++ through cuda-bindings, which torch's CUDA wheels bring. No toolkit is needed.
 
-A kernel takes one struct, `Arguments`, whose fields are pointers, int64 and doubles. A launch names each field, and
-the build asserts that the struct has those very fields, in that order and of those kinds.
+A kernel takes one struct, `Arguments`, whose fields are tensor maps, pointers, int64 and doubles. A launch names each
+field, and the build asserts that the struct has those very fields, in that order and of those kinds.
 """
 
 import functools
 import hashlib
+import itertools
 import struct
 import warnings
 from array import array
@@ -16,9 +17,11 @@ from typing import Any, NamedTuple
 import torch
 from triton.runtime.cache import get_cache_manager
 
-from .binding import Place
-from .buffers import Buffer
+from . import cuda
+from .cuda import tensor_map
+from .lengths import Length
 
+_TENSOR_MAP = f"{tensor_map.BYTES}s"  # its kind
 _LAYOUT_CHECK = """
 #ifdef __CUDACC_RTC__
 #define OFFSET(field) __INTADDR__(&((Arguments*)0)->field)
@@ -29,8 +32,9 @@ template <class T> constexpr char KIND = '?';
 template <class T> constexpr char KIND<T*> = 'P';
 template <> constexpr char KIND<long long> = 'q';
 template <> constexpr char KIND<double> = 'd';
-#define FIELD(index, field, kind) static_assert( \\
-    OFFSET(field) == 8 * index && KIND<decltype(((Arguments*)0)->field)> == kind, \\
+template <> constexpr char KIND<struct TensorMap> = 's';
+#define FIELD(offset, field, kind) static_assert( \\
+    OFFSET(field) == offset && KIND<decltype(((Arguments*)0)->field)> == kind, \\
     "the launch and the struct disagree on the place or the kind of " #field);
 """
 
@@ -43,7 +47,7 @@ class BuildError(RuntimeError):
 
 
 class Kernel(NamedTuple):
-    """The function that is named after its file, and may include the .cuh files beside it."""
+    """The function that is named after its file, and may include the .cuh files beside it or in cuda/."""
 
     source: Path
     threads: int
@@ -58,10 +62,22 @@ class Kernel(NamedTuple):
         return ["-std=c++17", *(f"-D{name}={value}" for name, value in defines)]
 
     @property
+    def _offsets(self) -> list[int]:
+        """Where each field starts, and where the last one ends."""
+        return list(itertools.accumulate((struct.calcsize(kind) for _, kind in self.layout), initial=0))
+
+    @property
+    def padding(self) -> int:
+        """The bytes after the last field. A struct that holds a tensor map is aligned as that is."""
+        return -self._offsets[-1] % 64 if _TENSOR_MAP in dict(self.layout).values() else 0
+
+    @property
     def layout_check(self) -> str:
         """C++ to follow the source."""
-        fields = "".join(f"FIELD({i}, {name}, '{kind}')\n" for i, (name, kind) in enumerate(self.layout))
-        size = f'static_assert(sizeof(Arguments) == {8 * len(self.layout)}, "the launch leaves out a field");\n'
+        *starts, end = self._offsets
+        placed = zip(starts, self.layout, strict=True)
+        fields = "".join(f"FIELD({start}, {name}, '{kind[-1]}')\n" for start, (name, kind) in placed)
+        size = f'static_assert(sizeof(Arguments) == {end + self.padding}, "the launch leaves out a field");\n'
         return _LAYOUT_CHECK + fields + size
 
 
@@ -92,7 +108,7 @@ def _checked(answer: tuple[Any, ...]) -> Any:
 
 def build(kernel: Kernel, nvrtc: Any) -> bytes:
     """The machine code for Hopper. It is kept in Triton's cache."""
-    headers = sorted(kernel.source.parent.glob("*.cuh"))
+    headers = sorted([*kernel.source.parent.glob("*.cuh"), *cuda.FOLDER.glob("*.cuh")])
     source, texts = (kernel.source.read_text() + kernel.layout_check).encode(), [x.read_bytes() for x in headers]
     flags = [flag.encode() for flag in ("-arch=sm_90a", *kernel.flags)]
     cache = get_cache_manager(hashlib.sha256(repr((source, texts, flags, nvrtc.nvrtcVersion())).encode()).hexdigest())
@@ -158,30 +174,45 @@ def _flattened(fields: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[st
         yield from _flattened(x, f"{prefix}{name}.") if isinstance(x, dict) else [(prefix + name, x)]
 
 
+def _kind(value: Any) -> str:
+    if isinstance(value, tensor_map.TensorMap):
+        return _TENSOR_MAP
+    if isinstance(value, float):
+        return "d"
+    return "q" if isinstance(value, int | Length) else "P"
+
+
 class Call:
-    """One launch of a plan. A field is a Buffer, None for a null pointer, a number, or a dict for an inner struct."""
+    """What one launch of a plan keeps from run to run. Its kernel has the layout of its argument."""
 
-    def __init__(
-        self, kernel: Kernel, programs: int, fields: Mapping[str, Any], place: Place, device: torch.device
-    ) -> None:
-        names, values = zip(*_flattened(fields), strict=True)
-        kinds = ["d" if isinstance(x, float) else "q" if isinstance(x, int) else "P" for x in values]
-        self.kernel = kernel._replace(layout=tuple(zip(names, kinds, strict=True)))
-        self.programs, self.device, self.function = programs, device, load(self.kernel, device.index)
-        self.pointers = [(i, *place(x)) for i, x in enumerate(values) if isinstance(x, Buffer)]
-        self._constants = struct.pack("".join(kinds), *(x if isinstance(x, int | float) else 0 for x in values))
+    def __init__(self, kernel: Kernel, device: torch.device) -> None:
+        self.kernel, self.device, self.function = kernel, device, load(kernel, device.index)
+        kinds = [kind for _, kind in kernel.layout]
+        self._maps = kinds.count(_TENSOR_MAP)
+        self._struct = struct.Struct(f"{''.join(kinds)}{kernel.padding}x")
 
-    def packed(self, tensors: Sequence[Any]) -> "array[int]":
-        words = array("Q", self._constants)
-        for i, slot, offset in self.pointers:
-            words[i] = tensors[slot].data_ptr() + offset
-        return words
+    def packed(self, values: Sequence[Any]) -> bytes:
+        """Return the kernel's argument, from the fields' values with an address for each buffer."""
+        maps = [tensor_map.encoded(*x) for x in values[: self._maps]]
+        return self._struct.pack(*maps, *values[self._maps :])
 
 
-def launch(call: Call, tensors: Sequence[Any], stream: int) -> None:
-    """On the current device, with the plan's tensors by slot."""
-    driver, kernel, argument = _driver(), call.kernel, call.packed(tensors)
+def call_of(kernel: Kernel, fields: Mapping[str, Any], device: torch.device) -> tuple[Call, tuple[Any, ...]]:
+    """Return a launch, and the values of its fields in order.
+
+    A field is a Buffer, None for a null pointer, a number, a `TensorMap`, or a dict for an inner struct. Tensor maps
+    come before all others.
+    """
+    named = list(_flattened(fields))
+    layout = tuple((name, _kind(x)) for name, x in named)
+    return Call(kernel._replace(layout=layout), device), tuple(0 if x is None else x for _, x in named)
+
+
+def launch(call: Call, programs: int, values: Sequence[Any], stream: int) -> None:
+    """Launch on the current device."""
+    driver, kernel = _driver(), call.kernel
     _make_context_current(call.device.index)
+    argument = array("Q", call.packed(values))
     arguments = array("Q", argument.buffer_info()[:1])
-    shape = (call.programs, 1, 1, kernel.threads, 1, 1, kernel.shared_bytes)
+    shape = (programs, 1, 1, kernel.threads, 1, 1, kernel.shared_bytes)
     _checked(driver.cuLaunchKernel(call.function, *shape, stream, arguments.buffer_info()[0], 0))

@@ -9,8 +9,8 @@ import tempfile
 from pathlib import Path
 from unittest import mock
 
-from torch_impl import nvrtc
-from torch_impl.kda.hopper import launch, refusals
+from torch_impl import cuda, nvrtc
+from torch_impl.kda.hopper import refusals
 
 HERE = Path(__file__).parent
 FLAGS = "-O1 -w -shared -fPIC -fno-gnu-unique -fvisibility=hidden -fno-strict-aliasing -U_FORTIFY_SOURCE".split()
@@ -46,12 +46,12 @@ def sources(path):
     """The file and all that it includes, with the emulator's own files in the place of the GPU's."""
     found = {path}
     for name in re.findall(r'^#include "(.+)"', path.read_text(), re.MULTILINE):
-        found |= sources(HERE / name if (HERE / name).exists() else launch.FOLDER / name)
+        found |= sources(next(folder / name for folder in (HERE, path.parent, cuda.FOLDER) if (folder / name).exists()))
     return found
 
 
-def run(library, call, tensors):
-    if status := library.run(call.programs, call.kernel.threads, call.packed(tensors).tobytes()):
+def run(library, call, programs, values):
+    if status := library.run(programs, call.kernel.threads, call.packed(values)):
         raise Fault(FAULTS[status])
 
 
@@ -59,10 +59,10 @@ def run(library, call, tensors):
 def emulating(edit=("", "")):
     """Make the CPU count as a Hopper card. `edit` is a text in the source, and a fault to put in its place."""
 
-    def emulate(call, tensors, stream):
+    def emulate(call, programs, values, stream):
         kernel = call.kernel
         files = tuple((path.name, path.read_text().replace(*edit)) for path in sorted(sources(kernel.source)))
-        run(build(tuple(kernel.flags), files, kernel.source.stem, kernel.layout_check), call, tensors)
+        run(build(tuple(kernel.flags), files, kernel.source.stem, kernel.layout_check), call, programs, values)
 
     with mock.patch.multiple(nvrtc, launch=emulate, load=lambda kernel, index: None):
         with mock.patch.object(refusals, "device_refusal", lambda device: None):

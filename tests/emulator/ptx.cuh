@@ -1,4 +1,4 @@
-// torch_impl/kda/hopper/ptx.cuh for a CPU, written from the PTX manual. Shared memory starts as NaN, and so does the
+// torch_impl/cuda/ptx.cuh for a CPU, written from the PTX manual. Shared memory starts as NaN, and so does the
 // target of a copy until its thread has waited for it.
 #pragma once
 #include <cmath>

@@ -8,6 +8,7 @@ operand in buffers of its own, so wgmma is for those loops, and any other kernel
 from collections.abc import Sequence
 
 from ..buffers import Array
+from ..lengths import is_multiple
 
 _SHORTEST = 256  # A shorter sum may leave no loop.
 
@@ -16,8 +17,9 @@ def _is_copied_whole(x: Array, grain: int) -> bool:
     """Whether Triton copies the tiles of the stack x in the background, 16 bytes at a time."""
     outer, *strides = x.stride()
     dense = 2 if strides[1] == 1 else 1
-    rows_line_up = strides[dense - 1] == 1 and strides[2 - dense] % grain == 0 and x.shape[dense] % grain == 0
-    return rows_line_up and x.element_size() == 2 and (x.data_ptr() | outer) % 16 == 0
+    rows_line_up = is_multiple(strides[2 - dense], grain) and is_multiple(x.shape[dense], grain)
+    starts_aligned = x.data_ptr() % 16 == 0 and is_multiple(outer, 16)
+    return strides[dense - 1] == 1 and rows_line_up and starts_aligned and x.element_size() == 2
 
 
 def is_pipelined(rows: Array, others: Sequence[Array], depth: int = _SHORTEST) -> bool:

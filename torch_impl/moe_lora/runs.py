@@ -14,6 +14,8 @@ from .operands import Operands
 from .trace import Trace
 
 _COUNT = len(Operands._fields)
+# The axes of tokens and of places: in the first three operands, and for the backward in `Saved` and in dy.
+_VARYING = dict.fromkeys((0, 1, 2, *range(_COUNT + 1, _COUNT + 5)), (0,)) | {_COUNT: (1,)}
 
 
 def _forward(buffers: Sequence[Any], options: Any) -> Sequence[Any]:
@@ -34,7 +36,7 @@ def _run(
     if not all(map(math.isfinite, alphas)):
         raise ValueError(f"lora_alpha: expected a finite number, got {next(x for x in alphas if not math.isfinite(x))}")
     tensors = [x.input_data, x.expert_ids.contiguous(), *x[2:], *further]
-    return plan_for(planner, tensors, (tuple(alphas), asked, trace), once=trace is not None).run(tensors)
+    return plan_for(planner, tensors, (tuple(alphas), asked, trace), _VARYING, once=trace is not None).run(tensors)
 
 
 def outputs(x: Operands, alphas: Sequence[float], keep: bool, trace: Trace | None = None) -> list[Tensor]:
