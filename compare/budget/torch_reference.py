@@ -16,7 +16,7 @@ from torch import Tensor
 from ..declare import tree
 from ..declare.calling import by_output, invoke
 from ..declare.drawn import DrawnCall
-from ..errors import describe, is_out_of_room, origin
+from ..errors import CannotJudge, describe, is_out_of_room, origin
 from . import kept
 from .bridge import to_torch
 from .reference import Arrays, Constants, Reference
@@ -29,8 +29,8 @@ _AGREEMENT = 0.02  # torch rounds where the reference casts, so only a gross dif
 
 
 @functools.cache
-def _torchax() -> Any:
-    """torchax 0.0.13, loaded with two corrections.
+def load_torchax() -> Any:
+    """Import torchax 0.0.13 with two corrections. Raises CannotJudge if it is installed but does not fit this torch.
 
     It registers a device with torch, after which no backward runs on a GPU in that process. Here that device stays
     nameless. And it lists the overloads for named tensors, which torch 2.13 has dropped.
@@ -46,16 +46,25 @@ def _torchax() -> Any:
         mock.patch.object(torch.utils, "rename_privateuse1_backend"),
         mock.patch.object(torch, "_register_device_module"),
     ):
-        import torchax.interop
+        try:
+            import torchax.interop
 
-        torchax.default_env()
+            torchax.default_env()
+        except Exception as error:
+            if isinstance(error, ModuleNotFoundError) and (error.name or "").partition(".")[0] == "torchax":
+                raise
+            raise CannotJudge(
+                f"the reference is in torch, but torchax does not load with torch {torch.__version__} "
+                f"and jax {jax.__version__} ({describe(error).splitlines()[0]}). Use torch 2.13 or older, or else JAX. "
+                f"{_IN_JAX}."
+            ) from error
     sys.modules.setdefault("torch.privateuseone", torchax.device_module)
     return torchax
 
 
 @functools.cache
 def _in_jax(function: Callable[..., Any]) -> Callable[..., Any]:
-    torchax = _torchax()
+    torchax = load_torchax()
 
     @functools.wraps(function)
     def translated(*args: Any, **kwargs: Any) -> Any:
@@ -114,8 +123,11 @@ def traceable(drawn: DrawnCall, constants: Constants, arrays: Arrays) -> tuple[R
     if in_torch := _in_torch(drawn, constants, arrays):
         try:
             return _translated(drawn, constants, arrays, in_torch)
+        except CannotJudge:
+            raise
         except ImportError as error:
-            what, problem = "the reference is in torch, which needs torchax (`pip install torchax`), or else JAX", error
+            what = "the reference is in torch, which needs torchax (`pip install torchax`) and torch 2.13 or older"
+            problem = error
         except Exception as error:
             what, problem = "torchax cannot turn the reference into JAX", error
     where = origin(problem)["location"]

@@ -194,6 +194,8 @@ run(lambda q, k: (q * k).var(-1, correction=0), spread)
 print(getattr(torch.accelerator.current_accelerator(), "type", "cuda"))
 """)
     result = python("theirs.py", cwd=tmp_path)
+    if "CannotJudge: the reference is in torch" in result.stderr and torch.__version__ >= "2.14":
+        pytest.skip(result.stderr.splitlines()[-1].partition(". Use")[0])
     assert result.stdout.split() == ["0", "1", "0", "1", "cuda"], result.stderr[-3000:]
 
 

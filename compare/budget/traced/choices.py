@@ -1,24 +1,25 @@
 """Primitives whose result jumps: thresholds and rankings. One lane makes the choice, and all follow it."""
 
 from collections.abc import Callable, Sequence
-from typing import Any
 
 import jax.numpy as jnp
 from jax import Array, lax
 
+from .graph import Equation
 from .rules import is_float
 from .steps import as_declared, bind, exactly, wide
 
-Apply = Callable[[Sequence[Any]], list[Array]]  # from some operands to their results under the choice
+Apply = Callable[[Sequence[Array]], list[Array]]  # from some operands to their results under the choice
 
 
-def choose(eqn: Any, deciding: Sequence[Any]) -> Apply:
-    name, p, deciding = eqn.primitive.name, eqn.params, [wide(x) for x in deciding]
+def choose(eqn: Equation, deciding: Sequence[Array]) -> Apply:
+    """Make the choice on the operands `deciding`. The function returned applies that choice to any lane's operands."""
+    name, params, deciding = eqn.name, eqn.params, [wide(x) for x in deciding]
     if name in ("top_k", "approx_top_k"):
-        axis, indices = p.get("axis", p.get("reduction_dimension", -1)), bind(eqn, *deciding)[1]
+        axis, indices = params.get("axis", params.get("reduction_dimension", -1)), bind(eqn, *deciding)[1]
         return lambda x: [jnp.take_along_axis(wide(x[0]), indices, axis), indices]
     if name == "sort":
-        axis, keys = p["dimension"], deciding[: p["num_keys"]]
+        axis, keys = params["dimension"], deciding[: params["num_keys"]]
         order = bind(eqn, *keys, lax.broadcasted_iota(jnp.int32, keys[0].shape, axis))[-1]
         return lambda x: [jnp.take_along_axis(wide(each), order, axis) for each in x]
     if name.startswith("select_and"):  # the derivatives of max pooling: the second operand picks the places
@@ -26,7 +27,7 @@ def choose(eqn: Any, deciding: Sequence[Any]) -> Apply:
     if name == "rem":
         times = jnp.round((deciding[0] - exactly(eqn, *deciding)[0]) / deciding[1])
         return lambda x: [wide(x[0]) - times * wide(x[1])]
-    quantizes = name == "convert_element_type" and is_float(eqn.outvars[0].aval)
+    quantizes = name == "convert_element_type" and is_float(eqn.outputs[0].aval)
     # On a GPU, XLA drops a cast to a narrower float and back unless something stands between them.
     decided = lax.optimization_barrier(as_declared(eqn, *deciding)) if quantizes else exactly(eqn, *deciding)
     decided = [wide(y) for y in decided]

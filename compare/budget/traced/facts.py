@@ -2,16 +2,17 @@
 
 import functools
 from collections.abc import Iterable, Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
-from jax.extend import core
+from jax.typing import DTypeLike
 
-from .rules import Jaxpr, Rule, callee, is_float, loop_of, opened, rule_of
+from .graph import Equation, Graph, Loop, Variable, size_of
+from .rules import Rule, is_float
 
 
 class Facts(NamedTuple):
-    # None is a constant's: computed in fp32, it takes the dtype of what it meets.
+    # A constant has None: it is computed in fp32, and takes the dtype of what it meets.
     dtype: torch.dtype | None = None
     uncast: torch.dtype | None = None  # what `dtype` would be if the reference had no casts
     backward: bool = False  # It depends on a cotangent.
@@ -23,17 +24,17 @@ def _promoted(dtypes: Iterable[torch.dtype | None]) -> torch.dtype | None:
     return functools.reduce(torch.promote_types, known) if known else None
 
 
-def joined(facts: Sequence[Facts]) -> Facts:
+def _joined(facts: Sequence[Facts]) -> Facts:
     dtype, uncast = _promoted(x.dtype for x in facts), _promoted(x.uncast for x in facts)
     return Facts(dtype, uncast, any(x.backward for x in facts), any(x.reduced for x in facts))
 
 
-def spreads(eqn: Any, operand: Any) -> bool:
+def spreads(eqn: Equation, operand: Variable) -> bool:
     """Whether a primitive uses each element of this operand many times."""
-    return any(getattr(v.aval, "size", 0) > getattr(operand.aval, "size", 0) for v in eqn.outvars)
+    return any(size_of(output) > size_of(operand) for output in eqn.outputs)
 
 
-def as_torch(dtype: Any) -> torch.dtype:
+def as_torch(dtype: DTypeLike) -> torch.dtype:
     return getattr(torch, str(dtype), torch.float32)
 
 
@@ -44,52 +45,44 @@ def _cast(facts: Facts, to: torch.dtype) -> Facts:
     return facts if facts.dtype is None and to.itemsize > 2 else facts._replace(dtype=to)
 
 
-def results(eqn: Any, operands: Sequence[Facts], working: torch.dtype) -> list[Facts]:
-    rule, name = rule_of(eqn), eqn.primitive.name
-    if rule is Rule.CALL:
-        return outputs(*callee(eqn, operands), working)
-    if rule is Rule.COND:
-        branches = [outputs(branch, operands[1:], working) for branch in eqn.params["branches"]]
-        return [joined(each) for each in zip(*branches, strict=True)]
-    if rule is Rule.LOOP:
-        loop, carries = loop_of(eqn), carried(eqn, operands, working)
+def facts_of_results(eqn: Equation, operands: Sequence[Facts], working: torch.dtype) -> list[Facts]:
+    if eqn.branches:
+        branches = [facts_of_outputs(branch, operands[1:], working) for branch in eqn.branches]
+        return [_joined(each) for each in zip(*branches, strict=True)]
+    if loop := eqn.loop:
+        carries = _facts_of_carries(loop, operands, working)
         constants, _, scanned = loop.split(operands)
-        return carries + outputs(loop.body, constants + carries + scanned, working)[loop.carries :]
+        return carries + facts_of_outputs(loop.body, constants + carries + scanned, working)[loop.carries :]
 
-    facts, out = joined(operands), eqn.outvars[0].aval if eqn.outvars else None
-    pending = any(x.reduced and not spreads(eqn, v) for x, v in zip(operands, eqn.invars, strict=True))
-    facts = facts._replace(reduced=pending or (facts.backward and name == "reduce_sum"))
-    if name == "convert_element_type" and is_float(out) and rule is Rule.CAST:
-        facts = _cast(facts, as_torch(out.dtype))  # type: ignore[union-attr]
-    elif rule is Rule.MATMUL and facts.dtype is not None:
+    facts, first = _joined(operands), eqn.outputs[0].aval
+    still_reduced = any(x.reduced and not spreads(eqn, v) for x, v in zip(operands, eqn.inputs, strict=True))
+    facts = facts._replace(reduced=still_reduced or (facts.backward and eqn.name == "reduce_sum"))
+    if eqn.name == "convert_element_type" and is_float(first) and eqn.rule is Rule.CAST:
+        facts = _cast(facts, as_torch(first.dtype))
+    elif eqn.rule is Rule.MATMUL and facts.dtype is not None:
         facts = facts._replace(dtype=working)  # as under autocast, if its operands are wider
-    return [facts if is_float(v.aval) else Facts() for v in eqn.outvars]
+    return [facts if is_float(output.aval) else Facts() for output in eqn.outputs]
 
 
-def carried(eqn: Any, operands: Sequence[Facts], working: torch.dtype) -> list[Facts]:
+def _facts_of_carries(loop: Loop, operands: Sequence[Facts], working: torch.dtype) -> list[Facts]:
     """What holds of a loop's carries at every turn. One that starts as a constant is an accumulator, and so fp32."""
-    loop = loop_of(eqn)
     constants, carries, scanned = loop.split(operands)
     accumulators = [x.dtype is None for x in carries]
     while True:
-        after = outputs(loop.body, constants + carries + scanned, working)
-        merged = [joined(pair) for pair in zip(carries, after, strict=False)]
+        after = facts_of_outputs(loop.body, constants + carries + scanned, working)
+        merged = [_joined(pair) for pair in zip(carries, after, strict=False)]
         merged = [
-            x._replace(dtype=torch.float32, uncast=torch.float32) if fresh and x.dtype else x
-            for x, fresh in zip(merged, accumulators, strict=True)
+            x._replace(dtype=torch.float32, uncast=torch.float32) if is_accumulator and x.dtype else x
+            for x, is_accumulator in zip(merged, accumulators, strict=True)
         ]
         if merged == carries:
             return carries
         carries = merged
 
 
-def outputs(jaxpr: Jaxpr, inputs: Sequence[Facts], working: torch.dtype) -> list[Facts]:
-    jaxpr, _ = opened(jaxpr)
-    known = dict(zip(jaxpr.invars, inputs, strict=True))
-
-    def read(v: Any) -> Facts:
-        return Facts() if isinstance(v, core.Literal) else known.get(v, Facts())
-
-    for eqn in jaxpr.eqns:
-        known.update(zip(eqn.outvars, results(eqn, [read(v) for v in eqn.invars], working), strict=True))
-    return [read(v) for v in jaxpr.outvars]
+def facts_of_outputs(graph: Graph, inputs: Sequence[Facts], working: torch.dtype) -> list[Facts]:
+    known = dict(zip(graph.inputs, inputs, strict=True))
+    for eqn in graph.equations:
+        operands = [known.get(variable, Facts()) for variable in eqn.inputs]
+        known.update(zip(eqn.outputs, facts_of_results(eqn, operands, working), strict=True))
+    return [known.get(variable, Facts()) for variable in graph.outputs]

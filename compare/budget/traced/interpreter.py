@@ -1,4 +1,4 @@
-"""Running a jaxpr with noise.
+"""Running a graph with noise.
 
 Each value is computed in up to three lanes, and XLA drops whatever the results do not need.
 
@@ -10,20 +10,20 @@ Each value is computed in up to three lanes, and XLA drops whatever the results 
   attention's rowsum(dO * O) does.
 """
 
+import dataclasses
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax.numpy as jnp
 import torch
 from jax import Array, lax
-from jax.extend import core
 
-from . import facts as analysis
 from .choices import choose
-from .facts import Facts
-from .logarithms import kept_as_logarithms
+from .facts import Facts, facts_of_results, spreads
+from .graph import Constant, Equation, Graph, Loop, Variable
+from .logarithms import SumAndLogarithm
 from .rounding import Rounding
-from .rules import Jaxpr, Rule, callee, is_float, loop_of, opened, rule_of
+from .rules import Rule, is_float
 from .steps import Site, exactly, is_chunked_product, noisily, platform, wide
 
 MAIN, LEAD, SAVED = "main", "lead", "saved"
@@ -38,62 +38,52 @@ class Value(NamedTuple):
         return self.lanes.get(lane, self.lanes[MAIN])
 
 
-def _literal(v: Any) -> Array:
-    return jnp.asarray(v.val, v.aval.dtype)
-
-
+@dataclasses.dataclass(frozen=True)
 class Interpreter:
-    def __init__(
-        self, noise: Mapping[str, Rounding | None], working: torch.dtype, saved: Rounding | None, rankings: bool = True
-    ) -> None:
-        """`noise` has the lanes in use; None is exact. Without `rankings`, LEAD decides thresholds only."""
-        self._noise, self._working, self._saved, self._rankings = noise, working, saved, rankings
+    noise: Mapping[str, Rounding | None]  # for each lane in use; None is exact
+    working: torch.dtype
+    saved: Rounding | None  # the noise that starts the SAVED lane
+    logarithms: Mapping[Variable, Sequence[SumAndLogarithm]]  # as `sums_kept_as_logarithms` gives them
+    rankings: bool = True  # whether LEAD decides rankings too, or only thresholds
 
     def as_cotangent(self, lanes: Lanes) -> Lanes:
         """Start the SAVED lane. Only a cotangent's product with its output matters, so either one may err."""
-        return lanes | ({SAVED: self._saved.read_back(lanes[MAIN])} if self._saved else {})
+        return lanes | ({SAVED: self.saved.read_back(lanes[MAIN])} if self.saved else {})
 
     def _lanes_of(self, facts: Sequence[Facts]) -> list[str]:
-        return [lane for lane in self._noise if lane != SAVED or any(x.backward for x in facts)]
+        return [lane for lane in self.noise if lane != SAVED or any(x.backward for x in facts)]
 
-    def run(self, jaxpr: Jaxpr, inputs: Sequence[Value], in_recurrence: bool = False) -> list[Value]:
-        jaxpr, constants = opened(jaxpr)
-        known = dict(zip(jaxpr.constvars, (Value({MAIN: x}) for x in constants), strict=True))
-        known.update(zip(jaxpr.invars, inputs, strict=True))
-        summed = {id(eqn.invars[0]) for eqn in jaxpr.eqns if eqn.primitive.name == "reduce_sum"}
-        logarithms, products = kept_as_logarithms(jaxpr), set[int]()
+    def run(self, graph: Graph, inputs: Sequence[Value], in_recurrence: bool = False) -> list[Value]:
+        values = dict(zip(graph.inputs, inputs, strict=True))
+        summed = {eqn.inputs[0] for eqn in graph.equations if eqn.name == "reduce_sum"}
+        chunked_products: set[Variable] = set()
 
-        def read(v: Any) -> Value:
-            return Value({MAIN: _literal(v)}) if isinstance(v, core.Literal) else known[v]
+        def read(variable: Variable) -> Value:
+            return Value({MAIN: variable.array()}) if isinstance(variable, Constant) else values[variable]
 
-        for eqn in jaxpr.eqns:
-            rule = rule_of(eqn)
-            if rule is Rule.KINK:  # Its derivative compares these very values, so they are replaced for good.
-                known.update({v: self._untied(known[v]) for v in eqn.invars if not isinstance(v, core.Literal)})
-            operands = [read(v) for v in eqn.invars]
-            facts = analysis.results(eqn, [x.facts for x in operands], self._working)
-            if rule is Rule.CALL:
-                out = [x.lanes for x in self.run(*callee(eqn, operands), in_recurrence)]
-            elif rule is Rule.COND:
-                out = self._cond(eqn, operands, facts, in_recurrence)
-            elif rule is Rule.LOOP:
-                out = self._loop(eqn, operands, facts, in_recurrence)
-            elif eqn.outvars:
-                is_summed = id(eqn.outvars[0]) in summed
-                ends_a_product = eqn.primitive.name == "reduce_sum" and id(eqn.invars[0]) in products
-                site = Site(eqn, [x.facts for x in operands], facts[0], in_recurrence, is_summed, ends_a_product)
-                if is_chunked_product(site):
-                    products.add(id(eqn.outvars[0]))
-                out = self._step(site, operands)
+        for eqn in graph.equations:
+            if eqn.rule is Rule.KINK:  # Its derivative compares these very values, so they are replaced for good.
+                values.update({x: self._untied(values[x]) for x in eqn.inputs if x in values})
+            operands = [read(variable) for variable in eqn.inputs]
+            of_operands = [x.facts for x in operands]
+            facts = facts_of_results(eqn, of_operands, self.working)
+            if eqn.branches:
+                results = self._cond(eqn, operands, facts, in_recurrence)
+            elif eqn.loop:
+                results = self._loop(eqn, eqn.loop, operands, facts, in_recurrence)
             else:
-                continue  # a debug print
-            known.update(zip(eqn.outvars, map(Value, out, facts), strict=True))
-            for v in logarithms.keys() & eqn.outvars:
-                known[logarithms[v]] = self._rebuilt(known[logarithms[v]], known[v])
-        return [read(v) for v in jaxpr.outvars]
+                ends_a_product = eqn.name == "reduce_sum" and eqn.inputs[0] in chunked_products
+                site = Site(eqn, of_operands, facts[0], in_recurrence, eqn.outputs[0] in summed, ends_a_product)
+                if is_chunked_product(site):
+                    chunked_products.add(eqn.outputs[0])
+                results = self._step(site, operands)
+            values.update(zip(eqn.outputs, map(Value, results, facts), strict=True))
+            for total, logarithm in self.logarithms.get(eqn.outputs[0], ()):
+                values[total] = self._rebuilt(values[total], values[logarithm])
+        return [read(variable) for variable in graph.outputs]
 
     def _untied(self, x: Value) -> Value:
-        noise = self._noise.get(LEAD)
+        noise = self.noise.get(LEAD)
         if noise is None or not is_float(x(LEAD)) or x.facts.dtype is None:
             return x
         return x._replace(lanes=x.lanes | {LEAD: noise.untied(wide(x(LEAD)))})
@@ -106,24 +96,24 @@ class Interpreter:
             error = jnp.nan_to_num(noise.result(kept, logarithm.facts.dtype) - kept) if noise else 0.0
             return total(lane) * jnp.exp(error)
 
-        return total._replace(lanes={lane: in_lane(lane, self._noise[lane]) for lane in logarithm.lanes})
+        return total._replace(lanes={lane: in_lane(lane, self.noise[lane]) for lane in logarithm.lanes})
 
     def _step(self, site: Site, operands: list[Value]) -> list[Lanes]:
-        eqn, rule, lanes = site.eqn, rule_of(site.eqn), self._lanes_of(site.operands)
+        eqn, lanes = site.eqn, self._lanes_of(site.operands)
         operands = [
-            x._replace(lanes=x.lanes | {MAIN: x(SAVED)}) if x.facts.reduced and analysis.spreads(eqn, v) else x
-            for x, v in zip(operands, eqn.invars, strict=True)
+            x._replace(lanes=x.lanes | {MAIN: x(SAVED)}) if x.facts.reduced and spreads(eqn, variable) else x
+            for x, variable in zip(operands, eqn.inputs, strict=True)
         ]
-        if rule is Rule.MOVE:  # It needs no more lanes than its operands have.
+        if eqn.rule is Rule.MOVE:  # It needs no more lanes than its operands have.
             lanes = [lane for lane in lanes if lane == MAIN or any(lane in x.lanes for x in operands)]
         follow = None
-        if rule is Rule.RANKING:
-            follow = choose(eqn, [self._untied(x)(LEAD) if self._rankings else x(MAIN) for x in operands])
-        elif rule is Rule.THRESHOLD and not (is_float(eqn.outvars[0].aval) and site.result.backward):
+        if eqn.rule is Rule.RANKING:
+            follow = choose(eqn, [self._untied(x)(LEAD) if self.rankings else x(MAIN) for x in operands])
+        elif eqn.rule is Rule.THRESHOLD and not (is_float(eqn.outputs[0].aval) and site.result.backward):
             follow = choose(eqn, [x(LEAD) for x in operands])
 
         def in_lane(lane: str) -> list[Array]:
-            arrays, noise = [x(lane) for x in operands], self._noise[lane]
+            arrays, noise = [x(lane) for x in operands], self.noise[lane]
             if follow:
                 return follow(arrays)
             return noisily(site, noise, arrays) if noise else exactly(eqn, *arrays)
@@ -131,40 +121,44 @@ class Interpreter:
         return [dict(zip(lanes, each, strict=True)) for each in zip(*map(in_lane, lanes), strict=True)]
 
     def _filled(self, values: Sequence[Value], facts: Sequence[Facts]) -> list[Lanes]:
-        """With every lane that their facts call for, in fp64, as both sides of a branch or of a loop's turn must be."""
+        """Give the values every lane that their facts call for, in fp64. Branches, and a loop's turns, must agree."""
         pairs = zip(values, facts, strict=True)
         return [{lane: wide(x(lane)) for lane in self._lanes_of([known])} for x, known in pairs]
 
-    def _cond(self, eqn: Any, operands: list[Value], facts: list[Facts], in_recurrence: bool) -> list[Lanes]:
-        def branch(jaxpr: Jaxpr) -> Callable[[], list[Lanes]]:
-            return lambda: self._filled(self.run(jaxpr, operands[1:], in_recurrence), facts)
+    def _cond(self, eqn: Equation, operands: list[Value], facts: list[Facts], in_recurrence: bool) -> list[Lanes]:
+        def branch(graph: Graph) -> Callable[[], list[Lanes]]:
+            return lambda: self._filled(self.run(graph, operands[1:], in_recurrence), facts)
 
-        branches = [branch(jaxpr) for jaxpr in eqn.params["branches"]]
+        branches = [branch(graph) for graph in eqn.branches]
         if platforms := eqn.params.get("branches_platforms"):  # The other platforms' branches may not compile here.
             here = platform()
             return next(run for run, names in zip(branches, platforms, strict=True) if names is None or here in names)()
         return lax.switch(operands[0](LEAD), branches)
 
-    def _loop(self, eqn: Any, operands: list[Value], facts: list[Facts], in_recurrence: bool) -> list[Lanes]:
-        loop = loop_of(eqn)
+    def _loop(
+        self, eqn: Equation, loop: Loop, operands: list[Value], facts: list[Facts], in_recurrence: bool
+    ) -> list[Lanes]:
         constants, start, scanned = loop.split(operands)
         in_recurrence |= any(x.dtype is not None for x in facts[: loop.carries])
-        if in_recurrence and SAVED in self._noise:  # Its products are rounded anyway, and a second backward is dear.
-            noise = {lane: each for lane, each in self._noise.items() if lane != SAVED}
-            out = Interpreter(noise, self._working, None, self._rankings)._loop(eqn, operands, facts, True)
-            return [self.as_cotangent(lanes) if x.backward else lanes for lanes, x in zip(out, facts, strict=True)]
+        if in_recurrence and SAVED in self.noise:  # Its products are rounded anyway, and a second backward is dear.
+            noise = {lane: each for lane, each in self.noise.items() if lane != SAVED}
+            results = dataclasses.replace(self, noise=noise, saved=None)._loop(eqn, loop, operands, facts, True)
+            return [self.as_cotangent(lanes) if x.backward else lanes for lanes, x in zip(results, facts, strict=True)]
 
         def turn(carries: list[Lanes], slices: list[Lanes]) -> tuple[list[Lanes], list[Lanes]]:
             inputs = [*constants, *map(Value, carries, facts), *map(Value, slices, (x.facts for x in scanned))]
-            out = self._filled(self.run(loop.body, inputs, in_recurrence), facts)
-            return out[: loop.carries], out[loop.carries :]
+            results = self._filled(self.run(loop.body, inputs, in_recurrence), facts)
+            return results[: loop.carries], results[loop.carries :]
+
+        first = self._filled(start, facts[: loop.carries])
+        if (test := loop.test) is None:
+            last, stacked = lax.scan(
+                turn, first, [x.lanes for x in scanned], eqn.params["length"], eqn.params["reverse"]
+            )
+            return last + stacked
 
         def goes_on(carries: list[Lanes]) -> Array:
-            inputs = [*operands[: loop.test_only], *map(Value, carries, facts)]
-            return self.run(eqn.params["cond_jaxpr"], inputs)[0](LEAD).any()
+            inputs = [*operands[: loop.test_constants], *map(Value, carries, facts)]
+            return self.run(test, inputs)[0](LEAD).any()
 
-        first, p = self._filled(start, facts[: loop.carries]), eqn.params
-        if eqn.primitive.name == "while":
-            return lax.while_loop(goes_on, lambda carries: turn(carries, [])[0], first)
-        last, stacked = lax.scan(turn, first, [x.lanes for x in scanned], p["length"], p["reverse"])
-        return last + stacked
+        return lax.while_loop(goes_on, lambda carries: turn(carries, [])[0], first)

@@ -10,14 +10,17 @@ from jax import Array
 
 from ..reference import Arrays
 from .facts import Facts
+from .graph import read_graph, trace
 from .interpreter import LEAD, MAIN, SAVED, Interpreter, Value
+from .logarithms import sums_kept_as_logarithms
 from .rounding import Level, Rounding
-from .rules import Rule, equations, is_float, rule_of
+from .rules import Rule, is_float
+from .self_test import require_assumptions
 from .steps import wide
 
 
 class Dtypes(NamedTuple):
-    """Those that the kernel has, where the reference has fp64. They are pairs, so that this can be hashed."""
+    """The dtypes that the kernel has, where the reference has fp64. They are pairs, so that this can be hashed."""
 
     inputs: tuple[tuple[str, torch.dtype], ...]
     results: tuple[tuple[str, torch.dtype], ...]  # A cotangent has its output's.
@@ -26,9 +29,14 @@ class Dtypes(NamedTuple):
 class Program:
     def __init__(self, function: Callable[..., Arrays], dtypes: Dtypes, *examples: Any) -> None:
         """`function` takes the inputs and the cotangents by name, and perhaps a third argument, as do all the runs."""
-        self._jaxpr, self.shapes = jax.make_jaxpr(function, return_shape=True)(*examples)
+        require_assumptions()
+        jaxpr, self.shapes = trace(function, *examples)
+        self._graph = read_graph(jaxpr)
+        cotangents, outputs = examples[1], zip(sorted(self.shapes), self._graph.outputs, strict=True)
+        forward = [variable for name, variable in outputs if name in cotangents or not cotangents]
+        self._logarithms = sums_kept_as_logarithms(self._graph, forward)
         self._inputs, self._results = dict(dtypes.inputs), dict(dtypes.results)
-        rules = [(rule_of(eqn), eqn.primitive.name) for eqn in equations(self._jaxpr)]
+        rules = [(eqn.rule, eqn.name) for graph in self._graph.with_nested() for eqn in graph.equations]
         self.unmodelled = sorted({name for rule, name in rules if rule is Rule.UNKNOWN})
         self.has_rankings = any(rule is Rule.RANKING for rule, _ in rules)
         self.has_choices = self.has_rankings or any(rule is Rule.THRESHOLD for rule, _ in rules)
@@ -45,22 +53,22 @@ class Program:
 
     @staticmethod
     def _each(run: Callable[..., Arrays], level: Level, *batches: Any) -> Arrays:
-        """Runs whose inputs differ: (seeds, inputs, the inputs that make the choices, the third argument)."""
+        """Make a batch of runs. It has seeds, inputs, the inputs that make the choices, and third arguments."""
         return jax.vmap(lambda seed, arrays, lead, rest: run(level, seed, arrays, {}, rest, lead=lead))(*batches)
 
     def _noisy(self, level: Level, seed: Array, *args: Any, lead: Arrays | None = None) -> Arrays:
-        """With noise, and the truth's choices."""
+        """Run with noise, and with the choices that the truth makes."""
         main, saved = Rounding(level, seed), Rounding(level, ~seed)
         lanes = {MAIN: main, SAVED: saved} | ({LEAD: None} if self.has_choices else {})
         return self._run(level, lanes, args, saved, lead=lead)
 
     def _tied(self, level: Level, rankings: bool, seed: Array, *args: Any, lead: Arrays | None = None) -> Arrays:
-        """With no noise, but with the choices that noise would make."""
+        """Run without noise, but with the choices that noise would make."""
         lanes = {MAIN: None, LEAD: Rounding(level, seed, seeks_ties=True)}
         return self._run(level, lanes, args, rankings=rankings, lead=lead)
 
     def _with_saved_outputs(self, level: Level, seed: Array, *args: Any) -> Arrays:
-        """With no noise but that of a backward that reads saved outputs. The function brings the rest itself."""
+        """Add only the noise of a backward that reads saved outputs. A marked function brings the rest itself."""
         return self._run(level, {MAIN: None, SAVED: None}, args, Rounding(level, seed))
 
     def _run(
@@ -85,14 +93,14 @@ class Program:
                 lanes = {lane: each.stored(wide(x), level.working) if each else x for lane, each in noise.items()}
             return Value(interpreter.as_cotangent(lanes) if backward else lanes, facts(dtype, backward))
 
-        interpreter = Interpreter(noise, level.working, saved, rankings)
+        interpreter = Interpreter(noise, level.working, saved, self._logarithms, rankings)
         arrays, cotangents, *rest = args
         inputs = [value(arrays[name], self._inputs[name]) for name in sorted(arrays)]
         if lead and LEAD in noise:
             inputs = [x._replace(lanes=x.lanes | {LEAD: lead[n]}) for x, n in zip(inputs, sorted(arrays), strict=True)]
         inputs += [value(cotangents[name], self._results[name], True) for name in sorted(cotangents)]
         inputs += [Value({MAIN: x}) for x in jax.tree.leaves(rest)]
-        outputs = interpreter.run(self._jaxpr, inputs)
+        outputs = interpreter.run(self._graph, inputs)
         return {name: self._final(name, x, noise[MAIN]) for name, x in zip(sorted(self.shapes), outputs, strict=True)}
 
     def _final(self, name: str, x: Value, noise: Rounding | None) -> Array:

@@ -3,7 +3,7 @@
 import functools
 import itertools
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -13,6 +13,7 @@ from jax import Array, lax
 
 from ..noise import SINGLE, SINGLE_STEP, half_ulp_of, rounding_bound, uniform
 
+Size = float | Array  # of an error or of a sum. Some are known only as the program runs.
 # Near ties are sought with this many times the noise, so that a few dozen runs fall each way that a kernel may.
 TIE_GAIN = 4
 
@@ -34,13 +35,14 @@ class Level(NamedTuple):
 
     @property
     def rounds_operands(self) -> bool:
-        """Whether those of a matmul have fewer digits than fp32."""
+        """Whether a matmul's operands have fewer digits than fp32."""
         return half_ulp_of(self.working, self.tf32) > SINGLE
 
     def held_in(self, dtype: torch.dtype | None) -> torch.dtype | None:
         """The dtype narrower than fp32, if any, that a result with this dtype in eager code is rounded to."""
-        dtype = self.working if self.everything else dtype if self.eager else None
-        return dtype if dtype is not None and dtype.itemsize < 4 else None
+        if self.everything:
+            dtype = self.working
+        return dtype if self.rounds_results and dtype is not None and dtype.itemsize < 4 else None
 
 
 def _by_parts(change: Callable[[Array], Array], x: Array) -> Array:
@@ -48,7 +50,7 @@ def _by_parts(change: Callable[[Array], Array], x: Array) -> Array:
 
 
 def _hashed(x: Array, seed: Array, by_place: bool) -> Array:
-    """From -1 to 1. As with real rounding, equal values err alike, unless it is `by_place`, which costs more."""
+    """A number from -1 to 1 for each value. Equal values get the same, as in rounding, unless it is `by_place`."""
     if by_place:
         return uniform(x, seed)
     bits = (lax.bitcast_convert_type(x, jnp.uint64) >> np.uint64(29)).astype(jnp.uint32)
@@ -57,19 +59,19 @@ def _hashed(x: Array, seed: Array, by_place: bool) -> Array:
 
 # These three are jitted so that each is traced once for each shape, and not once for each of a reference's steps.
 @functools.partial(jax.jit, static_argnames="by_place")
-def _relative(x: Array, seed: Array, bound: Any, by_place: bool) -> Array:
+def _relative(x: Array, seed: Array, bound: Size, by_place: bool) -> Array:
     return x * (1 + bound * _hashed(x, seed, by_place))
 
 
 @functools.partial(jax.jit, static_argnames=("half_ulp", "tiny", "gain", "by_place"))
 def anywhere(x: Array, seed: Array, half_ulp: float, tiny: float, gain: float, by_place: bool = True) -> Array:
-    """Moved within half an ulp."""
+    """Move each value to anywhere within half an ulp of it."""
     return jnp.where(jnp.isfinite(x), x + gain * rounding_bound(x, half_ulp, tiny) * _hashed(x, seed, by_place), x)
 
 
 @functools.partial(jax.jit, static_argnames=("half_ulp", "tiny", "gain"))
 def _to_a_grid(x: Array, seed: Array, half_ulp: float, tiny: float, gain: float) -> Array:
-    """Rounded to a grid that is shifted at random, so that values within an ulp of each other err together.
+    """Round to a grid that is shifted at random, so that values within an ulp of each other err together.
 
     A value that is on the dtype's own grid, but for fp32 noise, stays as it is.
     """
@@ -92,38 +94,40 @@ class Rounding:
     def _next_seed(self) -> Array:
         return lax.mul(self._seed, np.uint32(pow(0x85EBCA6B, next(self._steps), 2**32)))
 
-    def relative(self, x: Array, bound: Any, by_place: bool = False) -> Array:
+    def relative(self, x: Array, bound: Size, by_place: bool = False) -> Array:
         by_place |= self._seeks_ties
         return _by_parts(lambda y: _relative(y, self._next_seed(), self._gain * bound, by_place), x)
 
     def stored(self, x: Array, dtype: torch.dtype, even_exact: bool = False, tf32: bool = False) -> Array:
-        """Rounded to `dtype`. A value that it holds already stays as it is, unless `even_exact`."""
+        """Round x to `dtype`. A value that it holds already stays as it is, unless `even_exact`."""
         half_ulp, rounded = half_ulp_of(dtype, tf32), anywhere if even_exact else _to_a_grid
         if half_ulp <= SINGLE:
             return self.relative(x, SINGLE, even_exact)
         return _by_parts(lambda y: rounded(y, self._next_seed(), half_ulp, torch.finfo(dtype).tiny, self._gain), x)
 
     def operand(self, x: Array, even_exact: bool) -> Array:
-        """On its way into a tensor core."""
+        """Round x as on its way into a tensor core."""
         return self.stored(x, self.level.working, even_exact, self.level.tf32)
 
     def term(self, x: Array) -> Array:
-        """As `operand`, for one that has an element for each term of the sum. Such arrays are the largest."""
+        """Round an operand that has an element for each term of the sum. Such arrays are the largest, so be cheap."""
         half_ulp, tiny = half_ulp_of(self.level.working, self.level.tf32), torch.finfo(self.level.working).tiny
         return _by_parts(lambda y: anywhere(y, self._next_seed(), half_ulp, tiny, self._gain, self._seeks_ties), x)
 
     def read_back(self, x: Array) -> Array:
-        """Computed, saved in the working dtype, and read again."""
+        """Round x as if it were computed, saved in the working dtype, and read again."""
         return self.relative(self.stored(x, self.level.working, even_exact=True), SINGLE_STEP * SINGLE, by_place=True)
 
-    def result(self, x: Array, dtype: torch.dtype | None, accumulated: Any = None) -> Array:
-        """Of any arithmetic. `dtype` is the one that eager code holds it in, and `accumulated` a sum's own error."""
+    def result(self, x: Array, dtype: torch.dtype | None, accumulated: Size | None = None) -> Array:
+        """Round the result of some arithmetic. Eager code holds it in `dtype`. `accumulated` is a sum's own error."""
         narrow, step = self.level.held_in(dtype), SINGLE_STEP * SINGLE
         if accumulated is not None:
             x = self.relative(x, (accumulated**2 + step**2) ** 0.5)
-        return self.stored(x, narrow) if narrow else self.relative(x, step) if accumulated is None else x
+        if narrow:
+            return self.stored(x, narrow)
+        return self.relative(x, step) if accumulated is None else x
 
-    def sum_bound(self, terms: Any, matmul: bool = False) -> Any:
+    def sum_bound(self, terms: Size, matmul: bool = False) -> Size:
         """The relative error of accumulating. Its steps err independently, and add up like a random walk."""
         level = self.level
         if level.narrow_sums:  # A tensor core adds 16 terms at a time.
@@ -139,7 +143,7 @@ class Rounding:
         return partial_sums + accumulate(jnp.nan_to_num(self.relative(partial_sums, step, True) - partial_sums))
 
     def untied(self, x: Array) -> Array:
-        """Moved by far less than any rounding, so that equal values, zeros and infinities too, fall in some order."""
+        """Move x by far less than any rounding, so that equal values, also zeros and infinities, fall in some order."""
         if jnp.iscomplexobj(x):
             return x
         y = jnp.clip(x, -1e300, 1e300)

@@ -3,13 +3,12 @@
 import enum
 import functools
 import math
-from collections.abc import Iterator, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Mapping, Sequence
+from typing import Any
 
 import jax.numpy as jnp
 from jax.extend import core
-
-Jaxpr = Any  # open or closed: JAX 0.11 made the two one class
+from jax.typing import DTypeLike
 
 
 class Rule(enum.Enum):
@@ -24,7 +23,7 @@ class Rule(enum.Enum):
     SOLVE = enum.auto()  # a chain of matmuls, with the backward error of one
     THRESHOLD = enum.auto()  # a choice between two sides
     RANKING = enum.auto()  # a choice among many
-    CALL = enum.auto()
+    CALL = enum.auto()  # `graph.py` inlines it.
     COND = enum.auto()
     LOOP = enum.auto()
     UNKNOWN = enum.auto()
@@ -68,87 +67,42 @@ _NAMES = {
 _RULES = {name: rule for rule, names in _NAMES.items() for name in names.split()}
 
 
-def is_float(x: Any) -> bool:
-    """Of an array or an abstract value. Complex numbers count, as two floats each."""
+def is_float(x: object) -> bool:
+    """Whether an array or an abstract value holds floats. Complex numbers count, as two floats each."""
     return hasattr(x, "dtype") and _is_inexact(x.dtype)
 
 
 @functools.cache
-def _is_inexact(dtype: Any) -> bool:
+def _is_inexact(dtype: DTypeLike) -> bool:
     return bool(jnp.issubdtype(dtype, jnp.inexact))
 
 
-def rule_of(eqn: Any) -> Rule:
-    rule = _RULES.get(eqn.primitive.name, Rule.UNKNOWN)
+def rule_of(eqn: core.JaxprEqn) -> Rule:
+    name, operands, results = eqn.primitive.name, [x.aval for x in eqn.invars], [x.aval for x in eqn.outvars]
+    rule = _RULES.get(name, Rule.UNKNOWN)
     if rule in (Rule.CALL, Rule.COND, Rule.LOOP):
         return rule
-    if not any(is_float(v.aval) for v in (*eqn.invars, *eqn.outvars)):
+    if not any(map(is_float, (*operands, *results))):
         return Rule.MOVE  # Integers are exact.
-    if rule is Rule.CAST and is_float(eqn.invars[0].aval):
-        to = eqn.outvars[0].aval
+    if rule is Rule.CAST and is_float(operands[0]):
         # Rounding to an integer or to fp8 is quantization, which is part of the maths.
-        return Rule.THRESHOLD if not is_float(to) or to.dtype.itemsize == 1 else rule
-    return Rule.ARITHMETIC if rule is Rule.MATMUL and terms_of(eqn) == 1 else rule
+        quantizes = not is_float(results[0]) or results[0].dtype.itemsize == 1  # type: ignore[attr-defined]
+        return Rule.THRESHOLD if quantizes else rule
+    if rule is Rule.MATMUL and terms_of(name, eqn.params, operands) == 1:
+        return Rule.ARITHMETIC
+    return rule
 
 
-def terms_of(eqn: Any) -> int:
-    """The length of a primitive's longest sum."""
-    name, p, shapes = eqn.primitive.name, eqn.params, [v.aval.shape for v in eqn.invars]
+def terms_of(name: str, params: Mapping[str, Any], operands: Sequence[Any]) -> int:
+    """The length of the longest sum in the primitive of that name. Only the operands' shapes are read."""
+    first = operands[0].shape
     if name in ("dot_general", "ragged_dot_general"):
-        numbers = p.get("dimension_numbers") or p["ragged_dot_dimension_numbers"].dot_dimension_numbers
-        return math.prod(shapes[0][axis] for axis in numbers[0][0])
+        numbers = params.get("dimension_numbers") or params["ragged_dot_dimension_numbers"].dot_dimension_numbers
+        return math.prod(first[axis] for axis in numbers[0][0])
     if name == "conv_general_dilated":
-        return math.prod(shapes[1][axis] for axis in p["dimension_numbers"].rhs_spec[1:])
-    if "window_dimensions" in p or "fft_lengths" in p:
-        return math.prod(p.get("window_dimensions") or p["fft_lengths"])
-    if "axes" in p or "axis" in p:
-        return math.prod(shapes[0][axis] for axis in p.get("axes", [p.get("axis")]))
-    return max(shapes[0][-2:], default=1)
-
-
-def callee(eqn: Any, operands: Sequence[Any]) -> tuple[Jaxpr, Sequence[Any]]:
-    """The body of a CALL, and those of the operands that it takes."""
-    p = eqn.params
-    if eqn.primitive.name == "custom_linear_solve":
-        n = p["const_lengths"]
-        start = n.matvec + n.vecmat
-        return p["jaxprs"].solve, [*operands[start : start + n.solve], *operands[sum(n) :]]
-    return next(x for x in p.values() if isinstance(x, core.Jaxpr | core.ClosedJaxpr)), operands
-
-
-class Loop(NamedTuple):
-    """Of a scan or a while. The operands are: what only the test reads, constants, carries, and what is scanned."""
-
-    body: Jaxpr
-    test_only: int
-    constants: int
-    carries: int
-
-    def split(self, operands: Sequence[Any]) -> tuple[list[Any], list[Any], list[Any]]:
-        a, b = self.test_only + self.constants, self.test_only + self.constants + self.carries
-        return list(operands[self.test_only : a]), list(operands[a:b]), list(operands[b:])
-
-
-def loop_of(eqn: Any) -> Loop:
-    p = eqn.params
-    if eqn.primitive.name == "while":
-        return Loop(p["body_jaxpr"], p["cond_nconsts"], p["body_nconsts"], len(eqn.outvars))
-    if "num_carry" in p:
-        return Loop(p["jaxpr"], 0, p["num_consts"], p["num_carry"])
-    constants, carries, _ = p["ft_in"].update(eqn.invars).unpack()  # from JAX 0.11 on
-    return Loop(p["jaxpr"], 0, len(list(constants)), len(list(carries)))
-
-
-def opened(jaxpr: Jaxpr) -> tuple[Jaxpr, Sequence[Any]]:
-    """With its constants."""
-    return (jaxpr.jaxpr, jaxpr.consts) if isinstance(jaxpr, core.ClosedJaxpr) else (jaxpr, ())
-
-
-def equations(jaxpr: Jaxpr) -> Iterator[Any]:
-    """All that the interpreter will meet, nested ones too."""
-    for eqn in opened(jaxpr)[0].eqns:
-        yield eqn
-        if rule_of(eqn) is Rule.CALL:
-            yield from equations(callee(eqn, eqn.invars)[0])
-        elif rule_of(eqn) in (Rule.COND, Rule.LOOP):
-            yield from (inner for each in core.jaxprs_in_params(eqn.params) for inner in equations(each))
+        return math.prod(operands[1].shape[axis] for axis in params["dimension_numbers"].rhs_spec[1:])
+    if "window_dimensions" in params or "fft_lengths" in params:
+        return math.prod(params.get("window_dimensions") or params["fft_lengths"])
+    if "axes" in params or "axis" in params:
+        return math.prod(first[axis] for axis in params.get("axes", [params.get("axis")]))
+    return max(first[-2:], default=1)

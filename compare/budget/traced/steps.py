@@ -1,16 +1,19 @@
 """One primitive, in fp64, with the noise of its rule. Control flow and choices are the interpreter's."""
 
-from collections.abc import Sequence
-from typing import Any, NamedTuple
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array, lax
+from jax.typing import DTypeLike
 
 from ..noise import SINGLE, SINGLE_STEP
 from .facts import Facts, as_torch
+from .graph import Equation
 from .rounding import Rounding
-from .rules import Rule, is_float, rule_of, terms_of
+from .rules import Rule, is_float, terms_of
 
 # These take one array and pick from it, so a weight that came in its own dtype can stay in it until it is used.
 _PICKS = ("dynamic_slice", "gather", "reshape", "slice", "squeeze", "transpose")
@@ -26,7 +29,7 @@ _DTYPE_PARAMS = ("dtype", "new_dtype", "out_dtype", "preferred_element_type")
 class Site(NamedTuple):
     """An equation in its context."""
 
-    eqn: Any
+    eqn: Equation
     operands: Sequence[Facts]
     result: Facts
     in_recurrence: bool  # inside a loop that carries floats
@@ -34,12 +37,15 @@ class Site(NamedTuple):
     ends_a_product: bool  # It is the reduce_sum that makes a matmul of a chunked product.
 
 
-def _widest(dtype: Any) -> Any:
+def _widest(dtype: DTypeLike) -> np.dtype:
     return jnp.dtype("complex128" if jnp.issubdtype(dtype, jnp.complexfloating) else "float64")
 
 
-def wide(x: Any) -> Any:
-    return jnp.asarray(x, _widest(x.dtype)) if is_float(x) and (x.dtype != "float64" or not isinstance(x, Array)) else x
+def wide(x: Array) -> Array:
+    """Widen floats to fp64, also those of a constant that is still a numpy array. Leave integers as they are."""
+    if not is_float(x) or (isinstance(x, Array) and x.dtype == "float64"):
+        return x
+    return jnp.asarray(x, _widest(x.dtype))
 
 
 def platform() -> str:
@@ -50,7 +56,7 @@ def platform() -> str:
 
 
 def _computed_once(x: Array) -> Array:
-    """x itself, through a remainder. The halving and doubling bring infinities through it.
+    """Return x itself, computed through a remainder. The halving and doubling bring infinities through it.
 
     XLA's CPU compiler takes a hash for cheap, so it would compute all the noise that led to x again for each element
     that x is broadcast to. It does not repeat a remainder.
@@ -58,47 +64,47 @@ def _computed_once(x: Array) -> Array:
     return 2 * lax.rem(lax.clamp(-(2.0**1023), x / 2, 2.0**1023), jnp.inf)
 
 
-def _ready_to_spread(eqn: Any, operands: Sequence[Any]) -> list[Any]:
-    size = eqn.outvars[0].aval.size
+def _ready_to_spread(eqn: Equation, operands: Sequence[Array]) -> list[Array]:
+    size = eqn.outputs[0].aval.size
     most = size // 8 if size >= _WORTH_A_PASS and platform() == "cpu" else 0
     return [_computed_once(x) if is_float(x) and x.dtype == "float64" and 1 < x.size <= most else x for x in operands]
 
 
-def bind(eqn: Any, *operands: Any, **changed: Any) -> list[Array]:
+def bind(eqn: Equation, *operands: Array, **changed: object) -> list[Array]:
     params = eqn.primitive.get_bind_params(eqn.params | changed)
     out = eqn.primitive.bind(*operands, **params)
     return out if eqn.primitive.multiple_results else [out]
 
 
-def as_declared(eqn: Any, *operands: Any) -> list[Array]:
-    """In the dtypes that the reference gave it."""
-    pairs = zip(operands, eqn.invars, strict=True)
+def as_declared(eqn: Equation, *operands: Array) -> list[Array]:
+    """Run the primitive in the dtypes that the reference gave it."""
+    pairs = zip(operands, eqn.inputs, strict=True)
     return bind(eqn, *(jnp.asarray(x, v.aval.dtype) if is_float(v.aval) else x for x, v in pairs))
 
 
-def exactly(eqn: Any, *operands: Any) -> list[Array]:
-    """In fp64, whatever narrower floats the reference asks for."""
-    name, p = eqn.primitive.name, eqn.params
+def exactly(eqn: Equation, *operands: Array) -> list[Array]:
+    """Run the primitive in fp64, whatever narrower floats the reference asks for."""
+    name, params = eqn.name, eqn.params
     if name in _PICKS:
         return bind(eqn, *operands)
-    if name == "bitcast_convert_type" or rule_of(eqn) is Rule.UNKNOWN:
+    if name == "bitcast_convert_type" or eqn.rule is Rule.UNKNOWN:
         return as_declared(eqn, *operands)
     if name == "reduce_precision":
         return [wide(operands[0])]
-    if name in _SCATTERS and is_float(eqn.outvars[0].aval):  # Its parameters hold a jaxpr of the narrower dtype.
-        hints = {key: p[key] for key in ("indices_are_sorted", "unique_indices", "mode")}
-        return [getattr(lax, name.replace("-", "_"))(*map(wide, operands), p["dimension_numbers"], **hints)]
-    floats = [key for key in _DTYPE_PARAMS if p.get(key) is not None and jnp.issubdtype(p[key], jnp.inexact)]
-    return bind(eqn, *map(wide, operands), **{key: _widest(p[key]) for key in floats})
+    if name in _SCATTERS and is_float(eqn.outputs[0].aval):  # Its parameters hold a jaxpr of the narrower dtype.
+        hints = {key: params[key] for key in ("indices_are_sorted", "unique_indices", "mode")}
+        return [getattr(lax, name.replace("-", "_"))(*map(wide, operands), params["dimension_numbers"], **hints)]
+    floats = [key for key in _DTYPE_PARAMS if params.get(key) is not None and jnp.issubdtype(params[key], jnp.inexact)]
+    return bind(eqn, *map(wide, operands), **{key: _widest(params[key]) for key in floats})
 
 
-def _on_floats(change: Any, values: Sequence[Any]) -> list[Any]:
+def _on_floats(change: Callable[[Array], Array], values: Sequence[Array]) -> list[Array]:
     return [change(wide(x)) if is_float(x) else x for x in values]
 
 
-def _operands_of_a_product(site: Site, noise: Rounding, operands: Sequence[Any], chunked: bool) -> list[Any]:
+def _operands_of_a_product(site: Site, noise: Rounding, operands: Sequence[Array], chunked: bool) -> list[Array]:
     """A recurrence is computed in chunks, which scale even an exact operand before they round it."""
-    level, terms = noise.level, site.eqn.outvars[0].aval.size if site.eqn.primitive.name == "mul" else None
+    level, terms = noise.level, site.eqn.outputs[0].aval.size if site.eqn.name == "mul" else None
     return [
         (noise.term(wide(x)) if x.size == terms else noise.operand(wide(x), chunked))
         if is_float(x) and (chunked or level.held_in(facts.dtype) is not level.working)
@@ -110,13 +116,13 @@ def _operands_of_a_product(site: Site, noise: Rounding, operands: Sequence[Any],
 def is_chunked_product(site: Site) -> bool:
     """An outer product that a recurrence adds up, or a product that it sums, is a matmul in its chunked form."""
     eqn = site.eqn
-    if not site.in_recurrence or eqn.primitive.name not in ("mul", "dot_general"):
+    if not site.in_recurrence or eqn.name not in ("mul", "dot_general"):
         return False
-    outer = all(v.aval.size < eqn.outvars[0].aval.size for v in eqn.invars)
+    outer = all(v.aval.size < eqn.outputs[0].aval.size for v in eqn.inputs)
     return (outer or site.is_summed) and all(x.dtype is not None for x in site.operands)
 
 
-def _share_of_repeats(eqn: Any, terms: Array) -> Array:
+def _share_of_repeats(eqn: Equation, terms: Array) -> Array:
     """For each sum, how many of its terms equal the one before them. Zeros do not count. A long sum is sampled."""
     axes = eqn.params["axes"]
     longest = max(axes, key=lambda axis: terms.shape[axis])
@@ -125,7 +131,9 @@ def _share_of_repeats(eqn: Any, terms: Array) -> Array:
     return ((later == before) & (later != 0)).mean(axes, dtype=jnp.float64)
 
 
-def _with_noisy_terms(site: Site, noise: Rounding, operands: list[Any], bound: Any, matmul: bool) -> list[Any]:
+def _with_noisy_terms(
+    site: Site, noise: Rounding, operands: list[Array], bound: float | Array, matmul: bool
+) -> list[Array]:
     if not matmul:  # They have the noise of the step that made them too.
         both = (bound**2 + (SINGLE_STEP * SINGLE) ** 2) ** 0.5
         return _on_floats(lambda x: noise.relative(x, both, not site.ends_a_product), operands)
@@ -137,9 +145,9 @@ def _with_noisy_terms(site: Site, noise: Rounding, operands: list[Any], bound: A
     return operands
 
 
-def _summed(site: Site, noise: Rounding, operands: Sequence[Any], matmul: bool) -> list[Array]:
+def _summed(site: Site, noise: Rounding, operands: Sequence[Array], matmul: bool) -> list[Array]:
     """Partial sums are as large as the result or as the terms' norm, so the noise goes on both."""
-    eqn, name, terms = site.eqn, site.eqn.primitive.name, terms_of(site.eqn)
+    eqn, name, terms = site.eqn, site.eqn.name, terms_of(site.eqn.name, site.eqn.params, operands)
     if name in ("scatter-add", "scatter-sub"):  # How many land in one place is only known as it runs.
         counts = exactly(eqn, jnp.zeros_like(operands[0]), operands[1], jnp.ones_like(operands[2]))[0]
         terms = jnp.abs(counts).max(initial=0)  # type: ignore[assignment]
@@ -160,18 +168,19 @@ def _added_in_place(site: Site, noise: Rounding, x: Array, indices: Array, terms
     return exactly(site.eqn, y, indices, jnp.nan_to_num(noise.result(sums, site.result.dtype) - sums))
 
 
-def _cast(site: Site, noise: Rounding, x: Any) -> Array:
+def _cast(site: Site, noise: Rounding, x: Array) -> Array:
     """A cast to 16 bits says that a kernel rounds there. The truth does not."""
     eqn, (y,) = site.eqn, exactly(site.eqn, x)
-    if eqn.primitive.name == "reduce_precision":
+    if eqn.name == "reduce_precision":
         return noise.relative(y, 2.0 ** -(eqn.params["mantissa_bits"] + 1))
-    to = as_torch(eqn.outvars[0].aval.dtype)
+    to = as_torch(eqn.outputs[0].aval.dtype)
     narrow = to if to.itemsize == 2 else noise.level.held_in(site.result.dtype)
     return noise.stored(y, narrow) if narrow and narrow is not noise.level.held_in(site.operands[0].dtype) else y
 
 
-def noisily(site: Site, noise: Rounding, operands: Sequence[Any]) -> list[Array]:
-    eqn, rule = site.eqn, rule_of(site.eqn)
+def noisily(site: Site, noise: Rounding, operands: Sequence[Array]) -> list[Array]:
+    """Run the primitive in fp64, with the noise that its rule gives it."""
+    eqn, rule = site.eqn, site.eqn.rule
     if rule in (Rule.MOVE, Rule.KINK):
         return exactly(eqn, *operands)
     if rule is Rule.CAST:
@@ -186,10 +195,10 @@ def noisily(site: Site, noise: Rounding, operands: Sequence[Any]) -> list[Array]
         # Eager code casts a table of constants, such as RoPE's cosines, to the dtype of what it meets.
         is_table = [
             x.dtype is None and is_float(v.aval) and v.aval.size > 1
-            for x, v in zip(site.operands, eqn.invars, strict=True)
+            for x, v in zip(site.operands, eqn.inputs, strict=True)
         ]
         operands = [noise.stored(wide(x), narrow) if table else x for x, table in zip(operands, is_table, strict=True)]
-    elif eqn.primitive.name == "exp" and not noise.level.held_in(site.result.dtype):  # both in one, as it is common
+    elif eqn.name == "exp" and not noise.level.held_in(site.result.dtype):  # both in one, as it is common
         return [noise.relative(exactly(eqn, *operands)[0], SINGLE * (SINGLE_STEP + jnp.abs(operands[0]).clip(max=999)))]
     elif rule is Rule.FUNCTION:
         operands = _on_floats(lambda x: noise.relative(x, SINGLE), operands[:1]) + list(operands[1:])
