@@ -5,7 +5,9 @@ import os
 
 import pytest
 
-from compare.harness.device import choose_device, worker_environment
+from compare.budget import cache_files, source_stamp
+from compare.harness.device import choose_device
+from compare.harness.environment import worker_environment
 
 DEVICE = choose_device("auto")
 os.environ.update(worker_environment(DEVICE))
@@ -37,6 +39,17 @@ def draw():
     from compare import Draw
 
     return lambda dtype=torch.float32, seed=0: Draw(seed, "test", dtype, DEVICE)
+
+
+@pytest.fixture
+def empty_cache(tmp_path, monkeypatch):
+    """Turn the disk cache on, as in a worker, in an empty folder. Returns that folder."""
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "cache"))
+    monkeypatch.delenv(cache_files.SWITCH, raising=False)
+    monkeypatch.setenv(cache_files.FOLDER, str(cache_files.references_folder()))
+    monkeypatch.setenv(source_stamp.STAMP, source_stamp.read_source().stamp)
+    cache_files.references_folder().mkdir(parents=True)
+    return cache_files.references_folder()
 
 
 @pytest.fixture

@@ -47,7 +47,8 @@ def marked_attention():
 
 def measure(name, traced):
     """The rows by case and tensor, the seconds that the budgets took, and the peak memory in GiB."""
-    from compare.harness.device import choose_device, require_backends, worker_environment
+    from compare.harness.device import choose_device, require_backends
+    from compare.harness.environment import worker_environment
 
     device = choose_device("auto")
     os.environ.update(worker_environment(device), JAX_COMPILATION_CACHE_DIR=tempfile.mkdtemp())

@@ -17,7 +17,8 @@ from unittest import mock
 
 import torch
 
-from compare.harness.device import choose_device, require_dtype, worker_environment
+from compare.harness.device import choose_device, require_dtype
+from compare.harness.environment import worker_environment
 
 os.environ.update(worker_environment(choose_device("cpu")))
 

@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterator, Mapping
 import torch
 from torch import Tensor
 
-from . import kept
+from . import disk_cache
 from .bridge import lent, to_torch
 from .exact import Exact
 from .models import RoundingModel
@@ -34,7 +34,7 @@ class Allowance:
             else Exact(x, tiling(name))
             for name, x in truths.items()
         }
-        if model.key and kept.is_on() and (digest := model.problem.digest()):
+        if model.key and disk_cache.is_on() and (digest := model.problem.digest()):
             self._recall_spreads(model.key, digest)
         else:
             self._add_runs()
@@ -52,7 +52,7 @@ class Allowance:
             return {name: x.spread(dtypes[name]).to("cpu") for name, x in budgets.items()}
 
         tiles = [(name, x.tiling.extents, x.truth.device.type) for name, x in budgets.items()]
-        for name, spread in kept.value(measure, "spreads", key, self._draws, tiles, torch.__version__).items():
+        for name, spread in disk_cache.value(measure, "spreads", key, self._draws, tiles, torch.__version__).items():
             budgets[name].spreads[dtypes[name]] = spread.to(budgets[name].truth.device)
 
     def _add_runs(self) -> None:

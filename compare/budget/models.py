@@ -9,7 +9,7 @@ import jax
 import numpy as np
 import torch
 
-from . import kept
+from . import disk_cache
 from .bridge import lent
 from .noise import Noise, noise_draws
 from .reference import Arrays, Reference, epoch
@@ -43,7 +43,7 @@ class Problem(NamedTuple):
             with lent(arrays) as tensors:
                 for name, x in tensors.items():  # Each was widened from its own dtype, so this loses nothing.
                     hashed.update(x.to(own[name]).cpu().flatten().view(torch.uint8).numpy().data)
-        names, shapes = [list(arrays) for arrays, _ in groups], kept.signature((self.arrays, self.cotangents))
+        names, shapes = [list(arrays) for arrays, _ in groups], disk_cache.signature((self.arrays, self.cotangents))
         return repr((hashed.hexdigest(), names, shapes, self.wanted, self.dtypes, self.seed))
 
     def program(self, function: Callable[..., Any], *marks: Noise) -> Program:
@@ -62,7 +62,7 @@ def _program(
 
 @functools.lru_cache(_COMPILED_KEPT)
 def _compiled(reference: Reference, function: Any, wanted: tuple[str, ...]) -> Callable[..., Arrays]:
-    return kept.jit(
+    return disk_cache.jit(
         functools.partial(reference.results, function, wanted), "results", reference.named(function), wanted
     )
 

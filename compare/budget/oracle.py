@@ -17,7 +17,7 @@ from ..declare.calling import Results, as_nested_dicts
 from ..declare.drawn import Drawn, DrawnCall
 from ..declare.names import check_result_names
 from ..declare.slots import Slot
-from . import kept
+from . import disk_cache
 from .allowance import Allowance
 from .bridge import in_fp64_on, lent, to_jax, to_torch
 from .exact import Exact
@@ -55,7 +55,7 @@ def _stages(reference: Reference, function: Callable[..., Arrays]) -> Callable[.
         stages = function(**reference.constants.with_arrays(arrays), **extra, **marks)
         return {name: stages[name] for name in extra["given"]}
 
-    return kept.jit(evaluate, "stages", reference.named(function))
+    return disk_cache.jit(evaluate, "stages", reference.named(function))
 
 
 class Oracle:

@@ -17,7 +17,7 @@ from ..declare import tree
 from ..declare.calling import by_output, invoke
 from ..declare.drawn import DrawnCall
 from ..errors import CannotJudge, describe, is_out_of_room, origin
-from . import kept
+from . import disk_cache
 from .bridge import to_torch
 from .reference import Arrays, Constants, Reference
 
@@ -88,8 +88,8 @@ def _in_torch(drawn: DrawnCall, constants: Constants, arrays: Arrays) -> dict[st
 
 def _shapes(reference: Reference, arrays: Arrays) -> Arrays:
     outputs = functools.partial(reference.outputs, reference.op.reference)
-    key = ("shapes", reference.named(reference.op.reference), kept.signature(arrays))
-    return kept.value(lambda: jax.eval_shape(outputs, arrays), *key)
+    key = ("shapes", reference.named(reference.op.reference), disk_cache.signature(arrays))
+    return disk_cache.value(lambda: jax.eval_shape(outputs, arrays), *key)
 
 
 def _translated(

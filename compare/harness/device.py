@@ -2,7 +2,6 @@
 
 import os
 import sys
-from pathlib import Path
 
 import torch
 
@@ -10,7 +9,7 @@ from ..errors import BadInput, CannotJudge
 
 
 def choose_device(asked: str) -> str:
-    """ "cuda" or "cpu". For the CPU this turns Triton's interpreter on, so call it before anything imports triton."""
+    """Returns "cuda" or "cpu". The CPU needs Triton's interpreter, so call this before anything imports triton."""
     if asked not in ("auto", "cuda", "cpu"):
         raise BadInput(f"device: expected auto, cuda or cpu, got {asked!r}")
     interpreting = os.environ.get("TRITON_INTERPRET") == "1"
@@ -65,26 +64,3 @@ def require_dtype(device: str, dtype: torch.dtype) -> str | None:
         except RuntimeError as error:
             return str(error)
     return None
-
-
-def worker_environment(device: str) -> dict[str, str]:
-    """Settings for a process that does nothing but check cases. The user's own settings win."""
-    cache = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "kerntwin"
-    settings = {
-        "KERNTWIN_COMPILED_DIR": str(cache / "references"),
-        "JAX_COMPILATION_CACHE_DIR": str(cache / "jax"),
-        "JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS": "0",
-        "TF_CPP_MIN_LOG_LEVEL": "3",
-        "OMP_NUM_THREADS": "1",
-    }
-    # On the host, compiling takes far longer than running. The workers have filled the cores already, and the older
-    # emitters take 40% of the time, though a traced loop can take longer with them.
-    host = "--xla_cpu_parallel_codegen_split_count=1 --xla_backend_extra_options=xla_cpu_disable_new_fusion_emitters=1"
-    if device == "cpu":
-        passes = "simplify-while-loops,while-loop-invariant-code-motion,cpu-parallel-task-assigner"
-        hasty = f"--xla_backend_optimization_level=0 --xla_disable_hlo_passes={passes}"
-        settings |= {"JAX_PLATFORMS": "cpu", "XLA_FLAGS": f"{hasty} {host}"}
-    else:  # JAX's own pool never gives memory back, and other workers need it.
-        settings |= {"XLA_PYTHON_CLIENT_ALLOCATOR": "platform", "XLA_FLAGS": f"--xla_gpu_autotune_level=0 {host}"}
-        settings["TRITON_CACHE_MANAGER"] = f"{__package__}.patches.compiling:OneAtATime"
-    return {name: value for name, value in settings.items() if name not in os.environ}

@@ -3,6 +3,7 @@
 import contextlib
 from collections.abc import Callable, Iterator, Sequence
 
+from ..budget import cache_files
 from ..harness.nursery import Nursery
 from ..report.progress import Progress
 from ..result import Report
@@ -56,6 +57,8 @@ def gather(
 
     INTERRUPTS.defer()
     with contextlib.ExitStack() as stack, Progress(len(tasks)) as progress:
+        cache_files.prune()  # An earlier run may have been killed before it could.
+        stack.callback(cache_files.prune)
         nursery = nursery or stack.enter_context(contextlib.closing(nursery_for(device)))
         for phase, jobs in with_second_tries() if second_tries else phases:
             with Pool(phase, nursery, device, jobs or default_jobs(device), timeout) as pool:

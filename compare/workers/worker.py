@@ -9,7 +9,8 @@ from multiprocessing.connection import Connection
 from pathlib import Path
 
 from ..errors import BadInput, CannotJudge
-from ..harness.device import is_usable, require_backends, worker_environment
+from ..harness.device import is_usable, require_backends
+from ..harness.environment import worker_environment
 from ..harness.nursery import Nursery
 from ..harness.processes import end_own_group
 from ..row import Kind, Row, trouble_row
@@ -60,9 +61,11 @@ def nursery_for(device: str) -> Nursery:
 
 def serve(connection: Connection, device: str, room_gib: float) -> None:
     """`room_gib` is the GPU memory that the large cases share."""
-    from ..harness import conditions  # These import triton, which must wait for the device.
+    from ..budget.disk_cache import check_entries_of_jax  # These import JAX and triton, which the judge may not yet.
+    from ..harness import conditions
     from ..harness.ranks.process import Rank
 
+    check_entries_of_jax()
     Rank.nursery = Nursery.copy_of_this_process()
     threading.Thread(target=_end_with_parent, daemon=True).start()
     says = {True: Says.IN_KERNEL, False: Says.IN_JUDGE, None: Says.ON_RANKS}

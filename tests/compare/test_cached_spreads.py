@@ -7,7 +7,7 @@ import pytest
 import torch
 
 from compare import Case
-from compare.budget import kept, models
+from compare.budget import cache_files, disk_cache, models
 from compare.budget.verdict import Budget
 from compare.checks.function.trial import FunctionTrial
 from compare.ops import OPS
@@ -17,9 +17,8 @@ SOLVE, NORM = OPS["solve_tril"], READY["rms_norm"]
 
 
 @pytest.fixture
-def judge(tmp_path, monkeypatch, device):
+def judge(empty_cache, monkeypatch, device):
     """judge(op, case) is the figures of results that are slightly off, and whether noisy runs were made for them."""
-    monkeypatch.setenv(kept.FOLDER, str(tmp_path))
     added, add = [], Budget.add
     monkeypatch.setattr(Budget, "add", lambda self, noisy: (added.append(1), add(self, noisy)))
 
@@ -44,7 +43,7 @@ def norm_case(change=lambda x: x, dtype=torch.float32, **fields):
 )
 def test_a_later_run_has_the_same_figures_without_noisy_runs(judge, monkeypatch, op, case):
     first, second = judge(op, case), judge(op, case)
-    monkeypatch.delenv(kept.FOLDER)
+    monkeypatch.setenv(cache_files.SWITCH, "0")
     figures, _ = judge(op, case)
     assert [first, second] == [(figures, True), (figures, False)]
 
@@ -66,7 +65,7 @@ def test_whatever_the_spread_depends_on_makes_another_entry(judge, monkeypatch):
         "the seed": (NORM, norm_case(), 1),
     }
     assert [what for what, args in others.items() if not judge(*args)[1]] == []
-    monkeypatch.setattr(kept, "_source", lambda: "a limit was edited")
+    monkeypatch.setattr(disk_cache, "imported_source", lambda: "a limit was edited")
     assert judge(NORM, norm_case())[1]
 
 
