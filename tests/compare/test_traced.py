@@ -103,7 +103,8 @@ def test_a_backward_may_read_a_saved_output(reference, std, mean):
             "v": d.normal(200, 64, mean=mean),
         }
 
-    assert judged(Flash.apply, reference, draw, differentiable=("q", "k", "v"), precision="fused").ok
+    precision = "fused" if reference is attention else None  # Marks have no levels.
+    assert judged(Flash.apply, reference, draw, differentiable=("q", "k", "v"), precision=precision).ok
 
 
 def test_marks_override_the_trace():

@@ -16,7 +16,7 @@ from ...declare import OptimizerOp
 from ...declare.drawn import Drawn
 from ...declare.optimizer import Options
 from ...declare.randomness import Draws
-from .. import kept
+from .. import disk_cache
 from ..bridge import to_jax, to_torch
 from ..noise import Noise
 from ..oracle import noise_for
@@ -63,7 +63,9 @@ def _jitted(reference: OptimizerReference, layout: StateLayout, split: OptionSpl
         return {UPDATE: change / shared.unit, **state}
 
     key = (name_of(reference.factory), split.key, layout)
-    return _CompiledStep(kept.jit(step, "step", *key), kept.jit(jax.vmap(step, (None, 0, 0, 0)), "steps", *key), split)
+    return _CompiledStep(
+        disk_cache.jit(step, "step", *key), disk_cache.jit(jax.vmap(step, (None, 0, 0, 0)), "steps", *key), split
+    )
 
 
 class MarkedSteps:
