@@ -9,6 +9,9 @@ from torch import Tensor
 from ..result import Table
 from ..row import Row
 from .case import Case, Inputs, Kernel
+from .draw import Draw
+
+WARM_UP_LENGTHS = 3  # of a benchmark's `other_lengths`
 
 
 @dataclass(frozen=True)
@@ -123,10 +126,35 @@ class Peer:
 
 @dataclass(frozen=True)
 class Benchmark:
-    """A case for `kerntwin bench` to time: forward, and with the backward too if the case has gradients."""
+    """A case for `kerntwin bench` to time: forward, and with the backward too if the case has gradients.
+
+    Args:
+        case: What is timed, and verified.
+        work: A function from the inputs, and whether the backward runs too, to the matmul FLOPs and the bytes of
+            memory traffic that no kernel can avoid.
+        peers: Other kernels to time on the same inputs.
+        first_call: Whether to time a new process's first call too, with an empty Triton cache.
+        other_lengths: Functions that draw the case's inputs at other lengths, as the batches of a training have them.
+            A new process then calls the kernel on each in turn, and compares the wall time of a length that is new to
+            it with that of one that is not. The first three only warm up.
+
+    Example:
+        >>> def rows(T):
+        ...     return lambda draw: {"x": draw.normal(T, 4096)}
+        >>> benchmark = compare.Benchmark(
+        ...     compare.Case("T4096", rows(4096)),
+        ...     lambda inputs, backward: (0, 2 * inputs["x"].nbytes),
+        ...     other_lengths=[rows(T) for T in range(300, 3000, 131)],
+        ... )
+    """
 
     case: Case
-    # (inputs, with the backward): the matmul FLOPs and the bytes of memory traffic that no kernel can avoid
     work: Callable[[Inputs, bool], tuple[float, float]]
     peers: Sequence[Peer] = ()
-    first_call: bool = False  # also time a new process's first call, with an empty Triton cache
+    first_call: bool = False
+    other_lengths: Sequence[Callable[[Draw], Inputs]] = ()
+
+    def __post_init__(self) -> None:
+        if 0 < len(self.other_lengths) <= WARM_UP_LENGTHS:
+            count = len(self.other_lengths)
+            raise ValueError(f"{self.case.name}: expected more than {WARM_UP_LENGTHS} other_lengths, got {count}")

@@ -1,14 +1,17 @@
 """What the benchmark reports, and when it refuses to. No test here depends on how long anything takes."""
 
 import dataclasses
+from pathlib import Path
 
 import pytest
 import torch
+import triton
 from helpers import one_case, python
 
 import compare
 from compare import Benchmark, Case, Op, Peer, Report, Row
-from compare.commands.bench.jobs import verification
+from compare.commands.bench import clock
+from compare.commands.bench.jobs import new_lengths, verification
 from compare.commands.bench.tables import only_verified, tables
 from compare.ops import OPS
 from compare.ops.moe_lora import MoeInputs
@@ -84,6 +87,34 @@ def test_every_setting_of_a_peer_is_judged(device):
     rows = list(verification(op, benchmark, device, 0))
     assert {row.tensor: row.reason for row in rows if row.status == "info"} == {"honest": "passes", "hasty": "fails dx"}
     assert {row.tensor for row in rows if row.decides} == {"y", "dx"}
+
+
+@pytest.mark.parametrize(("compiles_for", "late"), [({5, 6}, 0), ({5, 8, 9}, 2)])
+def test_new_lengths_are_timed_apart_from_known_ones_and_late_compiles_are_counted(
+    device, monkeypatch, compiles_for, late
+):
+    seen = []
+
+    def kernel(x):
+        if len(x) in compiles_for:
+            Path(triton.knobs.cache.dir, str(len(x))).touch()
+        seen.append(len(x))
+        return 2 * x
+
+    def pretended_ms(call):
+        call()
+        return 1.0 if seen.count(seen[-1]) > 1 else float(seen[-1])
+
+    def rows_by(T):
+        return lambda draw: {"x": draw.normal(T, 8)}
+
+    monkeypatch.setattr(clock, "wall_ms_once", pretended_ms)
+    monkeypatch.setattr(triton.knobs.cache, "dir", triton.knobs.cache.dir)  # The job changes it.
+    benchmark = Benchmark(Case("case", rows_by(4)), lambda *_: (0, 0), other_lengths=[*map(rows_by, range(5, 11))])
+    (table,) = tables(list(new_lengths(Op("double", kernel, lambda x: 2 * x, []), benchmark, device, 0)))
+    assert table.rows == [["double", "case", "forward", 9.0, 1.0, 9.0, 10.0, late]]
+    with pytest.raises(ValueError, match="expected more than 3 other_lengths, got 2"):
+        dataclasses.replace(benchmark, other_lengths=benchmark.other_lengths[:2])
 
 
 def test_the_moe_peer_computes_the_same_function():

@@ -5,18 +5,17 @@ import math
 import statistics
 import time
 from collections.abc import Callable
-from typing import Any
 
 import torch
 
-Call = Callable[[], Any]
+Call = Callable[[], object]
 _WARM_UP, _REPEATS, _HOST_REPEATS = 3, 25, 7
 _FILLER_BYTES = 2**30
 _FASTEST_CLEAR = 5e9  # bytes in a ms; an H200 stays below it
 
 
 def host_ms(call: Call) -> float:
-    """The median time that the host needs to queue the call's launches."""
+    """Return the median time that the host needs to queue the call's launches."""
     times = []
     for _ in range(_WARM_UP + _HOST_REPEATS):
         torch.cuda.synchronize()
@@ -27,7 +26,7 @@ def host_ms(call: Call) -> float:
 
 
 def device_ms(call: Call) -> float:
-    """The median time between two events around the call.
+    """Return the median time between two events around the call.
 
     Before each call the GPU clears a large buffer, for twice as long as the host needs to queue the call's launches.
     That empties L2, and nobody's Python is timed.
@@ -54,12 +53,12 @@ def wall_ms_once(call: Call) -> float:
 
 
 def wall_ms(call: Call) -> float:
-    """The median time from an idle GPU to an idle GPU, launches included."""
+    """Return the median time from an idle GPU to an idle GPU, launches included."""
     return statistics.median([wall_ms_once(call) for _ in range(_WARM_UP + _REPEATS)][_WARM_UP:])
 
 
 def peak_mib(call: Call) -> float:
-    """The most that a call holds at once beyond what was there before it, results included."""
+    """Return the most that a call holds at once beyond what was there before it, results included."""
     before = torch.cuda.memory_allocated()
     torch.cuda.reset_peak_memory_stats()
     call()
@@ -68,7 +67,7 @@ def peak_mib(call: Call) -> float:
 
 @functools.cache
 def bytes_per_ms() -> float:
-    """Of a large copy, counting what is read and what is written."""
+    """Measure the rate of a large copy, counting what is read and what is written."""
     source = torch.randn(2**28, device="cuda")
     target = torch.empty_like(source)
     return 2 * source.nbytes / device_ms(lambda: target.copy_(source))
@@ -76,6 +75,6 @@ def bytes_per_ms() -> float:
 
 @functools.cache
 def flops_per_ms(dtype: torch.dtype, precision: str) -> float:
-    """Of a large matmul on random data. `precision` is torch's current one for fp32, and only keys the cache."""
+    """Measure the rate of a large matmul. `precision` is torch's current one for fp32, and only keys the cache."""
     a, b = torch.randn(2, 8192, 8192, dtype=dtype, device="cuda")
     return 2 * 8192**3 / device_ms(lambda: a @ b)

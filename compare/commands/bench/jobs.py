@@ -4,7 +4,10 @@ Such a row's `tensor` is OURS or a peer's name, its `stage` the pass, and its `r
 """
 
 import dataclasses
+import os
+import statistics
 import tempfile
+from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
@@ -14,18 +17,31 @@ import triton
 from ...checks.runner import exam_for, examine
 from ...checks.trial import Exam, Trial
 from ...declare import Benchmark, Op, Peer
+from ...declare.hooks import WARM_UP_LENGTHS
 from ...errors import describe
 from ...harness.conditions import calling_kernel
 from ...harness.failure import KernelFailure
 from ...row import Kind, Row
 from . import clock
-from .tables import FIRST_CALL, FLOOR, HOST, MEMORY, OURS, PEER_GATE, TIME
+from .tables import (
+    FIRST_CALL,
+    FLOOR,
+    HOST,
+    KNOWN_LENGTH,
+    LATE_COMPILES,
+    MEMORY,
+    NEW_LENGTH,
+    OURS,
+    PEER_GATE,
+    SLOWEST_LENGTH,
+    TIME,
+)
 
 Kernel = Callable[..., Any]
 
 
 def _settings(peer: Peer, trial: Trial) -> Mapping[str, Kernel] | str:
-    """The peer's kernels, or why it is absent."""
+    """Return the peer's kernels, or why it is absent."""
     try:
         return peer.settings(trial.inputs)
     except ImportError as error:
@@ -38,7 +54,9 @@ def _measured(exam: Exam, who: str, kernels: Mapping[str, Kernel]) -> Iterator[R
             with calling_kernel(exam.trial):
                 once = each.prepare(kernel)
                 figures = {TIME: (clock.wall_ms if each.by_wall_clock else clock.device_ms)(once)}
-                figures |= {MEMORY: clock.peak_mib(once)} | ({} if each.by_wall_clock else {HOST: clock.host_ms(once)})
+                figures[MEMORY] = clock.peak_mib(once)
+                if not each.by_wall_clock:
+                    figures[HOST] = clock.host_ms(once)
             for check, value in figures.items():
                 yield exam.trial.row(check, who, "info", stage=each.name, reason=setting, value=value)
 
@@ -69,7 +87,7 @@ def timings(op: Op, benchmark: Benchmark, device: str, seed: int) -> Iterator[Ro
 
 
 def first_call(op: Op, benchmark: Benchmark, device: str, seed: int) -> Iterator[Row]:
-    """In a process that has launched no Triton kernel yet."""
+    """Time a call that must compile. No Triton kernel may have run in this process yet."""
     exam = exam_for(op, benchmark.case, device, seed)
     last = exam.passes()[-1]
     try:
@@ -80,8 +98,38 @@ def first_call(op: Op, benchmark: Benchmark, device: str, seed: int) -> Iterator
         yield exam.trial.failure_row(FIRST_CALL, failure)
 
 
+def new_lengths(op: Op, benchmark: Benchmark, device: str, seed: int) -> Iterator[Row]:
+    """Time each of the other lengths when it is new, and again. No Triton kernel may have run in this process yet."""
+    exam = exam_for(op, benchmark.case, device, seed)
+    new, known, cached = defaultdict(list), defaultdict(list), []
+    try:
+        with tempfile.TemporaryDirectory() as triton.knobs.cache.dir:
+            usual = [each.prepare(op.kernel) for each in exam.passes()]
+            for draw in benchmark.other_lengths:
+                other = exam_for(op, dataclasses.replace(benchmark.case, draw=draw), device, seed)
+                for before, each in zip(usual, other.passes(), strict=True):
+                    call = each.prepare(op.kernel)
+                    with calling_kernel(other.trial):
+                        for times in (new, known):
+                            before()  # Both timed calls then follow one of another length.
+                            times[each.name].append(clock.wall_ms_once(call))
+                cached.append(len(os.listdir(triton.knobs.cache.dir)))
+    except KernelFailure as failure:
+        yield exam.trial.failure_row(NEW_LENGTH, failure)
+        return
+    for name in new:
+        figures = {
+            NEW_LENGTH: statistics.median(new[name][WARM_UP_LENGTHS:]),
+            KNOWN_LENGTH: statistics.median(known[name][WARM_UP_LENGTHS:]),
+            SLOWEST_LENGTH: max(new[name][WARM_UP_LENGTHS:]),
+            LATE_COMPILES: cached[-1] - cached[WARM_UP_LENGTHS - 1],
+        }
+        for check, value in figures.items():
+            yield exam.trial.row(check, OURS, "info", stage=name, value=value)
+
+
 def _faults(exam: Exam, op: Op, peer: Peer) -> list[str]:
-    """What the kernel of `op` gets wrong. Unless the peer has a case of its own, it gets our kernel's budgets."""
+    """Name what the kernel of `op` gets wrong. Unless the peer has a case of its own, it gets our kernel's budgets."""
     trial = exam.trial
     if peer.case is None:
         trial.restart(op)
@@ -99,4 +147,4 @@ def verification(op: Op, benchmark: Benchmark, device: str, seed: int) -> Iterat
             yield exam.trial.row(PEER_GATE, peer.name, "info", reason=verdict)
 
 
-JOBS = {"time": timings, "first call": first_call, "verify": verification}
+JOBS = {"time": timings, "first call": first_call, "new lengths": new_lengths, "verify": verification}

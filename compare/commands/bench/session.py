@@ -1,9 +1,9 @@
 """One `kerntwin bench`: time each benchmark alone on the GPU, then verify them all in parallel."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 
-from ...declare import BaseOp
+from ...declare import BaseOp, Benchmark
 from ...errors import BadInput, CannotJudge
 from ...harness.device import choose_device
 from ...harness.machine import describe_machine
@@ -46,16 +46,18 @@ def run_benchmarks(
     picked = matching([(op, each.case) for op in ops.values() for each in op.benchmarks], pattern)
     names = {(op.name, case.name) for op, case in picked}
 
-    def tasks(job: str) -> list[BenchTask]:
+    def tasks(job: str, asks: Callable[[Benchmark], object] = lambda benchmark: True) -> list[BenchTask]:
         return [
             BenchTask(requests[spec], op.name, each.case.name, ("bench",), job, gpu_gib=each.case.gpu_gib)
             for spec, op in ops.items()
             for each in op.benchmarks
-            if (op.name, each.case.name) in names and (each.first_call or job != "first call")
+            if (op.name, each.case.name) in names and asks(each)
         ]
 
-    # Timing comes first, so that a peer's autotuner has the card to itself. A first call needs a process of its own.
-    phases: list[Phase] = [*(([task], 1) for task in tasks("first call")), (tasks("time"), 1), (tasks("verify"), jobs)]
+    # Timing comes first, so that a peer's autotuner has the card to itself. A job that counts on an empty cache needs
+    # a process of its own, and so a phase.
+    cold = tasks("first call", lambda each: each.first_call) + tasks("new lengths", lambda each: each.other_lengths)
+    phases: list[Phase] = [*(([task], 1) for task in cold), (tasks("time"), 1), (tasks("verify"), jobs)]
     run = RunInfo(seed=seed, pattern=pattern, kernel=kernel) | describe_machine(device)
     report = Report(list(dict.fromkeys(op.name for op, _ in picked)), run=run)
     gather(report, phases, timeout)

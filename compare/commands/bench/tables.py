@@ -11,11 +11,13 @@ from ...row import Kind, Row
 OURS = "ours"
 TIME, MEMORY, FLOOR, FIRST_CALL, PEER_GATE = "time", "peak memory", "floor", "first call", "peer's gate"
 HOST = "host time"
+NEW_LENGTH, KNOWN_LENGTH, SLOWEST_LENGTH = "time at a new length", "time at a known length", "slowest new length"
+LATE_COMPILES = "late compiles"
 _COLUMNS = ["case", "ms", "x floor", "MiB", "peer", "peer's ms", "speed-up", "peer's MiB", "peer's gate"]
 
 
 def only_verified(rows: Sequence[Row]) -> list[Row]:
-    """The rows, without our figures for any case that did not pass the gate whole."""
+    """Return the rows, without our figures for any case that did not pass the gate whole."""
     kept = []
     for of_case in by_case(rows).values():
         passed = any(row.decides for row in of_case) and all(row.status in ("pass", "info") for row in of_case)
@@ -33,7 +35,7 @@ def _with_setting(row: Row) -> str:
 
 
 def _lines(rows: Sequence[Row], floor: Row) -> Iterator[list[Any]]:
-    """One line for each peer, with its least time and its least memory over its settings."""
+    """Yield one line for each peer, with its least time and its least memory over its settings."""
 
     def value(check: str, who: str) -> float | None:
         row = _best(rows, check, who, floor.stage)
@@ -71,6 +73,16 @@ def _host_times(rows: Sequence[Row]) -> dict[tuple[str, str | None, str], list[f
     return times
 
 
+def _length_lines(rows: Sequence[Row]) -> Iterator[list[Any]]:
+    values = {(row.op, row.case, row.stage, row.check): row.value for row in rows if row.value is not None}
+    for (op, case, stage, check), new in values.items():
+        if check == NEW_LENGTH:
+            known, slowest, compiles = (
+                values[op, case, stage, x] for x in (KNOWN_LENGTH, SLOWEST_LENGTH, LATE_COMPILES)
+            )
+            yield [op, case, stage, new, known, new / known, slowest, int(compiles)]
+
+
 def tables(rows: Sequence[Row]) -> list[Table]:
     lines: dict[str, list[list[Any]]] = defaultdict(list)
     ratios: dict[tuple[str, str], list[float]] = defaultdict(list)
@@ -85,6 +97,9 @@ def tables(rows: Sequence[Row]) -> list[Table]:
         [row.op, row.case, row.stage, row.value / 1e3] for row in rows if row.check == FIRST_CALL and row.value
     ]:
         made.append(Table("The first call, with an empty Triton cache", ["op", "case", "pass", "seconds"], first))
+    if lengths := list(_length_lines(rows)):
+        columns = ["op", "case", "pass", "new, ms", "known, ms", "ratio", "slowest new, ms", LATE_COMPILES]
+        made.append(Table("Wall time when lengths change, median over the lengths", columns, lengths))
     if hosts := [[*key, statistics.median(x)] for key, x in _host_times(rows).items()]:
         made.append(Table("Host time to queue a call, median over the cases", ["op", "pass", "kernel", "ms"], hosts))
     if means := [[*key, len(x), statistics.geometric_mean(x), min(x)] for key, x in ratios.items()]:
