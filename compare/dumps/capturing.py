@@ -1,9 +1,14 @@
 """`capture`: a dump of one function or module, out of a training run. This needs torch only."""
 
 import contextlib
+import copy
 import functools
+import inspect
+import operator
+import sys
+import types
 import warnings
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -12,112 +17,164 @@ from torch import Tensor, nn
 
 from ..files import check_writable
 from . import in_graph
-from .calls import Call, apart, aside, copied, loss_scale, outputs_of, repeat, standing_in, tapped
+from .calls import Args, Call, Kwargs, copied, outputs_of
 from .declared import op_of
 from .describing import code_name, entries_of, owner_of, replay_command
 from .finiteness import extremes, floats_in, has_nan, is_finite
+from .gradients import LeavingGradients, tapped
 from .origin import Origin, Phase, own_rank
+from .rerunning import detached, in_rerun_thread, is_rerunning, loss_scale, rerun, standing_in
+from .transforms import is_real_call, is_transforming
 from .tree import tensors_in
 from .writing import save_as_new
 
 
-@contextlib.contextmanager
-def _reading(module: nn.Module | None, parameters: dict[str, Tensor]) -> Iterator[None]:
-    """The module reads these in place of its parameters of the same names."""
-    own = {} if module is None else dict(module.named_parameters())
-    places = [] if module is None else [(each._parameters, dict(each._parameters)) for each in module.modules()]
-    for table, before in places:
-        table.update({key: parameters[name] for key, x in before.items() for name in parameters if own[name] is x})  # type: ignore[misc]
-    try:
-        yield
-    finally:
-        for table, before in places:
-            table.update(before)
+def capture(kernel: Callable[..., Any], path: str | Path) -> "Captured":
+    """Wrap a function or a module, so that it saves its call the first time that a result is NaN or infinite.
 
+    Until then, each call copies its inputs and waits for the GPU. The run goes on afterwards.
 
-class _Capture:
-    def __init__(self, kernel: Callable[..., Any], path: Path, saved: Callable[[Path], None]) -> None:
-        self.kernel, self.module, self.done = kernel, owner_of(kernel), False
-        self._path, self._saved = path, saved
+    Args:
+        kernel: a function, a module, or a module's method. For the last two, parameter gradients are checked too.
+        path: where to save the dump. An existing file is never overwritten: the name then gets a number.
 
-    def parameters(self) -> dict[str, Tensor]:
-        return {} if self.module is None else {n: p for n, p in self.module.named_parameters() if p.requires_grad}
+    Returns:
+        A callable to use in place of `kernel`. Its `saved` attribute is None, and then the path of the dump.
 
-    def run(self, args: Any, kwargs: Any, parameters: dict[str, Tensor]) -> Any:
-        with _reading(self.module, parameters):
-            return self.kernel(*args, **kwargs)
-
-    def eagerly(self, args: Any, kwargs: Any) -> Any:
-        """It saves no tensor for the backward, so checkpointing sees the same graph before and after a dump."""
-        call, parameters = Call.beginning(args, kwargs), self.parameters()
-
-        def keep_cotangent(i: int, x: Tensor) -> None:
-            call.cotangents[i] = x.clone()
-
-        def check(table: dict[Any, Tensor], key: Any, x: Tensor) -> None:
-            if not self.done and not is_finite(x):
-                table[key] = x
-                self.check_gradients(call)
-
-        args, kwargs = tapped((args, kwargs), tensors_in((args, kwargs)), functools.partial(check, call.gradients))
-        names = list(parameters)
-        parameters = tapped(
-            parameters, [*parameters.values()], lambda i, x: check(call.parameter_gradients, names[i], x)
-        )
-        result = self.run(args, kwargs, parameters)
-        call.outputs = copied(outputs_of(result))
-        self.check_outputs(call)
-        return tapped(result, outputs_of(result), keep_cotangent)
-
-    def check_outputs(self, call: Call) -> None:
-        ends = (map(float, extremes(x)) for x in floats_in(call.outputs) if not self.done)
-        if any(not (high < torch.inf and (low > -torch.inf or high == 0)) for low, high in ends):  # 0 and -inf: a mask
-            self._save("An output", "forward", call)
-
-    def check_gradients(self, call: Call) -> None:
-        if not (self.done or is_finite((call.gradients, call.parameter_gradients)) or self._is_overflow(call)):
-            self._save("A gradient", "backward", call)
-
-    def _is_overflow(self, call: Call) -> bool:
-        """Whether GradScaler's scale explains it. Then the scaler skips the step, and lowers the scale."""
-        if (scale := loss_scale() or 1) <= 1:
-            return False
-
-        def unscaled() -> Call:
-            with contextlib.nullcontext() if self.module is None else standing_in(self.module, apart) as parameters:
-                return repeat(self.kernel, call.with_cotangents(call.cotangents, scale), parameters)
-
-        return not is_finite(call.cotangents) or not has_nan(aside(unscaled).results)
-
-    def _save(self, what: str, phase: Phase, call: Call) -> None:
-        self.done, rank = True, own_rank()
-        wanted = self._path if rank is None else self._path.with_stem(f"{self._path.stem}-rank{rank}")
-        entries = entries_of(self.kernel, call, Origin(phase, code_name(self.kernel)), op_of(self.kernel))
-        try:
-            self._saved(path := save_as_new(wanted, entries))
-        except (OSError, RuntimeError) as error:  # A full disk must not end the training run as well.
-            warnings.warn(f"{what} is not finite, and {wanted} could not be written: {error}", stacklevel=5)
-        else:
-            warnings.warn(f"{what} is not finite. To learn why, run: {replay_command(path, entries)}", stacklevel=5)
-
-
-def capture(kernel: Callable[..., Any], path: str | Path) -> Callable[..., Any]:
-    """`kernel`, a function or a module, which now saves its call the first time that a result is NaN or infinite.
-
-    Until then, each call copies its inputs and waits for the GPU. The run goes on afterwards, and an existing file is
-    never overwritten: the wrapper's `saved` attribute has the path that was used.
+    Example:
+        >>> chunk_kda = compare.capture(chunk_kda, "nan.pt")
+        >>> layer.forward = compare.capture(layer.forward, "layer.pt")
     """
     check_writable(path)
     if not callable(kernel):
         raise TypeError(f"kernel: expected a function or a module, got {type(kernel).__name__}")
-    state = _Capture(kernel, Path(path), lambda used: setattr(wrapped, "saved", used))
-    key = in_graph.register(state)
+    return Captured(kernel, Path(path))
 
-    @functools.wraps(kernel, updated=() if isinstance(kernel, nn.Module) else functools.WRAPPER_UPDATES)
-    def wrapped(*args: Any, **kwargs: Any) -> Any:
-        if torch.compiler.is_compiling():
-            return in_graph.checked_call(state, key, args, kwargs)
-        return kernel(*args, **kwargs) if state.done else state.eagerly(args, kwargs)
 
-    wrapped.saved = None  # type: ignore[attr-defined]
-    return wrapped
+class Captured:
+    """What `capture` returns. A deep copy or a pickle of it is one of the plain kernel, and needs no kerntwin."""
+
+    def __init__(self, kernel: Callable[..., Any], path: Path) -> None:
+        functools.update_wrapper(self, kernel, updated=() if isinstance(kernel, nn.Module) else ("__dict__",))
+        self._checker = _Checker(kernel, path)
+        self._key = in_graph.register(self._checker)
+
+    @property
+    def saved(self) -> Path | None:
+        """The path of the dump, once there is one."""
+        return self._checker.saved
+
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        checker = self._checker
+        if torch.compiler.is_dynamo_compiling():
+            if not _is_tracing_a_transform():
+                return in_graph.checked_call(checker, self._key, args, kwargs)
+        elif is_real_call() and not (checker.is_done or is_rerunning()):
+            return checker.checked_call(args, kwargs)
+        return checker.kernel(*args, **kwargs)
+
+    def __get__(self, instance: object, owner: type | None = None) -> Callable[..., Any]:
+        """In a class, a captured function is a method, as the function itself would be."""
+        if instance is None or not inspect.isfunction(inspect.unwrap(self._checker.kernel)):
+            return self
+        return types.MethodType(self, instance)
+
+    def __getattr__(self, name: str) -> object:
+        """torch's exporters read these from a module's `forward`."""
+        if name not in ("__code__", "__globals__", "__closure__", "__defaults__", "__kwdefaults__"):
+            raise AttributeError(f"a captured function has no attribute {name!r}")
+        return getattr(self._checker.kernel, name)
+
+    def __deepcopy__(self, memo: dict[int, object]) -> Callable[..., Any]:
+        kernel = copy.deepcopy(self._checker.kernel, memo)
+        return self if kernel is self._checker.kernel else kernel  # A function is shared, with its capture.
+
+    def __reduce__(self) -> str | tuple[Any, ...]:
+        name = getattr(self, "__qualname__", "")
+        if getattr(sys.modules.get(self.__module__), name, None) is self:  # It has taken the function's own name.
+            return name
+        return operator.getitem, ((self._checker.kernel,), 0)
+
+
+@torch.compiler.assume_constant_result
+def _is_tracing_a_transform() -> bool:
+    """torch.compile runs this while it traces."""
+    return is_transforming()
+
+
+class _Checker:
+    """Checks the calls of one kernel, and saves the first that goes wrong."""
+
+    def __init__(self, kernel: Callable[..., Any], path: Path) -> None:
+        self.kernel, self.module = kernel, owner_of(kernel)
+        self.is_done = False
+        self.saved: Path | None = None
+        self._path = path
+
+    def parameters(self) -> dict[str, Tensor]:
+        if self.module is None:
+            return {}
+        return {name: x for name, x in self.module.named_parameters() if x.requires_grad}
+
+    def checked_call(self, args: Args, kwargs: Kwargs) -> object:
+        """Make an eager call. It saves no tensor for the backward, so checkpointing sees the graph it expects."""
+        call = Call.beginning(args, kwargs)
+
+        def keep_cotangent(position: int, x: Tensor) -> None:
+            call.cotangents[position] = x.clone()
+
+        def check_gradient(key: int | str, x: Tensor) -> None:
+            if self.is_done or is_finite(x):
+                return
+            if isinstance(key, int):
+                call.gradients[key] = x
+            else:
+                call.parameter_gradients[key] = x
+            self.check_gradients(call)
+
+        inputs: dict[int | str, Tensor] = dict(enumerate(tensors_in((args, kwargs))))
+        gradients = LeavingGradients(inputs | self.parameters(), check_gradient)
+        result = self.kernel(*args, **kwargs)
+        call.outputs = copied(outputs_of(result))
+        self.check_outputs(call)
+        result = tapped(result, outputs_of(result), keep_cotangent)
+        gradients.attach(outputs_of(result))
+        return result
+
+    def check_outputs(self, call: Call) -> None:
+        if not self.is_done and not all(_is_finite_or_a_mask(x) for x in floats_in(call.outputs)):
+            self._save("An output", "forward", call)
+
+    def check_gradients(self, call: Call) -> None:
+        if not (self.is_done or is_finite((call.gradients, call.parameter_gradients)) or self._is_overflow(call)):
+            self._save("A gradient", "backward", call)
+
+    def _is_overflow(self, call: Call) -> bool:
+        """Tell whether GradScaler's scale explains a bad gradient. The scaler then skips the step."""
+        scale = loss_scale()
+        if scale == 1:
+            return False
+
+        def rerun_unscaled() -> Call:
+            with contextlib.nullcontext() if self.module is None else standing_in(self.module, detached) as parameters:
+                return rerun(self.kernel, call.with_cotangents(call.cotangents, scale), parameters)
+
+        return not is_finite(call.cotangents) or not has_nan(in_rerun_thread(rerun_unscaled).results)
+
+    def _save(self, what: str, phase: Phase, call: Call) -> None:
+        rank = own_rank()
+        wanted = self._path if rank is None else self._path.with_stem(f"{self._path.stem}-rank{rank}")
+        entries = entries_of(self.kernel, call, Origin(phase, code_name(self.kernel)), op_of(self.kernel))
+        try:
+            self.saved = save_as_new(wanted, entries)
+            message = f"{what} is not finite. To learn why, run: {replay_command(self.saved, entries)}"
+        except (OSError, RuntimeError) as error:  # A full disk must not end the training run as well.
+            message = f"{what} is not finite, and {wanted} could not be written: {error}"
+        self.is_done = True
+        warnings.warn(message, stacklevel=5)
+
+
+def _is_finite_or_a_mask(x: Tensor) -> bool:
+    """A mask has -inf, and 0 as its greatest value."""
+    least, greatest = map(float, extremes(x))
+    return greatest < torch.inf and (least > -torch.inf or greatest == 0)

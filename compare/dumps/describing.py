@@ -72,8 +72,8 @@ def entries_of(function: Callable[..., Any], call: Call, origin: Origin, op: str
     entries |= {origin.cotangents[i]: x for i, x in call.cotangents.items()}
     if dtype := next((call.autocast[x.device.type] for x in tensors if x.device.type in call.autocast), None):
         entries["autocast"] = str(dtype)
-    if call.streams:
-        entries[f"{ORIGIN}.random"] = {"cpu": call.streams.cpu, "cuda": call.streams.cuda}
+    if call.random_state:
+        entries[f"{ORIGIN}.random"] = {"cpu": call.random_state.cpu, "cuda": call.random_state.cuda}
     if (module := owner_of(function)) is not None:
         state, origin.training = dict([*module.named_parameters(), *module.named_buffers()]), module.training
         if sum(x.nbytes for x in state.values()) <= _LARGEST_STATE:

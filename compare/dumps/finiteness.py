@@ -1,32 +1,47 @@
 """Whether tensors are finite, from their least and greatest values: one pass, and no temporary."""
 
 import math
-from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
+from torch._subclasses import FakeTensor
 
-from .tree import tensors_in
+from .tree import local_part, tensors_in
 
 
-def floats_in(data: Any) -> list[Tensor]:
-    found = (x._values() if x.is_sparse else x for x in tensors_in(data) if x.is_floating_point())
-    return [x for x in found if x.layout == torch.strided and not (x.is_nested or x.is_meta) and x.numel()]
+def has_values(x: Tensor) -> bool:
+    """Tell whether x can be read as it is. A batch of gradients under `is_grads_batched=True` cannot, for one."""
+    functorch = torch._C._functorch
+    if functorch.is_legacy_batchedtensor(x) or functorch.is_functorch_wrapped_tensor(x):
+        return False
+    return not (x.is_meta or isinstance(x, FakeTensor | nn.parameter.UninitializedTensorMixin))
+
+
+def floats_in(data: object) -> list[Tensor]:
+    """List the floats that this process can read. Of a sparse or a sharded tensor, those are the values it holds."""
+    found = []
+    for x in tensors_in(data):
+        if x.is_floating_point() and has_values(x):
+            values = x._values() if x.is_sparse else local_part(x)
+            if values.layout == torch.strided and not values.is_nested and values.numel():
+                found.append(values)
+    return found
 
 
 def extremes(x: Tensor) -> tuple[Tensor, Tensor]:
-    """A NaN shows in both."""
-    return tuple((x.detach() if x.itemsize > 1 else x.detach().float()).aminmax())  # type: ignore[return-value]
+    """Give the least and the greatest value. A NaN shows in both."""
+    least, greatest = (x.detach() if x.itemsize > 1 else x.detach().float()).aminmax()
+    return least, greatest
 
 
-def is_finite(data: Any) -> bool:
+def is_finite(data: object) -> bool:
     return all(math.isfinite(end) for x in floats_in(data) for end in extremes(x))
 
 
-def is_bad(data: Any) -> bool:
-    """Whether it has a NaN or +inf. Masks are made of -inf."""
+def has_nan_or_plus_infinity(data: object) -> bool:
+    """Unlike `is_finite`, this lets -inf pass, which is what masks are made of."""
     return any(not extremes(x)[1] < math.inf for x in floats_in(data))
 
 
-def has_nan(data: Any) -> bool:
+def has_nan(data: object) -> bool:
     return any(extremes(x)[1].isnan() for x in floats_in(data))

@@ -3,7 +3,7 @@
 import copy
 import dataclasses
 from collections.abc import Callable, Iterator, Mapping
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 import torch
@@ -13,12 +13,18 @@ from torch.utils._pytree import tree_leaves, tree_map
 from ..errors import BadInput
 from .pickles import Skipped
 
+Data = TypeVar("Data")
 _MOST_ENTRIES, _DEEPEST = 500_000, 40
 _SCALARS = (int, float, str, bool, type(None))
 
 
 def _is_record(x: Any) -> bool:
     return dataclasses.is_dataclass(x) and not isinstance(x, type)
+
+
+def local_part(x: Tensor) -> Tensor:
+    """Give this rank's part of a DTensor, and any other tensor as it is."""
+    return getattr(x, "_local_tensor", x)
 
 
 def tensors_in(data: Any) -> list[Tensor]:
@@ -44,7 +50,7 @@ def map_tensors(function: Callable[[Tensor], Any], data: Any) -> Any:
     return tree_map(one, data)
 
 
-def storable(x: Any, leaf: Callable[[Tensor], Tensor] = lambda x: x.detach().to("cpu", copy=True)) -> Any:
+def storable(x: Any, leaf: Callable[[Tensor], Tensor] = lambda x: local_part(x).detach().to("cpu", copy=True)) -> Any:
     """Tensors on the CPU and scalars, in plain dicts, lists and tuples. Any other object becomes None.
 
     By default tensors are copied, so that a view does not bring the whole of its storage along.

@@ -102,6 +102,25 @@ def test_outputs_gradients_and_parameters_are_checked(tmp_path, device, mode):
     assert compare.replay_dump(module.saved, kernel=own_op.Gain).run["diagnosis"] == "unstable_math"
 
 
+def test_a_gradient_is_the_calls_own_part_and_is_found_beside_an_unused_output(tmp_path, device):
+    x = with_outlier(device)
+    innocent = compare.capture(lambda x: x.sin() + x.cos(), tmp_path / "innocent.pt")
+    faulty = compare.capture(lambda x: (own_op.softplus(x) + 2 * x, x.tanh()), tmp_path / "faulty.pt")
+    (innocent(x) + faulty(x)[0]).sum().backward()
+    recorded = compare.load_dump(faulty.saved)["dx"]
+    assert innocent.saved is None
+    torch.testing.assert_close(recorded, (x.sigmoid() + 2).masked_fill(x == 100, torch.nan).cpu(), equal_nan=True)
+
+
+def test_calls_that_share_autocasts_copy_of_a_weight_are_told_apart(tmp_path, device):
+    layer = compare.capture(torch.nn.Linear(2, 2, bias=False).to(device), tmp_path / "nan.pt")
+    small, large = (torch.full((4, 2), value, device=device) for value in (1.0, 30000.0))
+    with torch.autocast(device, torch.float16):
+        loss = layer(small).float().sum() + layer(large).float().sum()
+    loss.backward()
+    assert torch.equal(compare.load_dump(layer.saved)["input"], large.cpu())
+
+
 def test_a_mask_and_an_overflow_of_the_loss_scale_are_passed_over(tmp_path):
     mask = compare.capture(lambda x: x.log(), tmp_path / "mask.pt")
     assert mask(torch.eye(2)).isinf().any()

@@ -1,8 +1,11 @@
+import collections
+import concurrent.futures
 import contextlib
 import copy
 import random
 import shlex
 import sys
+import threading
 
 import own_op
 import pytest
@@ -314,6 +317,167 @@ def test_under_ddp_only_the_rank_at_fault_reports(tmp_path):
         "rank 0 has bad gradients" in result.stderr
         and "backward of module.2 (Gain), at step 1 on rank 1" in result.stderr
     )
+
+
+def test_under_fully_shard_a_good_run_is_quiet_and_a_fault_is_found(tmp_path):
+    result = python(ROOT / "tests/watched_ranks.py", tmp_path, "sharded")
+    assert result.returncode == 0, result.stderr
+    for path in tmp_path.glob("*/*.pt"):
+        assert compare.replay_dump(path).run["diagnosis"] == "not_finite"
+    assert len(list(tmp_path.glob("*/*.pt"))) == 7
+
+
+class Small(nn.Module):
+    """`during` is called in the middle of each forward."""
+
+    def __init__(self, phase="forward"):
+        super().__init__()
+        self.layers, self.head = nn.Sequential(nn.Linear(4, 4), Planted(phase)), nn.Linear(4, 1)
+        self.during = lambda x: None
+
+    def forward(self, x):
+        x = self.layers(x)
+        self.during(x)
+        return self.head(x)
+
+
+def small_steps(model, optimizer, count=1, call=None):
+    for _ in range(count):
+        optimizer.zero_grad()
+        (model if call is None else call)(torch.ones(2, 4, device=model.head.weight.device)).sum().backward()
+        optimizer.step()
+
+
+def assert_still_watching(model, optimizer, watch, capsys, call=None):
+    small_steps(model, optimizer, 2, call)
+    assert watch.found is None and "kerntwin" not in capsys.readouterr().err
+    model.layers[1].armed = True
+    small_steps(model, optimizer, 3, call)
+    assert watch.found[:2] == ("layers.1", model.layers[1].phase) and watch.found.path.exists()
+
+
+@both_ways
+@pytest.mark.parametrize("error", [KeyboardInterrupt, ValueError])
+@pytest.mark.parametrize("where", ["forward", "backward", "step", "the watch's own code"])
+def test_it_keeps_watching_after_a_caught_exception(tmp_path, device, capsys, where, error, every_module):
+    def fail(*args):
+        raise error
+
+    model = Small("backward").to(device)
+    optimizer = torch.optim.SGD(model.parameters())
+    with compare.watch(model, tmp_path, optimizer, every_module=every_module) as watch:
+        small_steps(model, optimizer)
+        with pytest.MonkeyPatch.context() as patch, contextlib.ExitStack() as stack, pytest.raises(error):
+            if where == "step":
+                stack.enter_context(optimizer.register_step_pre_hook(fail))
+            elif where == "the watch's own code":
+                patch.setattr(Flags, "values", fail)
+            else:
+                patch.setattr(model, "during", fail if where == "forward" else lambda x: x.register_hook(fail))
+            small_steps(model, optimizer, 3)
+        assert_still_watching(model, optimizer, watch, capsys)
+
+
+def test_a_rerun_that_is_interrupted_is_made_again(tmp_path, device):
+    def interrupt_once(x):
+        if threading.current_thread() is not threading.main_thread():
+            model.interrupts.pop()()
+
+    def interrupt():
+        raise KeyboardInterrupt
+
+    model = Small().to(device)
+    model.during, model.interrupts, model.layers[1].armed = interrupt_once, collections.deque([int] * 2), True
+    model.interrupts.append(interrupt)
+    with compare.watch(model, tmp_path) as watch, pytest.raises(KeyboardInterrupt):
+        model(torch.ones(4, device=device)).sum().backward()
+    assert watch.found[:2] == ("layers.1", "forward")
+
+
+@both_ways
+@pytest.mark.parametrize("strict", [False, True])
+def test_it_keeps_watching_after_an_export(tmp_path, device, capsys, strict, every_module):
+    model = Small().to(device)
+    optimizer = torch.optim.SGD(model.parameters())
+    with compare.watch(model, tmp_path, optimizer, every_module=every_module) as watch:
+        torch.export.export(model, (torch.ones(2, 4, device=device),), strict=strict)
+        assert_still_watching(model, optimizer, watch, capsys)
+
+
+def in_a_thread(work):
+    with concurrent.futures.ThreadPoolExecutor(1) as pool:
+        return pool.submit(work).result()
+
+
+@both_ways
+@pytest.mark.parametrize("with_grad", [False, True])
+def test_an_evaluation_thread_that_overlaps_every_call(tmp_path, device, capsys, with_grad, every_module):
+    """Its calls begin in the middle of the loop's forward and end in the middle of its backward."""
+    model, entered, may_end = Small("backward").to(device), threading.Semaphore(0), threading.Semaphore(0)
+    optimizer, evaluations = torch.optim.SGD(model.parameters()), []
+    pool = concurrent.futures.ThreadPoolExecutor(1, "evaluation")
+
+    def evaluate():
+        with torch.set_grad_enabled(with_grad):
+            return model(torch.full((5, 4), torch.nan, device=device))
+
+    def end_evaluation(gradient):
+        may_end.release()
+        assert evaluations[-1].result(60).isnan().all()
+
+    def during(x):
+        if threading.current_thread() is threading.main_thread():
+            evaluations.append(pool.submit(evaluate))
+            assert entered.acquire(timeout=60)
+            x.register_hook(end_evaluation)
+        elif threading.current_thread().name.startswith("evaluation"):
+            entered.release()
+            assert may_end.acquire(timeout=60)
+
+    model.during = during
+    with pool, compare.watch(model, tmp_path, optimizer, every_module=every_module) as watch:
+        assert_still_watching(model, optimizer, watch, capsys)
+    assert len(evaluations) == 5
+
+
+@both_ways
+@pytest.mark.parametrize("with_optimizer", [False, True])
+def test_a_loop_in_a_thread_of_its_own_is_watched_from_its_first_call(tmp_path, device, with_optimizer, every_module):
+    model = Small().to(device)
+    optimizer, model.layers[1].armed = torch.optim.SGD(model.parameters()), True
+    with compare.watch(model, tmp_path, optimizer if with_optimizer else None, every_module=every_module) as watch:
+        in_a_thread(lambda: small_steps(model, optimizer))
+    assert watch.found[:2] == ("layers.1", "forward") and watch.found.step == 0
+
+
+@both_ways
+@pytest.mark.parametrize("how", ["a function", "a graph break", "one layer", "after the watch began"])
+def test_other_ways_to_compile(tmp_path, device, capsys, how, every_module):
+    torch.compiler.reset()
+    model = Small("backward").to(device)
+    optimizer, call = torch.optim.SGD(model.parameters()), None
+    if how == "a function":
+        call = torch.compile(lambda x: model(2 * x).square(), backend="aot_eager")
+    elif how == "a graph break":
+        model.layers[0].register_forward_hook(lambda *args: torch._dynamo.graph_break())
+        call = torch.compile(model, backend="aot_eager")
+    elif how == "one layer":
+        model.head.compile(backend="aot_eager")
+    with compare.watch(model, tmp_path, optimizer, every_module=every_module) as watch:
+        if how == "after the watch began":
+            call = torch.compile(model, backend="aot_eager", fullgraph=True)
+        assert_still_watching(model, optimizer, watch, capsys, call)
+    assert (model if call is None else call)(torch.ones(2, 4, device=device)).shape == (2, 1)
+
+
+def test_two_watches_may_end_in_any_order(tmp_path, capsys):
+    first, second, torch_call = Small(), Small(), nn.Module.__call__
+    with contextlib.ExitStack() as early:
+        early.enter_context(compare.watch(first, tmp_path))
+        with compare.watch(second, tmp_path) as watch:
+            early.close()
+            assert_still_watching(second, torch.optim.SGD(second.parameters()), watch, capsys)
+    assert nn.Module.__call__ is torch_call
 
 
 @pytest.mark.gpu

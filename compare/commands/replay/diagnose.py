@@ -11,7 +11,7 @@ from ...checks.function import accuracy, stages
 from ...checks.function.trial import FunctionTrial
 from ...declare import Case, Findings, Inputs, Op
 from ...declare.names import check_names
-from ...dumps.finiteness import is_bad, is_finite
+from ...dumps.finiteness import has_nan_or_plus_infinity, is_finite
 from ...dumps.subject import Subject
 from ...harness.device import require_dtype
 from ...harness.failure import KernelFailure
@@ -51,7 +51,7 @@ def _bad_input(subject: Subject, trial: FunctionTrial) -> str | None:
     tensors = trial.inputs | {f"d{name}": x for name, x in subject.cotangents.items()}
     for name, x in tensors.items():
         if isinstance(x, Tensor) and not is_finite(x):
-            if subject.op.replay is None and not is_bad(x) and is_finite(trial.oracle.truths):
+            if subject.op.replay is None and not has_nan_or_plus_infinity(x) and is_finite(trial.oracle.truths):
                 continue  # The reference takes this -inf in its stride, as it does a mask.
             bad = ~x.isfinite() & read[name] if name in read else ~x.isfinite()
             if bad.any():

@@ -9,9 +9,10 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from ...dumps.calls import Call, Streams, repeat, standing_in
-from ...dumps.finiteness import floats_in, is_bad, is_finite
+from ...dumps.calls import Call, RandomState
+from ...dumps.finiteness import floats_in, has_nan_or_plus_infinity, is_finite
 from ...dumps.origin import GRADIENTS, ORIGIN, STATE, Origin
+from ...dumps.rerunning import rerun, standing_in
 from ...dumps.tree import by_path, map_tensors, tensors_in
 from ...errors import BadInput, describe
 from ...result import Table
@@ -106,7 +107,7 @@ def _call(
     call = Call(
         tuple(arguments[name] for name in origin.positional),
         {name.removeprefix("inputs."): arguments[name] for name in origin.keywords},
-        Streams(random["cpu"], random["cuda"] if device == "cuda" else None) if random else None,
+        RandomState(random["cpu"], random["cuda"] if device == "cuda" else None) if random else None,
         {device: autocast} if autocast and not dtype else {},
         cotangents={i: values[name] for i, name in enumerate(origin.cotangents) if name in values},
     )
@@ -117,7 +118,7 @@ def _call(
     with standing_in(kernel, saved) if isinstance(kernel, nn.Module) else contextlib.nullcontext() as parameters:
         if isinstance(kernel, nn.Module):
             kernel.train(origin.training)
-        call = repeat(kernel, call, parameters)
+        call = rerun(kernel, call, parameters)
     outputs = {f"outputs.{i}" if i else "output": x for i, x in enumerate(call.outputs) if x is not None}
     gradients = {f"{GRADIENTS}.{name}": x for name, x in call.parameter_gradients.items()}
     return outputs | {f"d{order[i]}": x for i, x in call.gradients.items()} | gradients
@@ -159,7 +160,9 @@ def diagnose_call(values: Mapping[str, Any], origin: Origin, kernel: Any, device
     work.tables += [_statistics("What went in", went_in), *[_statistics("What came out", came_out)] * bool(came_out)]
     run = None if kernel is None else _runner(kernel, values, origin, device)
     given = {name: x for name, x in went_in.items() if name not in origin.cotangents}
-    if bad := _spoiled(given, is_bad) or _spoiled(_tensors(went_in, origin.cotangents), lambda x: not is_finite(x)):
+    if bad := _spoiled(given, has_nan_or_plus_infinity) or _spoiled(
+        _tensors(went_in, origin.cotangents), lambda x: not is_finite(x)
+    ):
         return "bad_input", f"The input is bad before the code runs: {bad}."
     spoiled = _spoiled(came_out, lambda x: not is_finite(x))
     seen = f"The inputs are clean, and {spoiled or 'the bad value showed only in the training run'}."

@@ -1,4 +1,4 @@
-"""Scalars on their way from the GPU. They can be asked for without waiting."""
+"""Flags: scalars that show whether tensors are finite. They travel from the GPU while it goes on working."""
 
 import collections
 import math
@@ -8,35 +8,16 @@ import numpy as np
 import torch
 from torch import Tensor
 
-
-def largest(tensors: Sequence[Tensor | None]) -> Tensor:
-    """The largest magnitude, or NaN. Parameters and gradients are many, so they share a few launches."""
-    ends = []
-    for alike in by_kind(x._values() if x.is_sparse else x for x in tensors if x is not None):
-        if alike[0].is_floating_point() and (filled := [x for x in alike if x.numel()]):
-            with torch.no_grad():
-                ends.append(torch.stack(torch._foreach_norm(filled, math.inf)).max())
-    return ends[0] if len(ends) == 1 else _joined(ends).max() if ends else torch.zeros(())
-
-
-def by_kind(tensors: Iterable[Tensor]) -> list[list[Tensor]]:
-    """In lists that one foreach kernel can take."""
-    kinds = collections.defaultdict(list)
-    for x in tensors:
-        kinds[x.get_device(), x.dtype].append(x)
-    return list(kinds.values())
-
-
-def _joined(scalars: Sequence[Tensor]) -> Tensor:
-    device = next((x.device for x in scalars if x.is_cuda), torch.device("cpu"))
-    return torch.stack([x.to(device, non_blocking=True) for x in scalars]) if scalars else torch.empty(0)
+from ..tree import local_part
 
 
 class Flags:
+    """Some scalars on their way to the host. Only `wait` and `values` wait for the GPU."""
+
     def __init__(self, scalars: Sequence[Tensor]) -> None:
-        joined = _joined(scalars)
-        self._host = joined.double().to("cpu", non_blocking=True)
-        self._copied = torch.cuda.current_stream(joined.device).record_event() if joined.is_cuda else None
+        stacked = _stacked(scalars)
+        self._host = stacked.double().to("cpu", non_blocking=True)
+        self._copied = torch.cuda.current_stream(stacked.device).record_event() if stacked.is_cuda else None
 
     def is_ready(self) -> bool:
         return self._copied is None or self._copied.query()
@@ -48,3 +29,29 @@ class Flags:
     def values(self) -> np.ndarray:
         self.wait()
         return self._host.numpy()
+
+
+@torch.no_grad()
+def largest_magnitude(tensors: Sequence[Tensor | None]) -> Tensor:
+    """Give the largest magnitude in any tensor, or NaN. Parameters and gradients are many, so they share launches."""
+    magnitudes = []
+    for alike in foreach_groups(x._values() if x.is_sparse else local_part(x) for x in tensors if x is not None):
+        filled = [x for x in alike if x.numel()]
+        if filled and filled[0].is_floating_point() and not filled[0].is_meta:
+            magnitudes.append(torch.stack(torch._foreach_norm(filled, math.inf)).max())
+    if len(magnitudes) == 1:
+        return magnitudes[0]
+    return _stacked(magnitudes).max() if magnitudes else torch.zeros(())
+
+
+def foreach_groups(tensors: Iterable[Tensor]) -> list[list[Tensor]]:
+    """Sort tensors into lists that one foreach kernel can take."""
+    groups = collections.defaultdict(list)
+    for x in tensors:
+        groups[x.get_device(), x.dtype].append(x)
+    return list(groups.values())
+
+
+def _stacked(scalars: Sequence[Tensor]) -> Tensor:
+    device = next((x.device for x in scalars if x.is_cuda), torch.device("cpu"))
+    return torch.stack([x.to(device, non_blocking=True) for x in scalars]) if scalars else torch.empty(0)

@@ -15,14 +15,18 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from ..calls import Args, Kwargs
 from ..finiteness import extremes, floats_in
 from ..origin import Phase
-from .attaching import first_pre_hook
+from ..transforms import in_backward, is_real_call
+from .interception import Proceed, never_compiled
 
 
 class Place(NamedTuple):
+    """One call of a module, inside one call of the model."""
+
     module: str
-    nth: int  # of that module's calls, from 0
+    call_number: int  # from 0
 
 
 class Crossing(NamedTuple):
@@ -30,119 +34,150 @@ class Crossing(NamedTuple):
 
     maker: Place | None  # None is the code outside the model.
     kind: Literal["output", "input", "gradient"]
-    ends: tuple[Tensor, Tensor]
-    feeds: list[Place]  # the calls that take it as their first tensor, or as the result of a call of theirs
+    extremes: tuple[Tensor, Tensor]
+    readers: list[Place]  # the calls that take it as their first tensor, or as the result of a call of theirs
 
 
 class Fault(NamedTuple):
-    place: Place | None
+    """Where the first bad value was made."""
+
+    place: Place | None  # None is the code outside the model.
     phase: Phase
     is_nan: bool
 
 
-def in_backward() -> bool:
-    return torch._C._current_graph_task_id() != -1
+class _Seen(NamedTuple):
+    tensor: weakref.ref[Tensor]
+    version: int
+    crossing: Crossing
 
 
 class Probe:
-    def __init__(self, modules: Mapping[str, nn.Module]) -> None:
-        self.is_on = True
-        self._crossings: list[Crossing] = []
-        self._stack: list[Place] = []
-        self._calls: Counter[str] = Counter()
-        self._callers: dict[str, Place | None] = {}
-        self._seen: dict[int, tuple[weakref.ref[Tensor], int, Crossing]] = {}
-        self.handles = []
-        for name, module in modules.items():
-            enter, leave = functools.partial(self._enter, name), functools.partial(self._leave, name)
-            self.handles.append(first_pre_hook(module, enter))
-            self.handles.append(module.register_forward_hook(leave, always_call=True))
+    """Records each tensor that crosses a module's boundary, in one call of the model and in that call's backward."""
 
-    def drain(self) -> list[Crossing]:
+    def __init__(self, names: Mapping[nn.Module, str]) -> None:
+        self._names = names
+        self._maker_key = f"kerntwin {id(names)}"  # Under this key, a node of autograd's graph holds its maker.
+        self._crossings: list[Crossing] = []
+        self._open_calls: list[Place] = []
+        self._call_counts: Counter[str] = Counter()
+        self._callers: dict[str, Place | None] = {}
+        self._seen: dict[int, _Seen] = {}  # by the tensor's id
+
+    def take_crossings(self) -> list[Crossing]:
+        """Give the crossings since the last time that they were taken."""
         crossings, self._crossings, self._seen = self._crossings, [], {}
         return crossings
 
+    @never_compiled
+    def intercept(self, proceed: Proceed, module: nn.Module, args: Args, kwargs: Kwargs) -> object:
+        depth = len(self._open_calls)
+        try:
+            place = self._enter(module, args, kwargs)
+            result = proceed(module, args, kwargs)
+        finally:
+            del self._open_calls[depth:]
+        if place is not None:
+            self._leave(place, result)
+        return result
+
+    @torch.compiler.disable
+    def _enter(self, module: nn.Module, args: Args, kwargs: Kwargs) -> Place | None:
+        name = self._names.get(module)
+        if name is None or not is_real_call():
+            return None
+        if self._open_calls or not in_backward():  # Checkpointing calls a module again, and not its caller.
+            self._callers[name] = self._open_calls[-1] if self._open_calls else None
+        caller, place = self._callers.get(name), Place(name, self._call_counts[name])
+        inputs = floats_in((args, kwargs))
+        crossings = [self._cross(x, caller, "input") for x in inputs]
+        if crossings:
+            crossings[0].readers.append(place)
+        self._claim_nodes(inputs, caller)
+        self._call_counts[name] += 1
+        self._open_calls.append(place)
+        return place
+
+    @torch.compiler.disable
+    def _leave(self, place: Place, result: object) -> None:
+        outputs = floats_in(result)
+        for x in outputs:
+            self._cross(x, place, "output").readers.extend(self._open_calls[-1:])
+        self._claim_nodes(outputs, place)
+
     def _cross(self, x: Tensor, maker: Place | None, kind: Literal["output", "input"]) -> Crossing:
-        """An input that has crossed before is not read again."""
-        version, (alive, then, crossing) = -1 if x.is_inference() else x._version, self._seen.get(id(x), _UNSEEN)
-        if kind == "output" or crossing is None or alive() is not x or then != version:
-            self._crossings.append(crossing := Crossing(maker, kind, extremes(x), []))
-            self._seen[id(x)] = weakref.ref(x), version, crossing
+        """Record a crossing. An input that has crossed before, and has not changed since, is not read again."""
+        version = -1 if x.is_inference() else x._version
+        seen = self._seen.get(id(x))
+        if kind == "input" and seen is not None and seen.tensor() is x and seen.version == version:
+            return seen.crossing
+        crossing = Crossing(maker, kind, extremes(x), [])
+        self._crossings.append(crossing)
+        self._seen[id(x)] = _Seen(weakref.ref(x), version, crossing)
         return crossing
 
-    def _enter(self, name: str, module: nn.Module, args: Any, kwargs: Any) -> None:
-        if torch.compiler.is_compiling() or not self.is_on:
-            return
-        if self._stack or not in_backward():  # Checkpointing calls a module again, and not its caller.
-            self._callers[name] = self._stack[-1] if self._stack else None
-        if not (self._stack or in_backward()):
-            self._calls.clear()
-        caller, place, inputs = self._callers.get(name), Place(name, self._calls[name]), floats_in((args, kwargs))
-        for crossing in [self._cross(x, caller, "input") for x in inputs][:1]:
-            crossing.feeds.append(place)
-        self._claim(inputs, caller)
-        self._calls[name] += 1
-        self._stack.append(place)
-
-    def _leave(self, name: str, module: nn.Module, args: Any, result: Any) -> None:
-        if torch.compiler.is_compiling() or not (self.is_on and self._stack and self._stack[-1].module == name):
-            return
-        place, outputs = self._stack.pop(), floats_in(result)
-        for x in outputs:
-            self._cross(x, place, "output").feeds.extend(self._stack[-1:])
-        self._claim(outputs, place)
-
-    def _claim(self, tensors: Sequence[Tensor], maker: Place | None) -> None:
-        """Give `maker` the nodes behind these tensors that have no owner yet, and flag the edges that leave them."""
-        key, waiting = f"kerntwin {id(self)}", [x.grad_fn for x in tensors if x.grad_fn is not None]
+    def _claim_nodes(self, tensors: Sequence[Tensor], maker: Place | None) -> None:
+        """Give `maker` the nodes behind these tensors that have no maker yet, and hook the edges that leave them."""
+        waiting: list[Any] = [x.grad_fn for x in tensors if x.grad_fn is not None]  # torch's stubs lack `metadata`.
         while waiting:
-            node: Any = waiting.pop()  # torch's stubs take `metadata` for a method.
-            if key in node.metadata:
+            node = waiting.pop()
+            if self._maker_key in node.metadata:
                 continue
-            node.metadata[key], leaving = maker, []
-            for edge, (target, _) in enumerate(node.next_functions if maker else ()):
-                if target is not None and (hasattr(target, "variable") or target.metadata.get(key, maker) != maker):
+            node.metadata[self._maker_key] = maker
+            if maker is None:
+                continue
+            leaving = []
+            for edge, (target, _) in enumerate(node.next_functions):
+                if target is None:
+                    continue
+                if hasattr(target, "variable") or target.metadata.get(self._maker_key, maker) != maker:
                     leaving.append(edge)
-                elif target is not None:
+                else:
                     waiting.append(target)
             if leaving:
-                node.register_hook(functools.partial(self._flag_gradients, maker, leaving))
+                node.register_hook(functools.partial(self._cross_backward, maker, leaving))
 
-    def _flag_gradients(self, maker: Place | None, edges: list[int], gradients: Any, cotangents: Any) -> None:
-        for x in floats_in([gradients[edge] for edge in edges]) if self.is_on else ():
+    def _cross_backward(
+        self, maker: Place, edges: list[int], gradients: Sequence[Tensor | None], cotangents: object
+    ) -> None:
+        for x in floats_in([gradients[edge] for edge in edges]):
             self._crossings.append(Crossing(maker, "gradient", extremes(x), []))
 
 
-_UNSEEN: tuple[Any, int, Any] = (None, 0, None)
-
-
 def scalars_of(crossings: Sequence[Crossing]) -> list[Tensor]:
-    return [end for crossing in crossings for end in crossing.ends]
+    """List the least and the greatest value of each crossing. The functions below take their values as `flags`."""
+    return [end for crossing in crossings for end in crossing.extremes]
 
 
-def with_minus_infinity(crossings: Sequence[Crossing], values: np.ndarray) -> list[Crossing]:
-    """Those on the way forward that have -inf and are no mere mask, whose other values would be at most 0."""
-    pairs = zip(crossings, values.reshape(-1, 2), strict=False)
-    found = [x for x, (low, high) in pairs if low == -math.inf and high != 0 and x.kind != "gradient"]
-    return [x for x in found if x.maker and (x.kind == "output" or x.feeds)]
+def with_minus_infinity(crossings: Sequence[Crossing], flags: np.ndarray) -> list[Crossing]:
+    """List the crossings of the forward that have -inf and are no mere mask, whose greatest value would be 0."""
+    found = []
+    for crossing, (least, greatest) in zip(crossings, flags.reshape(-1, 2), strict=False):
+        is_made_here = crossing.maker and (crossing.kind == "output" or crossing.readers)
+        if least == -math.inf and greatest != 0 and is_made_here:
+            found.append(crossing)
+    return found
 
 
 def first_fault(
-    crossings: Sequence[Crossing], values: np.ndarray, masking: Collection[str], bad_loss: bool = False
+    crossings: Sequence[Crossing], flags: np.ndarray, masking: Collection[str], bad_loss: bool = False
 ) -> Fault | None:
-    """`values` are those of `scalars_of(crossings)`. The modules in `masking` have made -inf in steps that went well.
+    """Find the first crossing that is not finite.
 
-    Forward, -inf counts only once it leads to trouble: in a call that it feeds, or with `bad_loss`, outside the model.
+    In a forward, -inf counts only once it leads to trouble: in a call that reads it, or with `bad_loss`, outside the
+    model. It never counts for the modules in `masking`, which have made -inf in steps that went well.
     """
-    lows, highs = values.reshape(-1, 2).T
-    backward = np.array([crossing.kind == "gradient" for crossing in crossings], dtype=bool)
-    bad = np.flatnonzero(~(highs < math.inf) | (backward & (lows == -math.inf)))
-    first = int(bad[0]) if len(bad) else len(crossings)
-    fault = None
+    least, greatest = flags.reshape(-1, 2).T
+    is_gradient = np.array([crossing.kind == "gradient" for crossing in crossings], dtype=bool)
+    bad = np.flatnonzero(~(greatest < math.inf) | (is_gradient & (least == -math.inf)))
+    first, fault = len(crossings), None
     if len(bad):
-        fault = Fault(crossings[first].maker, "backward" if backward[first] else "forward", math.isnan(highs[first]))
-    earlier = [x for x in with_minus_infinity(crossings[:first], values) if x.maker and x.maker.module not in masking]
-    leaves_the_model = bad_loss and (not fault or fault.phase == "backward")
-    if any((leaves_the_model and not x.feeds) or (fault and fault.place in x.feeds) for x in earlier):
-        return Fault(earlier[0].maker, "forward", False)
+        first = int(bad[0])
+        fault = Fault(
+            crossings[first].maker, "backward" if is_gradient[first] else "forward", math.isnan(greatest[first])
+        )
+    suspects = [x for x in with_minus_infinity(crossings[:first], flags) if x.maker and x.maker.module not in masking]
+    is_bad_outside = bad_loss and (fault is None or fault.phase == "backward")
+    if any((is_bad_outside and not x.readers) or (fault and fault.place in x.readers) for x in suspects):
+        return Fault(suspects[0].maker, "forward", False)
     return fault
