@@ -7,7 +7,7 @@ from unittest import mock
 
 import pytest
 import torch
-from helpers import relative_error
+from helpers import python, relative_error
 
 import torch_impl
 from torch_impl import patching
@@ -92,6 +92,62 @@ def test_it_survives_a_pickle_a_second_patch_and_accelerates_hooks(original, pat
         model(ids[:1, :3])
     assert chunked() == [True, True]
     assert again.state_dict().keys() == original.state_dict().keys()
+
+
+def test_a_pickled_model_runs_our_kernels_in_a_new_process(original, patched, ids, tmp_path):
+    torch.save((patched, ids[:1, :3], original(ids[:1, :3]).logits.detach()), tmp_path / "model.pt")
+    program = """
+import sys, torch
+model, ids, expected = torch.load(sys.argv[1], weights_only=False)
+torch.testing.assert_close(model(ids).logits, expected, rtol=1e-4, atol=1e-4)
+assert type(model.model.layers[0].self_attn).__name__ == "KerntwinDeltaAttention"
+"""
+    result = python("-c", program, tmp_path / "model.pt")
+    assert result.returncode == 0, result.stderr
+
+
+@torch.no_grad()
+def test_keywords_that_the_layers_own_functions_ignore_are_ignored(original, patched, ids):
+    x = original.model.embed_tokens(ids[:1, :6])
+    keywords = {"cu_seq_lens_q": ids.new_tensor([0, 2, 6]), "position_ids": ids[:1, :6], "scale": 3.0}
+    ours, theirs = (model.model.layers[0].self_attn(x, **keywords) for model in (patched, original))
+    assert relative_error(ours, theirs) < CLOSE
+
+
+DIFFERENCES = {
+    "a scale": lambda own: lambda q, k, v, g, beta, **options: own(q, k, 1.01 * v, g, beta, **options),
+    "a clamp of the gate": lambda own: (
+        lambda q, k, v, g, beta, **options: own(q, k, v, g.clamp(min=-5), beta, **options)
+    ),
+    "no state": lambda own: lambda *args, **options: own(*args, **options | {"initial_state": None}),
+    "a new option": lambda own: lambda q, k, v, g, beta, window=None, **options: own(q, k, v, g, beta, **options),
+}
+
+
+@pytest.mark.parametrize("name", ["chunk_kimi_delta_attention", "recurrent_kimi_delta_attention"])
+@pytest.mark.parametrize("change", DIFFERENCES.values(), ids=DIFFERENCES)
+def test_a_family_whose_function_differs_is_left(original, monkeypatch, name, change):
+    monkeypatch.setattr(modeling, name, change(getattr(modeling, name)))
+    with pytest.raises(ValueError, match=rf"Left model.layers.0.self_attn: (on a probe.* of {name}|.* takes window)"):
+        torch_impl.patch(original)
+
+
+@torch.no_grad()
+@pytest.mark.filterwarnings("ignore:kerntwin left")
+@pytest.mark.parametrize("family", ["bailing_hybrid", "glm5_next"])
+def test_other_families_with_the_same_functions(family, device, draw, chunked, monkeypatch):
+    other = pytest.importorskip(f"transformers.models.{family}.modeling_{family}")
+    for name in ("chunk_kimi_delta_attention", "recurrent_kimi_delta_attention"):
+        monkeypatch.setattr(other, name, inspect.unwrap(getattr(other, name)))
+    config = other.BailingHybridConfig() if family == "bailing_hybrid" else other.Glm5NextTextConfig()
+    config.hidden_size, config.linear_num_heads, config.linear_head_dim = 32, 2, 16
+    kind = other.BailingHybridDeltaAttention if family == "bailing_hybrid" else other.Glm5NextTextLinearAttention
+    theirs, drawn = kind(config, 0).to(device), draw()
+    for parameter in theirs.parameters():
+        parameter.copy_(0.3 * drawn.normal(*parameter.shape))
+    torch_impl.patch(ours := copy.deepcopy(theirs))
+    x = drawn.normal(1, 9, 32)
+    assert relative_error(ours(x), theirs(x)) < CLOSE and chunked() == [True]
 
 
 def test_a_forward_that_someone_replaced_is_left(original):
