@@ -129,6 +129,12 @@ def second_derivative(model, x):
     return torch.autograd.grad(first.square().sum(), [x, model.block.first.weight])
 
 
+def jit_traced(model, x):
+    if not hasattr(torch.jit, "trace"):
+        pytest.skip("this version of torch has no jit.trace")
+    return torch.jit.trace(model, x)(x)
+
+
 def compiled(function):
     torch.compiler.reset()
     return torch.compile(function, fullgraph=True, backend="aot_eager")
@@ -146,7 +152,7 @@ USES = {
     "strict export": lambda model, x: exported(model, x, strict=True),
     "fx": lambda model, x: (traced := torch.fx.symbolic_trace(model))(x) + len(traced.graph.nodes),
     "make_fx": lambda model, x: len(torch.fx.experimental.proxy_tensor.make_fx(model)(x).graph.nodes),
-    "jit.trace": lambda model, x: torch.jit.trace(model, x)(x),
+    "jit.trace": jit_traced,
     "fake tensors": with_fake_tensors,
     "inference mode": lambda model, x: torch.inference_mode()(model)(x),
     "a whole compiled function": lambda model, x: compiled(lambda x: model(x).sum())(x),
