@@ -35,15 +35,11 @@ TESTS = [
     "cuda-bindings==13.0.3",
 ]
 FLA = ["fla-core==0.6.0", "einops==0.8.2"]
-PEERS = [
-    *FLA,
-    "transformers==5.17.0",
-    "peft==0.22.0",
-    "liger-kernel==0.8.7",
-    "torchax==0.0.13",
-]  # code that we did not write
+# The tests run other people's kernels and models beside ours.
+PEERS = [*FLA, "transformers==5.17.0", "peft==0.22.0", "liger-kernel==0.8.7", "torchax==0.0.13"]
 LINT = ["ruff==0.17.8", "clang-format==23.1.5", "mypy==2.5.0", NOX, TESTS[0]]
 BUILD = ["build==1.6.1"]
+PYTEST = ["pytest", "-n", "auto", "--maxprocesses", "8"]
 NO_GPU = {"CUDA_VISIBLE_DEVICES": ""}  # PyPI's torch would find a GPU, which the JAX of the CPU pins cannot use.
 PACKAGES = ("torch_impl", "jax_ref", "compare")
 CPP = (".cu", ".cuh", ".h")
@@ -86,7 +82,7 @@ def _require_gpu(session: nox.Session) -> None:
 
 
 def _run(session: nox.Session, python: str, *args: str, env: dict[str, str] | None = None) -> None:
-    """After a Ctrl-C, nox would give the command half a second to save its report. A SIGTERM it would not pass on."""
+    """Run a module, which gets a minute to save its report after a Ctrl-C or a SIGTERM. nox would give it a second."""
     signal.signal(signal.SIGTERM, signal.default_int_handler)
     session.run(python, "-m", *args, *session.posargs, external=True, env=env, terminate_timeout=60)
 
@@ -117,7 +113,13 @@ def compare(session: nox.Session) -> None:
 @nox.session
 def tests(session: nox.Session) -> None:
     """The tests, on the CPU pins. Those that need a GPU skip, also where there is one: see `gpu_tests`."""
-    _run(session, _python(session, *CPU, *TESTS, *PEERS), "pytest", "-n", "auto", "--maxprocesses", "8", env=NO_GPU)
+    _run(session, _python(session, *CPU, *TESTS, *PEERS), *PYTEST, env=NO_GPU)
+
+
+@nox.session
+def slow(session: nox.Session) -> None:
+    """Only the tests that CI has no time for, on the CPU pins."""
+    _run(session, _python(session, *CPU, *TESTS, *PEERS), *PYTEST, "--slow", "-m", "slow", env=NO_GPU)
 
 
 @nox.session(python=ON_GPU)
@@ -132,7 +134,7 @@ def latest(session: nox.Session) -> None:
     """The tests, on whatever `pip install .` resolves to today. CI does not run this: its result changes by the day."""
     python = _python(session, ".", *(pin.partition("==")[0] for pin in (*TESTS, *PEERS)))
     session.run(python, "-m", "pip", "list", external=True)
-    _run(session, python, "pytest", "-n", "auto", "--maxprocesses", "8", env=NO_GPU)
+    _run(session, python, *PYTEST, env=NO_GPU)
 
 
 @nox.session
@@ -149,20 +151,29 @@ def lint(session: nox.Session) -> None:
 @nox.session
 def package(session: nox.Session) -> None:
     """Build the wheel, install it, and check one op outside the checkout. Extra arguments name other ops."""
-    if session.venv_backend == "none":
-        session.error("This session installs the wheel, so it needs an environment of its own: leave out --no-venv.")
-    session.install("--no-compile", *CPU, *BUILD)
+    python = _python(session, "--no-compile", *CPU, *BUILD)
     with tempfile.TemporaryDirectory() as folder:
         source = shutil.copytree(
             ".", Path(folder, "source"), ignore=shutil.ignore_patterns(".*", "build", "*.egg-info")
         )
-        session.run("python", "-m", "build", "--wheel", "--outdir", folder, str(source), silent=True)
+        session.run(python, "-m", "build", "--wheel", "--outdir", folder, str(source), silent=True, external=True)
         shutil.rmtree(source)
         wheel = next(Path(folder).glob("*.whl"))
         shipped = (x for package in PACKAGES for x in Path(package).rglob("*.*") if "__pycache__" not in x.parts)
         if missing := {x.as_posix() for x in shipped} - set(zipfile.ZipFile(wheel).namelist()):
             session.error(f"The wheel lacks {', '.join(sorted(missing))}")
-        session.install("--force-reinstall", "--no-deps", str(wheel))
-        session.run("python", "-m", "pip", "check")
+
+        # The wheel goes into a folder of its own, since other sessions may share this environment.
+        install, installed = (python, "-m", "pip", "install", "--quiet", "--no-index"), Path(folder, "installed")
+        session.run(*install, "--dry-run", str(wheel), external=True)  # It fails if a library would have to change.
+        session.run(*install, "--no-deps", "--target", str(installed), str(wheel), external=True)
         with session.chdir(folder):
-            session.run("kerntwin", "run", "--device", "cpu", *session.posargs or ["solve_tril"], env=NO_GPU)
+            command = (str(installed / "bin" / "kerntwin"), "run", "--device", "cpu")
+            environment = NO_GPU | {"PYTHONPATH": str(installed)}
+            session.run(*command, *(session.posargs or ["solve_tril"]), env=environment, external=True)
+
+
+@nox.session
+def cpu_environment(session: nox.Session) -> None:
+    """Install what every session on the CPU pins needs, so that `.ci/run` can run them all there under --no-venv."""
+    _python(session, *CPU, *TESTS, *PEERS, *LINT, *BUILD)

@@ -1,5 +1,7 @@
+import ast
 import os
 import re
+import sys
 import tomllib
 
 import pytest
@@ -10,6 +12,24 @@ def test_every_dependency_has_an_exact_pin():
     pinned = set(re.findall(r'"([\w-]+)(?:\[\w+\])?==[\d.]+"', (ROOT / "noxfile.py").read_text()))
     wanted = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]["dependencies"]
     assert {re.match(r"[\w-]+", line)[0] for line in wanted} <= pinned
+
+
+def test_no_dependency_has_an_upper_bound():
+    """pip would downgrade a training environment to meet one, and exit with 0."""
+    wanted = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]["dependencies"]
+    assert [line for line in wanted if not re.fullmatch(r"[\w-]+>=[\d.]+", line)] == []
+
+
+def test_the_source_imports_only_what_the_package_depends_on():
+    """CI has one environment for all sessions, where the tests' own dependencies would hide a missing one."""
+    wanted = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]["dependencies"]
+    known = {re.match(r"[\w-]+", line)[0] for line in wanted} | {"jaxlib", "markupsafe", *sys.stdlib_module_names}
+    packages = ("compare", "jax_ref", "torch_impl")
+    files = [file for name in packages for file in (ROOT / name).rglob("*.py") if file.name != "pytest_plugin.py"]
+    statements = [node for file in files for node in ast.parse(file.read_text()).body]
+    imported = {alias.name for node in statements if isinstance(node, ast.Import) for alias in node.names}
+    imported |= {node.module for node in statements if isinstance(node, ast.ImportFrom) and not node.level}
+    assert {name.partition(".")[0] for name in imported} - known == {"jax_ref", "torch_impl"}
 
 
 def nox(folder, driver, *args):
