@@ -12,6 +12,7 @@ from compare.commands.mutate.rules import mutations
 from compare.report.terminal import as_text
 from compare.row import Kind
 
+SPELLINGS = ("Within rounding", " within rounding", "WITHIN  ROUNDING", "\twithin\u00a0\nRounding", "within-rounding")
 THEIR_KERNEL = """
 import triton, triton.language as tl
 
@@ -56,6 +57,27 @@ def test_twins_get_names_of_their_own():
     names = [m.name for m in mutations("def kernel(p):\n    tl.store(p + tl.program_id(0), tl.program_id(0))")]
     assert len(set(names)) == len(names)
     assert "tl.program_id(0) -> tl.program_id(0) + 1 (2 of 2)" in names
+
+
+@pytest.mark.parametrize(
+    ("reason", "kind"),
+    [
+        *((f"{words}: by an ulp.", Kind.WITHIN_ROUNDING) for words in SPELLINGS),
+        (" It only rotates the programs. ", Kind.EQUIVALENT),
+        ("Within a tile, the order is free.", Kind.EQUIVALENT),
+    ],
+)
+def test_an_excuse_reads_the_same_in_any_letter_case_and_spacing(reason, kind, tmp_path):
+    (tmp_path / "mine.json").write_text(json.dumps({"mutant": reason}))
+    (excuse,) = read_excuses(tmp_path / "mine.json").values()
+    expected = "Within rounding: by an ulp." if kind is Kind.WITHIN_ROUNDING else f"equivalent: {reason.strip()}"
+    assert excuse == (kind, expected)
+
+
+def test_a_blank_excuse_is_refused(tmp_path):
+    (tmp_path / "mine.json").write_text(json.dumps({"mutant": " \t"}))
+    with pytest.raises(ValueError, match="gives a reason"):
+        read_excuses(tmp_path / "mine.json")
 
 
 def test_every_excuse_names_one_mutant_that_still_exists():
