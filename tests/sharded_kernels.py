@@ -66,6 +66,42 @@ def mlp_op(*faults, dtype=torch.float32):
 FATAL = mlp_op("dies", "hangs", "right")
 
 
+class WaitsElsewhere(torch.autograd.Function):
+    """In one of the passes, the last rank raises while the others wait for it outside torch.distributed."""
+
+    @staticmethod
+    def forward(ctx, x, where):
+        ctx.where = where
+        WaitsElsewhere.fail_if(where == "forward")
+        return 2 * x
+
+    @staticmethod
+    def backward(ctx, dy):
+        WaitsElsewhere.fail_if(ctx.where == "backward")
+        if ctx.where == "nowhere":
+            time.sleep(1.5 * dist.get_rank())
+            raise ValueError("every rank fails, each in its own time")
+        return 2 * dy, None
+
+    @staticmethod
+    def fail_if(condition):
+        if condition and dist.get_rank() == dist.get_world_size() - 1:
+            raise ValueError("no such shard")
+        if condition:
+            time.sleep(600)
+            os._exit(1)
+
+
+def waits_elsewhere(x, where):
+    return WaitsElsewhere.apply(x, where)
+
+
+def waiting_op(where):
+    cases = [Case("case", lambda draw: {"x": draw.normal(8, 8), "where": where}, checks=())]
+    sharding = dict.fromkeys("xy", Shard(0))
+    return Op("waits", waits_elsewhere, lambda x, where: 2 * x, cases, differentiable="x", sharding=sharding)
+
+
 def waves(x, offset_until, group):
     """Each rank has 10 tokens, of which the last may have fewer."""
     first = min(dist.get_rank(group), offset_until) * 10

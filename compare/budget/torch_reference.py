@@ -106,7 +106,7 @@ def _translated(
 
 
 def traceable(drawn: DrawnCall, constants: Constants, arrays: Arrays) -> tuple[Reference, Arrays]:
-    """The reference as JAX can trace it, and the shapes and dtypes of its outputs, nested as they are.
+    """Returns the reference as JAX can trace it, and the shapes and dtypes of its outputs, nested as they are.
 
     A function such as `x.var(-1)` runs in both frameworks, and means two things. It is JAX unless annotated as torch.
     """

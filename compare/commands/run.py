@@ -12,8 +12,8 @@ from ..ops.selection import find_op, op_specs, select
 from ..result import Report, held_to_own_backward
 from ..row import Row
 from ..workers.gather import gather
-from ..workers.turns import GIB_PER_RANK
-from ..workers.worker import nursery_for
+from ..workers.scheduler import GIB_PER_RANK
+from ..workers.worker import fork_server_for
 from .request import RunRequest
 from .tasks import CaseTask
 
@@ -102,7 +102,7 @@ def run_suite(
         hosted: Whether the ranks are torchrun's, so that cases must take turns.
     """
     kernel = None if options.kernel is None else str(options.kernel)
-    with contextlib.closing(nursery_for(options.device)) as nursery:
+    with contextlib.closing(fork_server_for(options.device)) as fork_server:
         named = op_specs(specs, kernel)
         if options.ranks and not specs:
             named = [spec for spec in named if find_op(spec).sharding]
@@ -124,6 +124,6 @@ def run_suite(
             if selected:
                 names = list(dict.fromkeys(task.op for task in tasks))
         report = Report(names, run=run)
-        gather(report, [(tasks, 1 if hosted else jobs)], timeout, nursery=nursery, second_tries=not hosted)
+        gather(report, [(tasks, 1 if hosted else jobs)], timeout, fork_server=fork_server, second_tries=not hosted)
     report.rows = held_to_own_backward(report.rows)
     return report

@@ -30,6 +30,7 @@ def choose_device(asked: str) -> str:
 
 
 def require_backends(device: str) -> None:
+    """Start JAX on torch's GPU, if the device is one. Raises CannotJudge if JAX cannot use it."""
     if device == "cuda":
         import jax
 
@@ -45,7 +46,7 @@ def require_backends(device: str) -> None:
 
 
 def is_usable(device: str) -> bool:
-    """After an illegal access, every later CUDA call of the process fails."""
+    """Whether this process can still use the device. After an illegal access, every later CUDA call fails."""
     try:
         if device == "cuda":
             torch.cuda.synchronize()

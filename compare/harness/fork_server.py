@@ -1,6 +1,6 @@
 """A process that does the slow imports once, and forks the workers or the ranks, which then start at once.
 
-multiprocessing's fork server would do, but a program has only one, whose environment is fixed, and which a forked
+multiprocessing's own fork server would do, but a program has only one, whose environment is fixed, and which a forked
 worker cannot use for its ranks.
 """
 
@@ -16,7 +16,7 @@ import traceback
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from multiprocessing import reduction
 from multiprocessing.connection import Connection
-from typing import Any, NoReturn
+from typing import NamedTuple, NoReturn
 from unittest import mock
 
 import psutil
@@ -25,15 +25,24 @@ from . import processes
 
 # Tracing and compiling make millions of objects, and Python's default would look through them far too often.
 _OBJECTS_PER_COLLECTION = 50_000
-_LAST_WORDS_SECONDS = 5
+_EXIT_SECONDS = 5  # how long a child that has stopped answering gets to end by itself
 
 
-class NurseryGone(RuntimeError):
+class ForkServerGone(RuntimeError):
     def __init__(self) -> None:
         super().__init__("the process that starts the workers has died")
 
 
-def _as_whole_process(function: Callable[..., None], *args: Any) -> NoReturn:
+class _Surroundings(NamedTuple):
+    """What a child takes over from the process that asked for it, and not from the server."""
+
+    environment: dict[str, str]
+    import_path: list[str]
+    folder: str
+
+
+def _as_whole_process(function: Callable[..., None], *args: object) -> NoReturn:
+    """Run the function in a fork, which must never return into the code that forked it."""
     try:
         function(*args)
     except BaseException:
@@ -41,16 +50,16 @@ def _as_whole_process(function: Callable[..., None], *args: Any) -> NoReturn:
     os._exit(1)
 
 
-def _child(handle: int, place: tuple[dict[str, str], list[str], str], target: Callable[..., None], *args: Any) -> None:
+def _child(handle: int, surroundings: _Surroundings, target: Callable[..., None], *args: object) -> None:
     os.setsid()  # Ctrl-C is the judge's to handle, and what a kernel starts can be stopped as one group.
-    environment, sys.path[:], folder = place
-    os.environ.update(environment)
-    os.chdir(folder)
+    os.environ.update(surroundings.environment)
+    sys.path[:] = surroundings.import_path
+    os.chdir(surroundings.folder)
     target(Connection(handle), *args)
 
 
 def _serve(connection: Connection) -> NoReturn:
-    """An order is a child to start, or the pid of one that has been stopped."""
+    """Each order is a child to start, or the pid of a child to reap."""
     with contextlib.suppress(EOFError, ConnectionError):
         connection.send(True)  # It is ready.
         while True:
@@ -80,13 +89,15 @@ def _import_and_serve(connection: Connection, environment: Mapping[str, str], mo
     _serve(connection)
 
 
-class Nursery:
+class ForkServer:
+    """The handle of such a process. Make one with `importing` or `copy_of_this_process`, and close it."""
+
     def __init__(self, connection: Connection, pid: int) -> None:
         self._connection, self._pid, self._ready = connection, pid, False
 
     @classmethod
-    def importing(cls, modules: Sequence[str], environment: Mapping[str, str]) -> "Nursery":
-        """A fresh interpreter, which sets these variables before it imports."""
+    def importing(cls, modules: Sequence[str], environment: Mapping[str, str]) -> "ForkServer":
+        """Start a fresh interpreter, which sets these variables and then imports these modules."""
         context = multiprocessing.get_context("spawn")
         ours, theirs = context.Pipe()
         process = context.Process(target=_import_and_serve, args=(theirs, environment, modules), daemon=True)
@@ -96,8 +107,8 @@ class Nursery:
         return cls(ours, process.pid)
 
     @classmethod
-    def copy_of_this_process(cls) -> "Nursery":
-        """Call it before this process has started a thread, CUDA or JAX."""
+    def copy_of_this_process(cls) -> "ForkServer":
+        """Fork this process. Call it before this process has started a thread, CUDA or JAX."""
         ours, theirs = multiprocessing.Pipe()
         with theirs:
             if not (pid := os.fork()):
@@ -110,14 +121,14 @@ class Nursery:
         self._connection.close()
 
     def is_ready(self, seconds: float | None) -> bool:
-        """Wait that long at most for its imports."""
+        """Whether it has done its imports, after waiting that long at most."""
         if not self._ready and self._connection.poll(seconds):
             with self._talking() as connection:
                 self._ready = connection.recv()
         return self._ready
 
-    def fork(self, handle: int, *order: Any) -> int:
-        """Returns the child's pid."""
+    def fork(self, handle: int, *order: object) -> int:
+        """Start a child that gets this end of a pipe. Returns its pid."""
         self.is_ready(None)
         with self._talking() as connection:
             connection.send(order)
@@ -135,18 +146,18 @@ class Nursery:
         try:
             yield self._connection
         except (EOFError, OSError) as error:
-            raise NurseryGone from error
+            raise ForkServerGone from error
 
 
 class Child:
     """A process that runs `target(connection, *args)`, in this one's folder and with its import path."""
 
-    def __init__(self, nursery: Nursery, target: Callable[..., None], *args: Any) -> None:
+    def __init__(self, fork_server: ForkServer, target: Callable[..., None], *args: object) -> None:
         self.connection, theirs = multiprocessing.Pipe()
         with theirs:
-            place = (dict(os.environ), processes.path_to_this_package(), os.getcwd())
-            self._process = psutil.Process(nursery.fork(theirs.fileno(), place, target, *args))
-        self._nursery = nursery
+            surroundings = _Surroundings(dict(os.environ), processes.path_to_this_package(), os.getcwd())
+            self._process = psutil.Process(fork_server.fork(theirs.fileno(), surroundings, target, *args))
+        self._fork_server = fork_server
         self._code: int | None = None
 
     def is_alive(self) -> bool:
@@ -162,17 +173,20 @@ class Child:
         self.connection.close()
 
     def close(self) -> int:
-        """As `kill`, but its GPU memory is back when this returns. Returns its exit code."""
+        """Kill it, and wait until its GPU memory is back. Returns its exit code."""
         self.kill()
         if self._code is None:
             self._code = -signal.SIGKILL
-            with contextlib.suppress(NurseryGone):
-                self._code = self._nursery.reap(self._process.pid)
+            with contextlib.suppress(ForkServerGone):
+                self._code = self._fork_server.reap(self._process.pid)
         return self._code
 
     def last_code(self) -> int:
         """Close a child that has stopped answering. Returns its exit code, or 0 if it would not end by itself."""
-        deadline = time.monotonic() + _LAST_WORDS_SECONDS
-        while (lingers := self.is_alive()) and time.monotonic() < deadline:
+        deadline = time.monotonic() + _EXIT_SECONDS
+        while self.is_alive():
+            if time.monotonic() > deadline:
+                self.close()
+                return 0
             time.sleep(0.01)
-        return self.close() * (not lingers)
+        return self.close()

@@ -18,7 +18,7 @@ _SOURCE = ("*.py", "*.cu", "*.cuh", "*.c", "*.cc", "*.cpp", "*.h", "*.hpp")
 
 
 def _git(*args: str) -> bytes | None:
-    """In the working directory, where the kernel under test lives."""
+    """Run git in the working directory, where the kernel under test lives. Returns its output, unless it fails."""
     try:
         return subprocess.run(["git", *args], capture_output=True, check=True, timeout=10).stdout
     except (OSError, subprocess.SubprocessError):

@@ -29,7 +29,7 @@ def kill_descendants(pid: int) -> None:
 
 
 def kill(pid: int) -> None:
-    """A process that leads its own group, and all that it has started."""
+    """Kill a process that leads its own group, and all that it has started."""
     kill_descendants(pid)
     for send in (os.killpg, os.kill):  # Its group also has those whose parent is gone.
         with contextlib.suppress(ProcessLookupError):
@@ -37,10 +37,15 @@ def kill(pid: int) -> None:
 
 
 def end_own_group() -> None:
+    """Kill this process, and all that it has started."""
     kill_descendants(os.getpid())
     os.killpg(0, signal.SIGKILL)
 
 
 def how_it_ended(code: int) -> str:
-    how = f"was killed by {signal.Signals(-code).name}" if code < 0 else f"exited with status {code}"
-    return how + ", as Linux does when memory runs out" * (code == -signal.SIGKILL)
+    """What a process with this exit code did, as the rest of a sentence about it."""
+    if code >= 0:
+        return f"exited with status {code}"
+    if code == -signal.SIGKILL:
+        return "was killed by SIGKILL, as Linux does when memory runs out"
+    return f"was killed by {signal.Signals(-code).name}"

@@ -4,23 +4,22 @@ import contextlib
 from collections.abc import Callable, Iterator, Sequence
 
 from ..budget import cache_files
-from ..harness.nursery import Nursery
+from ..harness.fork_server import ForkServer
 from ..report.progress import Progress
 from ..result import Report
 from ..row import Kind, Row
 from .interrupts import INTERRUPTS
 from .pool import Pool, default_jobs
 from .task import Task
-from .worker import nursery_for
+from .worker import fork_server_for
 
 Phase = tuple[Sequence[Task], int | None]  # tasks, and how many workers they get; None leaves that to the machine
-Steer = Callable[
-    [Task, list[Row]], Sequence[Task] | None
-]  # from a task that has ended, to others in place of those waiting
+# Given a task that has ended, and its rows, it may return tasks to run in the place of those that are waiting.
+Steer = Callable[[Task, list[Row]], Sequence[Task] | None]
 
 
 def _disturbance(rows: Sequence[Row]) -> str | None:
-    """Trouble that other cases may have caused, by taking the memory."""
+    """The reason of any trouble that other cases may have caused, by taking the memory."""
     if any(row.status == "fail" for row in rows):  # A fault that shows only now and then must not get away.
         return None
     return next((row.reason for row in rows if row.kind is Kind.OUT_OF_ROOM), None)
@@ -31,13 +30,13 @@ def gather(
     phases: Sequence[Phase],
     timeout: float,
     steer: Steer | None = None,
-    nursery: Nursery | None = None,
+    fork_server: ForkServer | None = None,
     second_tries: bool = False,
 ) -> dict[Task, list[Row]]:
     """Run one phase after the other on the report's device. Returns the rows of the tasks that ended, in their order.
 
     The report gets those rows, the time that each case took, and whether the run was interrupted. A caller that
-    has slow imports of its own may have started the `nursery` before those. With `second_tries`, a task that the
+    has slow imports of its own may have started the `fork_server` before those. With `second_tries`, a task that the
     others may have disturbed runs once more at the end, alone.
     """
     device, tasks = report.run["device"], [task for phase, _ in phases for task in phase]
@@ -45,33 +44,38 @@ def gather(
     durations: dict[str, dict[str, float]] = report.run.setdefault("durations", {})
     left = len(tasks)
 
-    def with_second_tries() -> Iterator[Phase]:
+    def phases_to_run() -> Iterator[Phase]:
         nonlocal left
         yield from phases
+        if not second_tries:
+            return
         again = {task: reason for task, rows in done.items() if (reason := _disturbance(rows))}
         if again and len(tasks) > 1 and not INTERRUPTS.received:
             notes = [f"{task.label()} got a second try, alone. In the first, {why}" for task, why in again.items()]
             report.run["notes"] = [*report.run.get("notes", []), *notes]
-            progress.expect(left := len(again))
+            left = len(again)
+            progress.expect(left)
             yield list(again), 1
 
     INTERRUPTS.defer()
     with contextlib.ExitStack() as stack, Progress(len(tasks)) as progress:
         cache_files.prune()  # An earlier run may have been killed before it could.
         stack.callback(cache_files.prune)
-        nursery = nursery or stack.enter_context(contextlib.closing(nursery_for(device)))
-        for phase, jobs in with_second_tries() if second_tries else phases:
-            with Pool(phase, nursery, device, jobs or default_jobs(device), timeout) as pool:
+        fork_server = fork_server or stack.enter_context(contextlib.closing(fork_server_for(device)))
+        for phase, jobs in phases_to_run():
+            with Pool(phase, fork_server, device, jobs or default_jobs(device), timeout) as pool:
                 progress.say(f"starting {pool.jobs} worker(s) on {report.run['device_name']}")
                 while pool.pending and not INTERRUPTS.received:
                     for task, rows, seconds in pool.step():
-                        done[task], left = (rows := task.finish(rows)), left - 1
-                        if steer and (instead := steer(task, rows)) is not None:
+                        done[task] = task.finish(rows)
+                        left -= 1
+                        if steer and (instead := steer(task, done[task])) is not None:
                             left = pool.replace(instead)
                             progress.expect(left + 1)
                         of_op = durations.setdefault(task.op, {})
                         of_op[task.case] = round(of_op.get(task.case, 0) + seconds, 2)
-                        progress.advance(task.label() + ": FAIL" * any(row.status == "fail" for row in rows))
+                        failed = any(row.status == "fail" for row in done[task])
+                        progress.advance(f"{task.label()}: FAIL" if failed else task.label())
                     progress.waiting_for([task.label() for task in pool.running])
     ordered = {task: done[task] for task in (*tasks, *done) if task in done}
     report.rows, report.interrupted = [row for rows in ordered.values() for row in rows], left > 0

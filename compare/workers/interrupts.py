@@ -5,7 +5,7 @@ import os
 import signal
 import threading
 from collections.abc import Iterator
-from typing import Any
+from types import FrameType
 
 from ..harness.processes import kill_descendants
 
@@ -20,19 +20,20 @@ class Interrupts:
     def defer(self) -> None:
         self._deferred = True
 
-    def _handle(self, number: int, frame: Any) -> None:
+    def _handle(self, number: int, frame: FrameType | None) -> None:
         self.received = self.received or number
         if not self._deferred:
             raise KeyboardInterrupt
 
     @contextlib.contextmanager
     def handled(self) -> Iterator[None]:
+        """Handle the signals within the block. If one came, kill this process's descendants afterwards."""
         self.received, self._deferred = None, False
-        wanted = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP) * (
-            threading.current_thread() is threading.main_thread()
-        )
-        # nohup and a shell's background jobs ignore some of these on purpose.
-        before = {n: signal.signal(n, self._handle) for n in wanted if signal.getsignal(n) is not signal.SIG_IGN}
+        before = {}
+        if threading.current_thread() is threading.main_thread():  # No other thread may set a handler.
+            for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
+                if signal.getsignal(number) is not signal.SIG_IGN:  # nohup and background jobs ignore some on purpose.
+                    before[number] = signal.signal(number, self._handle)
         try:
             yield
         finally:

@@ -15,27 +15,28 @@ _KEPT_AFTER = 2**27  # Collecting takes longer than a small case does.
 _USUAL_STACK = 1024  # bytes for each thread
 
 
-def _pool() -> tuple[Any, Any]:
+def _driver_and_pool() -> tuple[Any, Any]:
     from cuda.bindings import driver  # type: ignore[import-untyped, import-not-found, unused-ignore]
 
     return driver, driver.cuDeviceGetMemPool(driver.cuDeviceGet(torch.cuda.current_device())[1])[1]
 
 
 def limit(gib: float | None) -> None:
-    """Before a case. torch holds on to freed blocks until it meets a limit, which would otherwise be the whole card."""
-    total, (driver, pool) = torch.cuda.get_device_properties(torch.cuda.current_device()).total_memory, _pool()
+    """Set the limits for the next case. torch keeps freed blocks until it meets a limit, by default the whole card."""
+    total = torch.cuda.get_device_properties(torch.cuda.current_device()).total_memory
+    driver, pool = _driver_and_pool()
     torch.cuda.set_per_process_memory_fraction(1.0 if gib is None else min(1.0, gib * 2**30 / total))
     threshold = driver.CUmemPool_attribute.CU_MEMPOOL_ATTR_RELEASE_THRESHOLD
     driver.cuMemPoolSetAttribute(pool, threshold, driver.cuuint64_t(_KEPT_DURING))
 
 
 def give_back() -> bool:
-    """After a case. A kernel that spills registers leaves the driver holding that much stack for every thread.
+    """Free what a case has left, also the stack that the driver keeps for every thread after a kernel has spilled.
 
     Returns whether the process is still fit for use. On a full card even shrinking can fail, and after a failed resize
     a CUDA graph from before may fault.
     """
-    driver, pool = _pool()
+    driver, pool = _driver_and_pool()
     if torch.cuda.memory_reserved() > _KEPT_AFTER:
         gc.collect()
         torch.cuda.empty_cache()

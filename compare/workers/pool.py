@@ -13,13 +13,14 @@ from typing import NamedTuple
 import torch
 
 from ..harness import processes
-from ..harness.nursery import Child, Nursery, NurseryGone
-from ..row import Kind, Row, trouble_row
+from ..harness.fork_server import Child, ForkServer, ForkServerGone
+from ..row import Kind, Row, Status, trouble_row
+from .scheduler import Scheduler, WorkerSlot, in_order
 from .task import Task
-from .turns import Seat, Turns, in_order
-from .worker import Says, serve
+from .worker import WorkerEvent, serve
 
 _GIB_PER_WORKER = 0.9  # a CUDA context and a small case
+_GIB_PER_JOB = 4.4  # what a worker needs on average, which sets their default number
 _LEFT_FREE = 0.1  # of the card's memory
 _START_SECONDS = 300
 _JUDGE_SECONDS = 90  # at least: a short --timeout is meant for the kernel, and JAX is slow to compile
@@ -33,7 +34,7 @@ class Finished(NamedTuple):
 
 
 def _free_gib(device: str) -> float:
-    """What the workers may take."""
+    """The GPU memory that the workers may take."""
     if device != "cuda":
         return math.inf
     free, total = torch.cuda.mem_get_info()
@@ -43,17 +44,21 @@ def _free_gib(device: str) -> float:
 def default_jobs(device: str) -> int:
     """Most of a cold run is compiling, which needs cores, not the GPU."""
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-    return max(1, min(cores, 16, int(_free_gib(device) / 4.4)) if device == "cuda" else min(cores, 8))
+    if device != "cuda":
+        return min(cores, 8)
+    return max(1, min(cores, 16, int(_free_gib(device) / _GIB_PER_JOB)))
 
 
 class _Worker:
-    def __init__(self, nursery: Nursery, device: str, room_gib: float) -> None:
-        self.process = Child(nursery, serve, device, room_gib)
+    """The judge's end of one worker. It collects the rows of the present task, and keeps that task's time."""
+
+    def __init__(self, fork_server: ForkServer, device: str, room_gib: float) -> None:
+        self.process = Child(fork_server, serve, device, room_gib)
         self.connection = self.process.connection
         self.rows: list[Row] = []
         self.started = self._since = 0.0
-        self._where, self._loading = Says.IN_JUDGE, False
-        self._spent: dict[Says, float] = defaultdict(float)  # the seconds of this task, by where they went
+        self._where, self._loading = WorkerEvent.IN_JUDGE, False
+        self._spent: dict[WorkerEvent, float] = defaultdict(float)  # the seconds of this task, by where they went
 
     def give(self, task: Task) -> None:
         self.rows, self.started = [], time.monotonic()
@@ -61,15 +66,15 @@ class _Worker:
         with contextlib.suppress(ConnectionError):  # `poll` finds out how it ended.
             self.connection.send(task)
 
-    def _lost(self, task: Task, kind: Kind, reason: str) -> Says:
-        """The kernel is at fault only if it was running."""
-        if kind is not Kind.OUT_OF_ROOM and self._where is not Says.IN_KERNEL:
+    def _lost(self, task: Task, kind: Kind, reason: str) -> WorkerEvent:
+        """Add the row of a task whose worker is lost. The kernel is at fault only if it was running."""
+        if kind is not Kind.OUT_OF_ROOM and self._where is not WorkerEvent.IN_KERNEL:
             kind, reason = Kind.JUDGE_BROKE, f"{reason}, outside the kernel"
-        status = "fail" if kind in (Kind.CRASHED, Kind.TIMED_OUT) else "inconclusive"
-        self.rows.append(Row(task.op, task.case, "process", "", status, reason, kind=kind))  # type: ignore[arg-type]
-        return Says.SPOILED
+        status: Status = "fail" if kind in (Kind.CRASHED, Kind.TIMED_OUT) else "inconclusive"
+        self.rows.append(Row(task.op, task.case, "process", "", status, reason, kind=kind))
+        return WorkerEvent.NEEDS_RESTART
 
-    def _died(self, task: Task) -> Says:
+    def _died(self, task: Task) -> WorkerEvent:
         code = self.process.last_code()
         if code == -signal.SIGKILL:
             return self._lost(task, Kind.OUT_OF_ROOM, f"the process {processes.how_it_ended(code)}")
@@ -80,8 +85,16 @@ class _Worker:
         self._spent[self._where] += now - self._since
         self._since = now
 
-    def poll(self, task: Task, timeout: float) -> Says | None:
-        """Take in what has arrived. Returns DONE or SPOILED when the task that it was given is over."""
+    def _limit(self, timeout: float) -> float:
+        """The seconds that a task may spend where this one is now."""
+        if self._where is WorkerEvent.IN_KERNEL:
+            return timeout
+        if self._where is WorkerEvent.ON_RANKS:
+            return math.inf
+        return max(timeout, _START_SECONDS if self._loading else _JUDGE_SECONDS)
+
+    def poll(self, task: Task, timeout: float) -> WorkerEvent | None:
+        """Take in what has arrived. Returns DONE or NEEDS_RESTART when the task that it was given is over."""
         alive = self.process.is_alive()  # A kernel's child can hold the pipe open after the worker has died.
         try:
             while self.connection.poll():
@@ -90,10 +103,10 @@ class _Worker:
                         raise error
                     case Row() as row:
                         self.rows.append(row)
-                    case Says.STARTED:
+                    case WorkerEvent.STARTED:
                         self.started = self._since = time.monotonic()
                         self._loading, self._spent = False, defaultdict(float)
-                    case Says.IN_KERNEL | Says.IN_JUDGE | Says.ON_RANKS as where:
+                    case WorkerEvent.IN_KERNEL | WorkerEvent.IN_JUDGE | WorkerEvent.ON_RANKS as where:
                         self._tick()
                         self._where = where
                     case ending:
@@ -103,9 +116,7 @@ class _Worker:
         if not alive:
             return self._died(task)
         self._tick()
-        of_judge = max(timeout, _START_SECONDS if self._loading else _JUDGE_SECONDS)
-        limit = {Says.IN_KERNEL: timeout, Says.IN_JUDGE: of_judge, Says.ON_RANKS: math.inf}[self._where]
-        if self._spent[self._where] > limit:
+        if self._spent[self._where] > (limit := self._limit(timeout)):
             return self._lost(
                 task, Kind.TIMED_OUT, f"no result within {limit:g} s: it hangs, or needs a longer --timeout"
             )
@@ -113,14 +124,14 @@ class _Worker:
 
 
 class Pool:
-    """Use it as a context manager, and call `step` for as long as it is `pending`."""
+    """Workers for a list of tasks. Use it as a context manager, and call `step` for as long as it is `pending`."""
 
-    def __init__(self, tasks: Sequence[Task], nursery: Nursery, device: str, jobs: int, timeout: float) -> None:
-        self.jobs, self._nursery = min(jobs, len(tasks)), nursery
+    def __init__(self, tasks: Sequence[Task], fork_server: ForkServer, device: str, jobs: int, timeout: float) -> None:
+        self.jobs, self._fork_server = min(jobs, len(tasks)), fork_server
         self._waiting, self._device, self._timeout = in_order(tasks), device, timeout
         self._room = max(0, _free_gib(device) - self.jobs * _GIB_PER_WORKER)
-        self._turns, self._seats = Turns(self._room), [Seat() for _ in range(self.jobs)]
-        self._workers: dict[Seat, _Worker] = {}  # A seat gets its process with its first task.
+        self._scheduler, self._slots = Scheduler(self._room), [WorkerSlot() for _ in range(self.jobs)]
+        self._workers: dict[WorkerSlot, _Worker] = {}  # A slot gets its process with its first task.
 
     def __enter__(self) -> "Pool":
         return self
@@ -133,7 +144,7 @@ class Pool:
 
     @property
     def running(self) -> list[Task]:
-        return [seat.task for seat in self._seats if seat.task]
+        return [slot.task for slot in self._slots if slot.task]
 
     @property
     def pending(self) -> bool:
@@ -152,31 +163,31 @@ class Pool:
             row = Row(task.op, task.case, "accuracy", "", "unsupported", reason, kind=Kind.UNAVAILABLE)
             yield Finished(self._waiting.pop(0), [row], 0)
         try:
-            if self._nursery.is_ready(_POLL_SECONDS):
+            if self._fork_server.is_ready(_POLL_SECONDS):
                 self._start_what_fits()
-        except NurseryGone as error:
+        except ForkServerGone as error:
             while self._waiting:
                 task = self._waiting.pop(0)
                 yield Finished(task, [trouble_row(task.op, task.case, "process", error)], 0)
-        wait([worker.connection for seat, worker in self._workers.items() if seat.task], _POLL_SECONDS)
-        for seat, worker in list(self._workers.items()):
-            if seat.task and (ending := worker.poll(seat.task, self._timeout)):
-                task, seat.task = seat.task, None
-                if ending is Says.SPOILED:
-                    self._retire(seat)
+        wait([worker.connection for slot, worker in self._workers.items() if slot.task], _POLL_SECONDS)
+        for slot, worker in list(self._workers.items()):
+            if slot.task and (ending := worker.poll(slot.task, self._timeout)):
+                task, slot.task = slot.task, None
+                if ending is WorkerEvent.NEEDS_RESTART:
+                    self._retire(slot)
                 yield Finished(task, worker.rows, time.monotonic() - worker.started)
 
     def _start_what_fits(self) -> None:
-        while pair := self._turns.next(self._seats, self._waiting, time.monotonic()):
-            seat, task = pair
-            if seat not in self._workers:
-                self._workers[seat] = _Worker(self._nursery, self._device, self._room)
-            seat.take(task)
-            self._workers[seat].give(task)
+        while pair := self._scheduler.next(self._slots, self._waiting, time.monotonic()):
+            slot, task = pair
+            if slot not in self._workers:
+                self._workers[slot] = _Worker(self._fork_server, self._device, self._room)
+            slot.take(task)
+            self._workers[slot].give(task)
             self._waiting.remove(task)
-        for seat in self._turns.in_the_way(self._seats, self._waiting):
-            self._retire(seat)
+        for slot in self._scheduler.in_the_way(self._slots, self._waiting):
+            self._retire(slot)
 
-    def _retire(self, seat: Seat) -> None:
-        self._workers.pop(seat).process.close()  # Its GPU memory must be back before another task counts on it.
-        seat.clear()
+    def _retire(self, slot: WorkerSlot) -> None:
+        self._workers.pop(slot).process.close()  # Its GPU memory must be back before another task counts on it.
+        slot.clear()

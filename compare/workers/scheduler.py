@@ -16,8 +16,8 @@ _SLOW = 2  # A task of that effort or more, if it started last, would keep the w
 
 
 @dataclass(eq=False)
-class Seat:
-    """What the choice needs to know of a worker."""
+class WorkerSlot:
+    """What the scheduler knows of one worker."""
 
     task: Task | None = None
     families: set[Hashable] = field(default_factory=set)  # of the tasks that it has had
@@ -25,20 +25,22 @@ class Seat:
 
     @property
     def gpu_gib(self) -> float:
-        """Ranks keep their memory between tasks."""
-        return self.task.gpu_gib if self.task else GIB_PER_RANK * math.prod(self.team) * bool(self.team)
+        """The GPU memory that it holds. Ranks keep theirs between tasks."""
+        if self.task:
+            return self.task.gpu_gib
+        return GIB_PER_RANK * math.prod(self.team) if self.team else 0
 
     def take(self, task: Task) -> None:
         self.task, self.team = task, task.team
         self.families.add(task.family)
 
     def clear(self) -> None:
-        """Its worker has ended."""
+        """Forget all about its worker, which has ended."""
         self.task, self.families, self.team = None, set(), ()
 
 
 def in_order(tasks: Sequence[Task]) -> list[Task]:
-    """Large cases first, then slow ones, so that quick ones fill the end. Among quick ones, the ops take turns.
+    """Sort large cases first, then slow ones, so that quick ones fill the end. Among quick ones, the ops take turns.
 
     Slow ones are scattered. Neighbours in a list of cases tend to need the same kernels, and if they started together,
     all but one would wait for the compiler.
@@ -51,46 +53,54 @@ def in_order(tasks: Sequence[Task]) -> list[Task]:
     return sorted(tasks, key=keys.__getitem__)
 
 
-class Turns:
+class Scheduler:
+    """It keeps the tasks within `room_gib` of GPU memory, and each on the worker that has least to compile."""
+
     def __init__(self, room_gib: float) -> None:
         self._room = room_gib
         self._since: dict[Mesh, float] = {}  # when each mesh got its first team
 
-    def next(self, seats: Sequence[Seat], waiting: Sequence[Task], now: float) -> tuple[Seat, Task] | None:
-        """An idle seat and the task that it must take, if one can start. Those `waiting` are `in_order`."""
-        idle, taken = [seat for seat in seats if not seat.task], {seat.task.family for seat in seats if seat.task}
-        left, teams = self._room - sum(seat.gpu_gib for seat in seats), Counter(seat.team for seat in seats)
+    def next(self, slots: Sequence[WorkerSlot], waiting: Sequence[Task], now: float) -> tuple[WorkerSlot, Task] | None:
+        """An idle slot and the task that it must take, if one can start. Those `waiting` are `in_order`."""
+        idle = [slot for slot in slots if not slot.task]
+        running = {slot.task.family for slot in slots if slot.task}
+        free_gib = self._room - sum(slot.gpu_gib for slot in slots)
+        teams = Counter(slot.team for slot in slots)
 
-        def fitting(seat: Seat) -> list[Task]:
-            most = max(0, left + seat.gpu_gib)
+        def fitting(slot: WorkerSlot) -> list[Task]:
+            most = max(0, free_gib + slot.gpu_gib)
             return [task for task in waiting if task.gpu_gib <= most]
 
         def may_start(task: Task) -> bool:
             """A further team gains nothing if it only waits for what another is compiling."""
             if not task.team or not teams[task.team]:
                 return True
-            return task.family not in taken and teams[task.team] <= (now - self._since[task.team]) / _SECONDS_PER_TEAM
+            return task.family not in running and teams[task.team] <= (now - self._since[task.team]) / _SECONDS_PER_TEAM
 
-        def rank(seat: Seat, task: Task) -> tuple[bool, bool, int, int]:
-            """A task that needs most of the card would wait until the end, and a team's tasks run one by one.
+        def priority(slot: WorkerSlot, task: Task) -> tuple[bool, bool, int, int]:
+            """The least comes first. A task that needs most of the card would otherwise wait until the end, and a
+            team's tasks run one by one, so those two kinds lead.
 
             Of the others, a family stays with its worker while the rest have tasks to take that are about as slow.
             """
-            kin = -1 if task.family in seat.families else task.family in taken
-            return task.gpu_gib <= self._room / 2, not task.team, -min(task.effort, _SLOW), kin
+            if task.family in slot.families:
+                distance = 0
+            else:
+                distance = 2 if task.family in running else 1
+            return task.gpu_gib <= self._room / 2, not task.team, -min(task.effort, _SLOW), distance
 
-        for seat in idle:
-            if seat.team and (own := [task for task in fitting(seat) if task.team == seat.team]):
-                return seat, min(own, key=lambda task: task.family in taken)
+        for slot in idle:
+            if slot.team and (own := [task for task in fitting(slot) if task.team == slot.team]):
+                return slot, min(own, key=lambda task: task.family in running)
         if not idle:
             return None
-        seat = min(idle, key=lambda seat: (bool(seat.team), not seat.families))
-        if task := min(filter(may_start, fitting(seat)), key=lambda task: rank(seat, task), default=None):
+        slot = min(idle, key=lambda slot: (bool(slot.team), not slot.families))
+        if task := min(filter(may_start, fitting(slot)), key=lambda task: priority(slot, task), default=None):
             self._since.setdefault(task.team, now)
-            return seat, task
+            return slot, task
         return None
 
     @staticmethod
-    def in_the_way(seats: Sequence[Seat], waiting: Sequence[Task]) -> list[Seat]:
-        """When nothing more can start: the idle seats whose ranks hold memory that a task is waiting for."""
-        return [seat for seat in seats if waiting and seat.team and not seat.task]
+    def in_the_way(slots: Sequence[WorkerSlot], waiting: Sequence[Task]) -> list[WorkerSlot]:
+        """The idle slots whose ranks hold memory that a task is waiting for. Ask when nothing more can start."""
+        return [slot for slot in slots if waiting and slot.team and not slot.task]

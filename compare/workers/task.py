@@ -9,7 +9,7 @@ Mesh = tuple[int, ...]
 
 
 class Task(Protocol):
-    """It is hashed, and pickled on its way to the worker."""
+    """A task must be hashable. It is pickled on its way to the worker."""
 
     @property
     def op(self) -> str: ...
@@ -27,11 +27,11 @@ class Task(Protocol):
 
     @property
     def family(self) -> Hashable:
-        """Tasks that have the same are quicker on one worker."""
+        """Tasks of the same family share what they compile, and so are quicker on one worker."""
 
     @property
     def team(self) -> Mesh:
-        """The ranks that it starts on the card, if any. Its worker keeps them for the next task that has the same."""
+        """The mesh of the ranks that it starts on the card, if any. Its worker keeps them for the next such task."""
 
     def load(self) -> Any:
         """In the worker: import what it needs. This does not count towards the timeout."""
@@ -43,4 +43,4 @@ class Task(Protocol):
         """In the parent: the report's rows. Those given end in a `process` row if the worker was lost."""
 
     def label(self) -> str:
-        """For the progress display."""
+        """Its name in the progress display."""

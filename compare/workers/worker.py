@@ -11,7 +11,7 @@ from pathlib import Path
 from ..errors import BadInput, CannotJudge
 from ..harness.device import is_usable, require_backends
 from ..harness.environment import worker_environment
-from ..harness.nursery import Nursery
+from ..harness.fork_server import ForkServer
 from ..harness.processes import end_own_group
 from ..row import Kind, Row, trouble_row
 from . import memory
@@ -22,7 +22,7 @@ _PRELOADED_FOR_GPU = ["compare.harness.patches.compiling", "cuda.bindings.driver
 _MOST_MAPPINGS = 2**15  # half of what Linux allows a process
 
 
-class Says(enum.Enum):
+class WorkerEvent(enum.Enum):
     """What a worker sends, beside rows and the exceptions that end the whole run."""
 
     STARTED = enum.auto()
@@ -30,7 +30,7 @@ class Says(enum.Enum):
     IN_JUDGE = enum.auto()
     ON_RANKS = enum.auto()  # They keep their own time.
     DONE = enum.auto()
-    SPOILED = enum.auto()  # done, and this process can do no more
+    NEEDS_RESTART = enum.auto()  # done, and this process can do no more
 
 
 def _end_with_parent() -> None:
@@ -40,36 +40,37 @@ def _end_with_parent() -> None:
 
 
 def _is_worn_out() -> bool:
-    """Each compiled reference keeps hundreds of memory mappings, and XLA crashes when it can get no more."""
+    """Whether memory mappings are running out. Each compiled reference keeps hundreds, and XLA crashes without."""
     return Path("/proc/self/maps").read_bytes().count(b"\n") > _MOST_MAPPINGS
 
 
 def _can_go_on(device: str, rows: list[Row]) -> bool:
-    """If memory ran out while the driver was resizing the stack, a CUDA graph that is kept would fault."""
+    """Whether it can take another task. If memory ran out as the driver resized the stack, a CUDA graph may fault."""
     if any(row.kind is Kind.OUT_OF_ROOM for row in rows) or not is_usable(device):
         return False
     return (device != "cuda" or memory.give_back()) and not _is_worn_out()
 
 
-def nursery_for(device: str) -> Nursery:
-    """It imports while its caller goes on. Close it."""
+def fork_server_for(device: str) -> ForkServer:
+    """Start the workers' fork server, which imports while its caller goes on. Close it."""
     if device != "cuda":
-        return Nursery.importing(_PRELOADED, worker_environment(device))
-    environment = worker_environment(device) | {n: x for n, x in memory.ALLOCATOR.items() if n not in os.environ}
-    return Nursery.importing([*_PRELOADED, *_PRELOADED_FOR_GPU], environment)
+        return ForkServer.importing(_PRELOADED, worker_environment(device))
+    allocator = {name: value for name, value in memory.ALLOCATOR.items() if name not in os.environ}
+    environment = worker_environment(device) | allocator
+    return ForkServer.importing([*_PRELOADED, *_PRELOADED_FOR_GPU], environment)
 
 
 def serve(connection: Connection, device: str, room_gib: float) -> None:
-    """`room_gib` is the GPU memory that the large cases share."""
+    """Take tasks until the judge is gone. `room_gib` is the GPU memory that the large cases share."""
     from ..budget.disk_cache import check_entries_of_jax  # These import JAX and triton, which the judge may not yet.
     from ..harness import conditions
     from ..harness.ranks.process import Rank
 
     check_entries_of_jax()
-    Rank.nursery = Nursery.copy_of_this_process()
+    Rank.fork_server = ForkServer.copy_of_this_process()
     threading.Thread(target=_end_with_parent, daemon=True).start()
-    says = {True: Says.IN_KERNEL, False: Says.IN_JUDGE, None: Says.ON_RANKS}
-    conditions.observers.append(lambda inside: connection.send(says[inside]))
+    events = {True: WorkerEvent.IN_KERNEL, False: WorkerEvent.IN_JUDGE, None: WorkerEvent.ON_RANKS}
+    conditions.observers.append(lambda inside: connection.send(events[inside]))
     with contextlib.suppress(EOFError, ConnectionError):  # The judge was killed.
         _take_tasks(connection, device, room_gib)
     end_own_group()
@@ -84,7 +85,7 @@ def _take_tasks(connection: Connection, device: str, room_gib: float) -> None:
             if device == "cuda":
                 memory.limit(room_gib if task.gpu_gib else None)
             loaded = task.load()
-            connection.send(Says.STARTED)
+            connection.send(WorkerEvent.STARTED)
             for row in task.rows(loaded):
                 rows.append(row)
                 connection.send(row)
@@ -93,4 +94,4 @@ def _take_tasks(connection: Connection, device: str, room_gib: float) -> None:
         except Exception as error:
             rows.append(trouble_row(task.op, task.case, "process", error))
             connection.send(rows[-1])
-        connection.send(Says.DONE if _can_go_on(device, rows) else Says.SPOILED)
+        connection.send(WorkerEvent.DONE if _can_go_on(device, rows) else WorkerEvent.NEEDS_RESTART)

@@ -19,8 +19,9 @@ from compare import Case, Op, Report, Sharding
 from compare.checks.runner import judge_case
 from compare.cli import main
 from compare.declare.drawn import Drawn
+from compare.harness.ranks.joining import backend_for
 from compare.harness.ranks.pieces import Placed
-from compare.harness.ranks.team import Launch, Team, backend_for
+from compare.harness.ranks.team import Launch, Team
 from compare.ops import OPS
 
 TESTS = os.pathsep.join([str(ROOT), str(ROOT / "tests"), os.environ.get("PYTHONPATH", "")])
@@ -81,6 +82,13 @@ def test_a_wrong_reduction_fails_and_is_explained(fault, ranks, failed, words):
     found = failures(compare.verify(theirs.mlp_op(fault), ranks=ranks))
     assert list(found) == failed
     assert words in f"{found[failed[0]].reason} {found[failed[0]].explanation}"
+
+
+@pytest.mark.parametrize(("where", "ranks"), [("forward", [1]), ("backward", [1]), ("nowhere", [0, 1])])
+def test_a_rank_that_raises_gives_its_row_wherever_its_peers_wait(where, ranks):
+    """A peer that is left to sleep for ten minutes then ends its process, which would make the row a crash."""
+    (row,) = compare.verify(theirs.waiting_op(where), ranks=2).failures
+    assert (row.kind, row.groups) == ("raised", {"rank": ranks})
 
 
 def test_an_honest_reduction_in_bf16_passes():

@@ -11,19 +11,17 @@ from numpy.typing import ArrayLike
 from triton.runtime import interpreter as stock
 from triton.runtime.interpreter import InterpretedFunction, InterpreterBuilder, TensorHandle
 
-from .patches import Patches, keep_if_it_holds
-
-Method = Callable[..., TensorHandle]  # one of the builder's, as Triton wrote it
+from .patches import Original, Patches, keep_if_it_holds
 
 
 def _correct_launches(patches: Patches) -> None:
     """Under numpy 2.4, triton 3.6 cannot loop to a run-time bound. And numpy warns of overflows, as no GPU does."""
 
-    def patch_tensor(original: Callable[..., None], tensor: type, scope: Any) -> None:
+    def patch_tensor(original: Original, tensor: type, scope: Any) -> None:
         original(tensor, scope)
         scope.set_attr(tensor, "__index__", lambda self: int(self.handle.data.item()))
 
-    def launch(original: Callable[..., None], *args: object, **kwargs: object) -> None:
+    def launch(original: Original, /, *args: object, **kwargs: object) -> None:
         with np.errstate(all="ignore"), warnings.catch_warnings():
             warnings.filterwarnings("ignore", "All-NaN slice")
             original(*args, **kwargs)
@@ -46,7 +44,7 @@ def _loops_are_right() -> bool:
 def _correct_masks(patches: Patches) -> None:
     """A comparison's result is labelled with its operands' dtype, so a scalar one turns into numbers beside a tile."""
 
-    def binary_op(original: Method, *args: object) -> TensorHandle:
+    def binary_op(original: Original, *args: object) -> TensorHandle:
         result = original(*args)
         if result.data.dtype == np.bool_:
             result.dtype = tl.int1
@@ -96,21 +94,21 @@ def _reduced_to_bf16(x: tl.tensor) -> tl.tensor:
 def _correct_bf16(patches: Patches) -> None:
     """The interpreter holds bf16 as uint16, truncates when it narrows, and does arithmetic on the bit patterns."""
 
-    def cast(original: Method, builder: InterpreterBuilder, x: TensorHandle, to: tl.dtype) -> TensorHandle:
+    def cast(original: Original, builder: InterpreterBuilder, x: TensorHandle, to: tl.dtype) -> TensorHandle:
         if to.scalar == tl.bfloat16:
             return _to_bf16(_from_bf16(x).data)
         return original(builder, _from_bf16(x), to)
 
-    def in_fp32(original: Method, builder: InterpreterBuilder, *args: Any) -> TensorHandle:
+    def in_fp32(original: Original, builder: InterpreterBuilder, *args: Any) -> TensorHandle:
         if not _is_bf16(args[0]):
             return original(builder, *args)
         result = original(builder, *(_from_bf16(x) if isinstance(x, TensorHandle) else x for x in args))
         return TensorHandle(result.data, tl.int1) if result.data.dtype == np.bool_ else _to_bf16(result.data)
 
-    def dot(original: Method, builder: InterpreterBuilder, a: TensorHandle, b: TensorHandle, *rest: object):
+    def dot(original: Original, builder: InterpreterBuilder, a: TensorHandle, b: TensorHandle, *rest: object):
         return original(builder, _from_bf16(a), _from_bf16(b), *rest)
 
-    def reduce(original: Callable[..., Any], reduction: Any, x: tl.tensor, *args: object, **kwargs: object):
+    def reduce(original: Original, reduction: Any, x: tl.tensor, *args: object, **kwargs: object):
         if x.dtype != tl.bfloat16:
             return original(reduction, x, *args, **kwargs)
         result = original(reduction, reduction.to_tensor(_from_bf16(x.handle).data, tl.float32), *args, **kwargs)
@@ -155,7 +153,7 @@ def _correct_tf32(patches: Patches) -> None:
     def truncated(x: TensorHandle) -> TensorHandle:
         return TensorHandle((x.data.view(np.uint32) & np.uint32(0xFFFFE000)).view(np.float32), tl.float32)
 
-    def dot(original: Method, builder: InterpreterBuilder, a: TensorHandle, b: TensorHandle, *rest: object):
+    def dot(original: Original, builder: InterpreterBuilder, a: TensorHandle, b: TensorHandle, *rest: object):
         _, precision, *_ = rest
         if a.dtype.scalar == tl.float32 and precision == stock._ir.INPUT_PRECISION.TF32:
             a, b = truncated(a), truncated(b)

@@ -5,6 +5,8 @@ from collections.abc import Callable
 from typing import Any
 from unittest import mock
 
+Original = Callable[..., Any]  # a function of Triton's, as `Patches.wrap` hands it to its wrapper
+
 
 class Patches(contextlib.ExitStack):
     """Replacements that are undone together, when the `with` block ends. To keep them for good, call `pop_all`.

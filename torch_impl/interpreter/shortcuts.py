@@ -17,7 +17,7 @@ import torch
 import triton.language as tl
 from triton.runtime import interpreter as stock
 
-from .patches import Patches, keep_if_it_holds
+from .patches import Original, Patches, keep_if_it_holds
 
 Operand = tl.tensor | int | float
 _OPERAND_TYPES = (tl.tensor, int, float)
@@ -156,11 +156,11 @@ def _patch_language_less(patches: Patches) -> None:
     """Every call of a device function patches the whole language again. Once for each module and launch is enough."""
     patched_modules: set[int] = set()
 
-    def launch(original: Callable[..., None], *args: object, **kwargs: object) -> None:
+    def launch(original: Original, /, *args: object, **kwargs: object) -> None:
         patched_modules.clear()
         original(*args, **kwargs)
 
-    def patch_language(original: Callable[..., object], function: Callable[..., object]) -> object:
+    def patch_language(original: Original, function: Callable[..., object]) -> object:
         if id(function.__globals__) in patched_modules:
             return None
         patched_modules.add(id(function.__globals__))

@@ -1,12 +1,11 @@
 """Making Triton's autotuners launch a config of our choice, and not only their winner."""
 
 from collections.abc import Iterator
-from typing import Any
 
 import triton
 from triton.runtime import autotuner, errors, interpreter
 
-from torch_impl.interpreter.patches import Patches
+from torch_impl.interpreter.patches import Original, Patches
 
 from .proof import Patch, proven
 
@@ -14,10 +13,10 @@ from .proof import Patch, proven
 def _holds(patch: Patch) -> bool:
     launched, counts = [], list[int]()
 
-    def kernel(SIZE: Any) -> None: ...
+    def kernel(SIZE: int) -> None: ...
 
     class Recorded(interpreter.InterpretedFunction):
-        def run(self, *args: Any, SIZE: int, **options: Any) -> None:
+        def run(self, *args: object, SIZE: int, **options: object) -> None:
             launched.append(SIZE)
 
     tuned = triton.autotune([triton.Config({"SIZE": size}) for size in (1, 2, 3)], key=[])(Recorded(kernel))
@@ -30,7 +29,7 @@ def _holds(patch: Patch) -> bool:
 def autotuners_take(index: int, counts: list[int]) -> Iterator[None]:
     """Make each autotuner launch its config `index`, and add to `counts` how many configs it has."""
 
-    def run(original: Any, self: Any, *args: Any, **kwargs: Any) -> Any:
+    def run(original: Original, self: autotuner.Autotuner, *args: object, **kwargs: object) -> object:
         self.nargs = dict(zip(self.arg_names, args, strict=False))
         candidates, configs = self.prune_configs(kwargs), self.configs
         counts.append(len(candidates))

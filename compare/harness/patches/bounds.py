@@ -1,22 +1,24 @@
 """Bounds checks on every load, store and atomic in Triton's interpreter, which has none of its own."""
 
 from collections.abc import Iterable, Iterator, Mapping
-from typing import Any
 
 import numpy as np
 import torch
 import triton.language as tl
 from torch import Tensor
 from triton.runtime import interpreter as stock
+from triton.runtime.interpreter import GridExecutor, InterpreterBuilder, TensorHandle
 
-from torch_impl.interpreter.patches import Patches
+from torch_impl.interpreter.patches import Original, Patches
 
 from ...errors import causes
 from .proof import Patch, proven
 
+AddressRange = tuple[int, int]  # the first address, and the one past the last
+
 
 class OutOfBounds(IndexError):
-    pass
+    """A kernel has touched memory outside its arguments."""
 
 
 def _probe(x: tl.tensor, at: tl.tensor, ACCESS: tl.constexpr) -> None:
@@ -49,77 +51,74 @@ def _holds(patch: Patch) -> bool:
     return [stopped(at, access) for at in (0, 1) for access in range(5)] == [False] * 5 + [True] * 4 + [False]
 
 
-def _tensors(arguments: Iterable[Any]) -> Iterator[Tensor]:
+def _tensors(arguments: Iterable[object]) -> Iterator[Tensor]:
     for x in arguments:
         if isinstance(x, Tensor):
             yield x
         elif isinstance(x, tuple):
             yield from _tensors(x)
-        elif isinstance(getattr(x, "base", None), Tensor):  # a tensor descriptor
-            yield x.base
+        elif isinstance(base := getattr(x, "base", None), Tensor):  # a tensor descriptor
+            yield base
+
+
+class _Bounds:
+    """The addresses that the present launch may touch, and the wrappers of Triton's methods that check them."""
+
+    def __init__(self, allowed: Mapping[int, AddressRange]) -> None:
+        self._allowed, self._kernel = allowed, ""
+        self._ranges: set[AddressRange] | None = None  # With None, nothing is checked.
+
+    def launch(self, original: Original, executor: GridExecutor, /, *args: object, **kwargs: object) -> None:
+        storages = [x.untyped_storage() for x in _tensors([*args, *kwargs.values()])]
+        self._kernel = executor.fn.__name__
+        self._ranges = {self._allowed.get(x.data_ptr(), (x.data_ptr(), x.data_ptr() + x.nbytes())) for x in storages}
+        original(executor, *args, **kwargs)
+
+    def from_integer(self, original: Original, *args: object) -> TensorHandle:
+        self._ranges = None  # A pointer from a table can rightly lead anywhere.
+        return original(*args)
+
+    def checking(self, verb: str, pointers_at: int, mask_at: int | None) -> Original:
+        """A wrapper for a method of the builder that has its pointers and its mask at these positions."""
+
+        def access(original: Original, builder: InterpreterBuilder, *args: TensorHandle, **kwargs: object) -> object:
+            self._check(verb, args[pointers_at], None if mask_at is None else args[mask_at])
+            return original(builder, *args, **kwargs)
+
+        return access
+
+    def _check(self, verb: str, pointers: TensorHandle, mask: TensorHandle | None) -> None:
+        addresses = pointers.data
+        if mask is not None:
+            addresses = addresses[np.broadcast_to(mask.data, addresses.shape).astype(bool)]
+        if not addresses.size or self._ranges is None:
+            return
+        width = max(1, pointers.get_element_ty().primitive_bitwidth // 8)
+        low, high = int(addresses.min()), int(addresses.max()) + width
+        if any(first <= low and high <= end for first, end in self._ranges):
+            return
+        inside = np.zeros(addresses.shape, bool)  # One access may pick among several tensors.
+        for first, end in self._ranges:
+            inside |= (addresses >= first) & (addresses + width <= end)
+        if not inside.all():
+            program = tuple(stock.interpreter_builder.grid_idx)
+            raise OutOfBounds(
+                f"{self._kernel}, program {program}: {verb} {(~inside).sum()} element(s) outside its tensors"
+            )
 
 
 @proven("check the interpreter's memory accesses", _holds)
-def checked_accesses(narrowed: Mapping[int, tuple[int, int]]) -> Iterator[None]:
+def checked_accesses(allowed: Mapping[int, AddressRange]) -> Iterator[None]:
     """Raise on any access outside the storages of a launch's arguments.
 
-    `narrowed` maps a storage's address to the range in it that may be touched: an input without its guard bands.
+    `allowed` maps a storage's address to the range in it that may be touched: an input without its guard bands.
     """
-    builder, executor = stock.InterpreterBuilder, stock.GridExecutor
-    launch: dict[str, Any] = {}
-
-    def start(original: Any, self: Any, *args: Any, **kwargs: Any) -> Any:
-        storages = [x.untyped_storage() for x in _tensors([*args, *kwargs.values()])]
-        ranges = {narrowed.get(s.data_ptr(), (s.data_ptr(), s.data_ptr() + s.nbytes())) for s in storages}
-        launch.update(name=self.fn.__name__, ranges=ranges)
-        return original(self, *args, **kwargs)
-
-    def check(verb: str, pointers: Any, mask: Any) -> None:
-        addresses = (
-            pointers.data
-            if mask is None
-            else pointers.data[np.broadcast_to(mask.data, pointers.data.shape).astype(bool)]
-        )
-        if not addresses.size or launch["ranges"] is None:
-            return
-        item = max(1, pointers.get_element_ty().primitive_bitwidth // 8)
-        low, high = int(addresses.min()), int(addresses.max()) + item
-        if any(first <= low and high <= end for first, end in launch["ranges"]):
-            return
-        allowed = np.zeros(addresses.shape, bool)  # One access may pick among several tensors.
-        for first, end in launch["ranges"]:
-            allowed |= (addresses >= first) & (addresses + item <= end)
-        if not allowed.all():
-            program = tuple(stock.interpreter_builder.grid_idx)
-            raise OutOfBounds(
-                f"{launch['name']}, program {program}: {verb} {(~allowed).sum()} element(s) outside its tensors"
-            )
-
-    def load(original: Any, self: Any, pointers: Any, mask: Any, *rest: Any, **named: Any) -> Any:
-        check("loads", pointers, mask)
-        return original(self, pointers, mask, *rest, **named)
-
-    def store(original: Any, self: Any, pointers: Any, value: Any, mask: Any, *rest: Any, **named: Any) -> Any:
-        check("stores", pointers, mask)
-        return original(self, pointers, value, mask, *rest, **named)
-
-    def atomic(original: Any, self: Any, op: Any, pointers: Any, value: Any, mask: Any, *rest: Any) -> Any:
-        check("updates", pointers, mask)
-        return original(self, op, pointers, value, mask, *rest)
-
-    def swap(original: Any, self: Any, pointers: Any, *rest: Any) -> Any:
-        check("updates", pointers, None)
-        return original(self, pointers, *rest)
-
-    def from_integer(original: Any, *args: Any) -> Any:
-        launch["ranges"] = None  # A pointer from a table can rightly lead anywhere.
-        return original(*args)
-
+    bounds = _Bounds(allowed)
     with Patches() as patches:
-        patches.wrap(executor, "__call__", start)
-        patches.wrap(builder, "create_masked_load", load)
-        patches.wrap(builder, "create_masked_store", store)
-        patches.wrap(builder, "create_atomic_rmw", atomic)
-        patches.wrap(builder, "create_atomic_cas", swap)
-        patches.wrap(builder, "create_int_to_ptr", from_integer)
+        patches.wrap(GridExecutor, "__call__", bounds.launch)
+        patches.wrap(InterpreterBuilder, "create_masked_load", bounds.checking("loads", pointers_at=0, mask_at=1))
+        patches.wrap(InterpreterBuilder, "create_masked_store", bounds.checking("stores", pointers_at=0, mask_at=2))
+        patches.wrap(InterpreterBuilder, "create_atomic_rmw", bounds.checking("updates", pointers_at=1, mask_at=3))
+        patches.wrap(InterpreterBuilder, "create_atomic_cas", bounds.checking("updates", pointers_at=0, mask_at=None))
+        patches.wrap(InterpreterBuilder, "create_int_to_ptr", bounds.from_integer)
         yield

@@ -7,7 +7,7 @@ import torch
 import triton.language as tl
 from triton.runtime import interpreter
 
-from torch_impl.interpreter.patches import Patches
+from torch_impl.interpreter.patches import Original, Patches
 
 from .proof import Patch, proven
 
@@ -33,7 +33,7 @@ def _holds(patch: Patch) -> bool:
 def intercepting(choose: Callable[[Function], Function | None]) -> Iterator[None]:
     """Show `choose` each function as it is launched or called. If it returns another, that one runs."""
 
-    def rewrite(original: Any, self: Any) -> Any:
+    def rewrite(original: Original, self: interpreter.InterpretedFunction) -> Function:
         other = choose(self.fn)
         return original(self if other is None else interpreter.InterpretedFunction(other))
 

@@ -3,7 +3,7 @@
 import contextlib
 import weakref
 from collections.abc import Callable
-from typing import Any, TypeVar
+from typing import TypeVar
 
 import filelock
 from triton.runtime.cache import FileCacheManager, triton_key
@@ -19,16 +19,17 @@ triton_key()  # It hashes Triton's whole library, and keeps the result. Here tha
 
 
 def _release_after_kernel(inside: bool | None) -> None:
-    """The traceback of a compilation that failed keeps its manager alive, and with it the lock."""
-    for lock in () if inside else list(_locks):
-        lock.release()
+    """Release every lock. The traceback of a compilation that failed keeps its manager alive, and with it the lock."""
+    if not inside:
+        for lock in list(_locks):
+            lock.release()
 
 
 conditions.observers.append(_release_after_kernel)
 
 
 class OneAtATime(FileCacheManager):
-    """Triton makes one for each compilation."""
+    """A cache manager that holds a lock from a miss until the entry is put. Triton makes one for each compilation."""
 
     _making: str | None = None  # the file or the group that this process is to put
 
@@ -55,7 +56,7 @@ class OneAtATime(FileCacheManager):
     def get_group(self, filename: str) -> dict[str, str] | None:
         return self._find_or_claim(super().get_group, filename)
 
-    def put(self, data: Any, filename: str, binary: bool = True) -> str:
+    def put(self, data: bytes | str, filename: str, binary: bool = True) -> str:
         path = super().put(data, filename, binary)
         if filename.endswith(_BINARIES):
             self._release(filename)

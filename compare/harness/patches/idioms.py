@@ -3,8 +3,7 @@
 import ast
 import math
 import traceback
-from collections.abc import Iterator
-from typing import Any
+from collections.abc import Callable, Iterator
 from unittest import mock
 
 import torch
@@ -14,13 +13,16 @@ from triton.language.extra import libdevice as declared
 from triton.runtime import autotuner
 from triton.runtime import interpreter as stock
 
-from torch_impl.interpreter.patches import Patches
+from torch_impl.interpreter.patches import Original, Patches
 
 from ...errors import causes
 from . import libdevice
+from .calls import Function
 from .proof import Patch, proven
 
-_REWRITTEN: dict[Any, Any] = {}  # Triton's own cache may hold functions that were rewritten without these idioms.
+_REWRITTEN: dict[
+    Function, Function
+] = {}  # Triton's own cache may hold functions that were rewritten without these idioms.
 # What torch and Triton say when code asks for a GPU that is not there, or is not in use.
 _NO_GPU = (
     "not compiled with CUDA", "Found no NVIDIA driver", "No CUDA GPUs", "0 active drivers", "need CUDA tensors",
@@ -29,7 +31,7 @@ _NO_GPU = (
 
 
 class CannotInterpret(NotImplementedError):
-    pass
+    """The kernel calls a function that exists only on a GPU."""
 
 
 def needs_a_gpu(error: BaseException) -> bool:
@@ -48,7 +50,8 @@ def needs_a_gpu(error: BaseException) -> bool:
     )
 
 
-def _callee(function: Any) -> Any:
+def _callee(function: Function) -> Function:
+    """What a kernel's call of this function must run: for one of libdevice's, its stand-in."""
     module = getattr(function, "__module__", None)
     if not (isinstance(module, str) and module.startswith("triton.language.extra")):
         return function
@@ -58,7 +61,7 @@ def _callee(function: Any) -> Any:
 
 
 def _of_semantic(name: str, *args: ast.expr) -> ast.Call:
-    """Triton puts `interpreter_semantic` among the globals of each function that it rewrites."""
+    """A call of a method of `interpreter_semantic`, which Triton puts among the globals of what it rewrites."""
     return ast.Call(ast.Attribute(ast.Name("interpreter_semantic", ast.Load()), name, ast.Load()), list(args), [])
 
 
@@ -77,20 +80,27 @@ class _Idioms(ast.NodeTransformer):
         return node
 
 
-def _transform(original: Any, self: Any, source: str) -> ast.AST:
+def _transform(original: Original, self: stock.FunctionRewriter, source: str) -> ast.AST:
     tree = original(self, source)
     function = tree.body[0]
     function.body = [_Idioms().visit(statement) for statement in function.body]
     return ast.fix_missing_locations(tree)
 
 
-def _bench(original: Any, self: Any, *args: Any, config: Any, **meta: Any) -> list[float]:
+def _bench(
+    original: Original, self: autotuner.Autotuner, *args: object, config: triton.Config, **meta: object
+) -> list[float]:
     """There is nothing to time, so the first config wins. It still runs, since tuning can repeat an update in place."""
     if self._do_bench is not None:
         return original(self, *args, config=config, **meta)
     if config is not self.prune_configs(meta)[0]:
         return [math.inf] * 3
-    with mock.patch.dict(vars(self), do_bench=lambda launch, quantiles: (launch(), [0.0] * 3)[1]):
+
+    def launch_once(launch: Callable[[], None], quantiles: object) -> list[float]:
+        launch()
+        return [0.0] * 3
+
+    with mock.patch.dict(vars(self), do_bench=launch_once):
         return original(self, *args, config=config, **meta)
 
 
@@ -110,7 +120,11 @@ def _holds(patch: Patch) -> bool:
 
 @proven("run autotuners, libdevice and fp8 casts in the interpreter", _holds)
 def gpu_idioms() -> Iterator[None]:
-    def skip_the_disk(original: Any, self: Any, key: Any, configs: Any, tune: Any) -> None:
+    """Let the interpreter run kernels that were written with only a GPU in mind."""
+
+    def skip_the_disk(
+        original: Original, self: autotuner.Autotuner, key: object, configs: object, tune: Callable[[], None]
+    ) -> None:
         tune()
 
     with Patches() as patches:

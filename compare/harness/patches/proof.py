@@ -4,20 +4,19 @@ import contextlib
 import functools
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager
-from typing import Any
 
 import triton
 
 from ...errors import CannotJudge, describe
 
-Patch = Callable[..., AbstractContextManager[Any]]
+Patch = Callable[..., AbstractContextManager[None]]
 PROOFS: dict[str, Callable[[], None]] = {}  # by purpose: what raises CannotJudge if that patch no longer holds
 
 
-def proven(purpose: str, holds: Callable[[Patch], bool]) -> Callable[[Callable[..., Iterator[Any]]], Patch]:
+def proven(purpose: str, holds: Callable[[Patch], bool]) -> Callable[[Callable[..., Iterator[None]]], Patch]:
     """Make a context manager of a generator, which refuses to start unless `holds` has once been true of it."""
 
-    def decorate(generator: Callable[..., Iterator[Any]]) -> Patch:
+    def decorate(generator: Callable[..., Iterator[None]]) -> Patch:
         patch = contextlib.contextmanager(generator)
 
         def prove() -> None:
@@ -31,11 +30,12 @@ def proven(purpose: str, holds: Callable[[Patch], bool]) -> Callable[[Callable[.
                     f"{triton.__version__} ({why}). Install a version that noxfile.py pins, or upgrade kerntwin."
                 )
 
-        PROOFS[purpose], once = prove, functools.cache(prove)
+        PROOFS[purpose] = prove
+        prove_once = functools.cache(prove)
 
         @functools.wraps(generator)
-        def checked(*args: Any, **kwargs: Any) -> AbstractContextManager[Any]:
-            once()
+        def checked(*args: object, **kwargs: object) -> AbstractContextManager[None]:
+            prove_once()
             return patch(*args, **kwargs)
 
         return checked

@@ -15,7 +15,8 @@ from ...declare.calling import Results, by_output, invoke, required
 from ...declare.drawn import DrawnCall
 from ..caller import Run, TorchCaller
 from .pieces import Placed, placed_slot
-from .team import Team, first_of
+from .replies import first_of
+from .team import Team
 
 if TYPE_CHECKING:
     from torch.distributed import DeviceMesh

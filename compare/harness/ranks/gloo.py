@@ -1,7 +1,6 @@
 """gloo for ranks that share one card."""
 
 import functools
-from typing import Any
 
 import torch
 import torch.distributed as dist
@@ -10,9 +9,10 @@ from torch import Tensor
 BACKEND = "cpu:gloo,cuda:gloo"  # Given plain "gloo" on a machine with a GPU, DeviceMesh may bring in NCCL.
 
 
-def _gathered(own: Tensor, ranks: int, group: Any) -> Tensor:
+def _gathered(own: Tensor, ranks: int, group: dist.ProcessGroup | str) -> Tensor:
     everyones = own.new_empty((ranks, *own.shape))
-    group = dist.distributed_c10d._resolve_process_group(group) if isinstance(group, str) else group  # type: ignore[arg-type]
+    if isinstance(group, str):
+        group = dist.distributed_c10d._resolve_process_group(group)  # type: ignore[arg-type]
     dist.all_gather(list(everyones), own.contiguous(), group)
     return everyones.flatten(0, 1)
 

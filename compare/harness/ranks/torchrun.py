@@ -19,7 +19,7 @@ _POLL_SECONDS = 0.02
 
 
 def connect(prefix: str = "") -> dist.Store:
-    """A client of its own, since threads cannot share one."""
+    """Open a new client of torchrun's store. Threads cannot share one."""
     store = dist.TCPStore(os.environ["MASTER_ADDR"], int(os.environ["MASTER_PORT"]), is_master=False)
     return dist.PrefixStore(f"kerntwin {os.environ.get('TORCHELASTIC_RESTART_COUNT')} {prefix}", store)
 
@@ -34,7 +34,8 @@ class _Mailbox:
         return repr((*self._address, self._count, piece))
 
     def put(self, data: bytes) -> None:
-        for start in (starts := range(0, len(data), _PIECE)):
+        starts = range(0, len(data), _PIECE)
+        for start in starts:
             self._store.set(self._key(start // _PIECE), data[start : start + _PIECE])  # type: ignore[arg-type]
         self._store.set(self._key("pieces"), str(len(starts)))
         self._count += 1
@@ -51,21 +52,29 @@ class _Mailbox:
 
 
 class HostedRank:
-    """A `Rank` that is some host's child. The first message starts it, and the next team's number ends it."""
+    """A `RankHandle` whose process is a host's child. The first message starts it, and `next_team` ends it."""
 
     def __init__(self, store: dist.Store, team: int, rank: int) -> None:
         self._store = store
-        self.send, self.receive = _Mailbox(store, team, rank, "orders").put, _Mailbox(store, team, rank, "replies").take
+        self._orders, self._replies = _Mailbox(store, team, rank, "orders"), _Mailbox(store, team, rank, "replies")
+
+    def send(self, data: bytes) -> None:
+        self._orders.put(data)
+
+    def receive(self) -> bytes | None:
+        return self._replies.take()
 
     def close(self) -> None:
         next_team(self._store)
 
 
 def next_team(store: dist.Store) -> int:
+    """End the ranks of the present team. Returns the number of the next."""
     return store.add("team", 1)
 
 
 def _host(rank: int) -> None:
+    """Pass messages between the store and this rank of each team in turn, until the judge is done."""
     store = connect()
     while not store.check(["over"]):
         team, child = store.add("team", 0), None
