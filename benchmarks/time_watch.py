@@ -1,4 +1,4 @@
-"""What `compare.watch` adds to a training step of GPT-2 small. It needs a GPU: `python tests/time_watch.py`."""
+"""What `compare.watch` adds to a training step of GPT-2 small. It needs a GPU: `python -m benchmarks.time_watch`."""
 
 import contextlib
 import statistics

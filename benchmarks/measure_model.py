@@ -1,6 +1,6 @@
 """Hold the traced rounding model to the marked one: judge our own kernels with their references' marks ignored.
 
-`python tests/measure_model.py [OP...]`, with the checkout on PYTHONPATH. Each op and model gets a process of its own
+`python -m benchmarks.measure_model [OP...]` gives each op and model a process of its own,
 and an empty compile cache. It prints how the two spreads compare, and what each model costs.
 """
 

@@ -1,4 +1,4 @@
-"""Other people's KDA kernels, as kernels for `kerntwin search kda_chunk --kernel foreign_kda:NAME`.
+"""Other people's KDA kernels, as kernels for `kerntwin search kda_chunk --kernel benchmarks.foreign_kda:NAME`.
 
 docs/measurements.md has the command, and what it finds.
 """
@@ -6,9 +6,10 @@ docs/measurements.md has the command, and what it finds.
 import functools
 
 import torch
-from foreign import FirstConfigs
 
 from compare.ops.kda import peers
+
+from .foreign import FirstConfigs
 
 FUSED = ("use_qk_l2norm_in_kernel", "use_gate_in_kernel", "use_beta_sigmoid_in_kernel")
 

@@ -1,6 +1,6 @@
 """One LoRA training step of a few full-size Qwen3-30B-A3B layers, before and after `patch`. It needs a GPU.
 
-`python tests/time_patched_step.py [TOKENS...]`. The weights are random. The vocabulary is cut to 1,024, since a
+`python -m benchmarks.time_patched_step [TOKENS...]`. The weights are random. The vocabulary is cut to 1,024, since a
 whole model shares the cost of its logits among 48 layers.
 """
 

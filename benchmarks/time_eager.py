@@ -1,4 +1,4 @@
-"""What Python adds to a small eager call: `python tests/time_eager.py`, on a GPU. These times are not verified."""
+"""What Python adds to a small eager call: `python -m benchmarks.time_eager`, on a GPU. These times are not verified."""
 
 import contextlib
 

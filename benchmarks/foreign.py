@@ -1,6 +1,6 @@
 """Released kernels that we did not write, as ops for `kerntwin alarms` and `kerntwin mutate`.
 
-With this folder on PYTHONPATH, `python -m foreign` prints their names. docs/measurements.md has the results.
+`python -m benchmarks.foreign` prints their names. docs/measurements.md has the results.
 """
 
 import dataclasses
@@ -87,4 +87,4 @@ for name in ("rms_norm", "layer_norm", "swiglu", "cross_entropy", "rope", "matmu
         globals()[f"LIGER_{name.upper()}"] = liger(name)
 
 if __name__ == "__main__":
-    print(*(f"foreign:{name}" for name, x in list(globals().items()) if isinstance(x, type(FLA))))
+    print(*(f"benchmarks.foreign:{name}" for name, x in list(globals().items()) if isinstance(x, type(FLA))))

@@ -1,4 +1,4 @@
-"""`python tests/measure_ranks.py` prints what one rank of 2 to 64 costs, beside the unsharded run.
+"""`python -m benchmarks.measure_ranks` prints what one rank of 2 to 64 costs, beside the unsharded run.
 
 This process plays one rank at a time in torch's fake process group, whose collectives move nothing. So a time is the
 rank's own compute. Without a GPU the kernels are skipped, and only the state and the bytes are measured.

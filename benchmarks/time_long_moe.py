@@ -1,4 +1,4 @@
-"""Whether `moe_lora`'s time and memory stay linear: `python tests/time_long_moe.py`, on a GPU.
+"""Whether `moe_lora`'s time and memory stay linear: `python -m benchmarks.time_long_moe`, on a GPU.
 
 These are the training benchmarks at up to ten times their greatest length, where the reference is too slow to verify.
 """
