@@ -278,14 +278,17 @@ def merge(files: tuple[Path, ...], strict: bool) -> Report:
 @click.option("--equivalent", type=Path, metavar="FILE", help="Your own JSON file of mutants that are no faults.")
 @click.option("--timeout", type=click.FloatRange(0, min_open=True), default=900, help="Seconds for one mutant.")
 @_outputs
-def mutate(ops: tuple[str, ...], **options: Any) -> Report:
+def mutate(ops: tuple[str, ...], kernel: str | None, suite: str, **options: Any) -> Report:
     """Plant single faults in the kernels' source, run the gate on each in the interpreter, and list the survivors."""
     from .harness.device import choose_device
 
     choose_device("cpu")
     from .commands.mutate.campaign import run_campaign
+    from .commands.mutate.triton_mutant import find_triton_mutants
 
-    return run_campaign(ops, **options)
+    report = run_campaign(functools.partial(find_triton_mutants, ops, kernel, suite, options["seed"]), **options)
+    report.run["suite"] = suite
+    return report
 
 
 @main.command()

@@ -7,8 +7,8 @@ from helpers import python
 
 from compare import Report, Row
 from compare.commands.mutate.excuses import OURS, read_excuses
-from compare.commands.mutate.plant import Mutant
 from compare.commands.mutate.rules import mutations
+from compare.commands.mutate.triton_mutant import TritonMutant
 from compare.report.terminal import as_text
 from compare.row import Kind
 
@@ -49,7 +49,7 @@ def test_each_rule_plants_one_change():
         "drop a mask", "drop a scale", "drop a term", "flip a comparison", "flip a sign",
         "narrow an accumulator", "shift a bound", "shift an index",
     }  # fmt: skip
-    assert ("shift a bound", 6, "n < N", "n <= N") in [m[:4] for m in found]
+    assert ("shift a bound", 6, "n < N -> n <= N") in [(m.rule, m.line, m.name) for m in found]
     assert len({m.source for m in found}) == len(found)
 
 
@@ -99,7 +99,8 @@ def test_every_excuse_names_one_mutant_that_still_exists():
     ],
 )
 def test_only_a_check_that_failed_catches_a_mutant(status, kind, counted, exit_status):
-    mutant = Mutant("op", "file:1", ("module", "kernel"), next(mutations(SOURCE)), (), None, 0)
+    planted = {"function": ("module", "kernel"), "source": SOURCE, "uses": (), "kernel": None}
+    mutant = TritonMutant(op="op", case="file:1", name="module.kernel: a -> b", rule="a rule", seed=0, **planted)
     found = [Row("op", "case", "accuracy", "y", *x[:1], kind=x[1]) for x in (("fail", Kind.NOT_FINITE), (status, kind))]
     report = Report(["op"], [mutant.finish([row])[0] for row in found], {"mutants": 2})
     assert counted in as_text(report)
