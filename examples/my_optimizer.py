@@ -1,6 +1,6 @@
 """A stand-in for your own optimizer: a wrapper with a common mistake. It never reads what schedulers write."""
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import torch
@@ -16,5 +16,5 @@ class Wrapper(torch.optim.Optimizer):
         super().__init__(params, {"lr": lr})
         self.inner = PSGDQuad(params, lr, momentum, **options)
 
-    def step(self, closure: Any = None) -> Any:
+    def step(self, closure: Callable[[], float] | None = None) -> Any:
         return self.inner.step(closure)

@@ -7,28 +7,35 @@ from jax import Array
 
 @jax.tree_util.register_static
 class Marks:
+    """What a reference calls at each point where a kernel rounds. These methods are exact, and `EXACT` is an instance.
+
+    Example:
+        >>> def linear(x, weight, *, marks=EXACT):
+        ...     return marks.stored(marks.dot("td,nd->tn", x, weight))
+    """
+
     def stored(self, x: Array, terms: int = 1) -> Array:
-        """A value that a kernel holds in its working dtype, or feeds to a sum of `terms` products."""
+        """Mark a value that a kernel holds in its working dtype, or feeds to a sum of `terms` products."""
         return x
 
     def alike(self, x: Array) -> Array:
-        """As `stored`, for values that can stay so close together that they all round the same way, at every step."""
+        """Mark stored values that can stay so close together that they all round the same way, at every step."""
         return self.stored(x)
 
     def single(self, x: Array, terms: int = 1) -> Array:
-        """A value that a kernel holds in fp32, or feeds to a sum of `terms` products."""
+        """Mark a value that a kernel holds in fp32, or feeds to a sum of `terms` products."""
         return x
 
     def dot(self, spec: str, a: Array, b: Array) -> Array:
-        """An einsum on tensor cores: operands in the working dtype, the sum in fp32."""
+        """Take an einsum that a kernel runs on tensor cores, with operands in its working dtype and sums in fp32."""
         return jnp.einsum(spec, a, b)
 
     def argmax(self, x: Array) -> Array:
-        """A choice that rounding can change when there is a near tie."""
+        """Take an argmax that rounding can change when there is a near tie."""
         return jnp.argmax(x)
 
     def sign(self, x: Array, scale: Array) -> Array:
-        """A sign that rounding can change when x is small beside `scale`."""
+        """Take a sign that rounding can change when x is small beside `scale`."""
         return jnp.sign(x)
 
 

@@ -11,16 +11,17 @@ from .fp64 import jit64, wide
 from .marks import EXACT, Marks
 
 Stages = dict[str, Array]
-Weights = Mapping[str, Any]  # the nine by name; the factors of a projection with no adapter are None
+Weights = Mapping[str, Any]  # The nine weights by name. The factors of a projection with no adapter are None.
 Alpha = float | Sequence[float]  # one for all, or those of gate, up and down
 Total = TypeVar("Total")
+PerExpert = TypeVar("PerExpert")
 _PROJECTIONS = ("gate", "up", "down")
 _NAMES = [f"{p}_proj" for p in _PROJECTIONS] + [f"{p}_lora_{factor}" for p in _PROJECTIONS for factor in "ab"]
 
 
 @jax.custom_jvp
 def _widened(x: Array, bits: Array) -> Array:
-    """x in fp64. Its value is read from its bits, and its derivative is x's own."""
+    """Convert x to fp64. Its value is read from its bits, and its derivative is x's own."""
     return wide(bits.view(x.dtype))
 
 
@@ -28,16 +29,19 @@ _widened.defjvp(lambda primals, tangents: (_widened(*primals), wide(tangents[0])
 
 
 def _over_experts(
-    add: Callable[[Total, Array, Weights], tuple[Total, Any]], start: Total, expert_ids: Array, stacks: Weights
-) -> tuple[Total, Any]:
-    """Scan add(total, chosen [T, k, 1], one expert's weights in fp64). One expert's weights are wide at a time."""
+    add: Callable[[Total, Array, Weights], tuple[Total, PerExpert]], start: Total, expert_ids: Array, stacks: Weights
+) -> tuple[Total, PerExpert]:
+    """Scan `add(total, chosen, weights)` over the experts, and stack what else it returns.
+
+    `chosen` [T, k, 1] marks the slots that chose this expert. Only this expert's weights are in fp64 at a time.
+    """
     # Narrow values cross the loop as integers: on a CPU, XLA would first widen whole bf16 stacks to fp32.
     bits = {name: x.view("uint16") for name, x in stacks.items() if x is not None and x.dtype.itemsize == 2}
 
     @jax.checkpoint
-    def step(total: Total, own: tuple[Array, Weights, Weights]) -> tuple[Total, Any]:
-        e, w, own_bits = own
-        chosen = (expert_ids == e)[..., None]
+    def step(total: Total, of_expert: tuple[Array, Weights, Weights]) -> tuple[Total, PerExpert]:
+        expert, w, own_bits = of_expert
+        chosen = (expert_ids == expert)[..., None]
         w = {**w, **{name: _widened(w[name], x) for name, x in own_bits.items()}}
         # What is not read must not reach a gradient as zero times NaN, so it is dropped before the first product.
         return add(total, chosen, jax.tree.map(lambda x: jnp.where(chosen.any(), wide(x), 0), w))
@@ -46,12 +50,14 @@ def _over_experts(
 
 
 def _rows(x: Array, chosen: Array) -> Array:
-    """x [T, H] as [T, 1, H], with zeros for the tokens that did not choose the expert. It broadcasts over slots."""
+    """Turn x [T, H] into [T, 1, H], which broadcasts over slots. Tokens that did not choose the expert get zeros."""
     return jnp.where(chosen.any(1, keepdims=True), wide(x)[:, None], 0)
 
 
 def _project(name: str, x: Array, w: Weights, lora_alpha: Alpha, marks: Marks) -> Array:
-    y, A, B = marks.dot("tsd,nd->tsn", x, w[f"{name}_proj"]), w[f"{name}_lora_a"], w[f"{name}_lora_b"]
+    """Apply one projection with its adapter: x W^T + alpha / rank * x A^T B^T."""
+    A, B = w[f"{name}_lora_a"], w[f"{name}_lora_b"]
+    y = marks.dot("tsd,nd->tsn", x, w[f"{name}_proj"])
     if A is not None:
         alpha = lora_alpha[_PROJECTIONS.index(name)] if isinstance(lora_alpha, Sequence) else lora_alpha
         y += alpha / len(A) * marks.dot("tsr,nr->tsn", marks.dot("tsd,rd->tsr", x, A), B)
@@ -63,6 +69,7 @@ def _activation(gate: Array, up: Array, marks: Marks) -> Array:
 
 
 def _expert(x: Array, w: Weights, given: Stages, lora_alpha: Alpha, marks: Marks) -> Stages:
+    """Compute one expert's stages. A stage reads an earlier one from `given`, if it is there."""
     gate, up = _project("gate", x, w, lora_alpha, marks), _project("up", x, w, lora_alpha, marks)
     hidden = _activation(given.get("gate", gate), given.get("up", up), marks)
     down = _project("down", given.get("hidden", hidden), w, lora_alpha, marks)
@@ -87,9 +94,27 @@ def moe_lora(
     lora_alpha: Alpha,
     marks: Marks = EXACT,
 ) -> Array:
-    """y [T, H], for the arguments of `torch_impl.moe_lora`.
+    """Compute the layer's output, for the arguments of `torch_impl.moe_lora`.
 
-    The weights may come in any float dtype. JAX gives a gradient the dtype of its input, so widen those to be derived.
+    The weights may come in any float dtype. JAX gives a gradient the dtype of its input, so widen those whose gradients
+    you want.
+
+    Args:
+        input_data: the tokens [T, H].
+        expert_ids: each token's k experts [T, k]. A slot whose id names no expert adds nothing.
+        weights: the router's weight for each slot [T, k].
+        gate_proj, up_proj: the experts' matrices [E, I, H].
+        down_proj: their matrices [E, H, I].
+        gate_lora_a, up_lora_a, down_lora_a: each adapter's first factor [E, rank, inputs], or None for no adapter.
+        gate_lora_b, up_lora_b, down_lora_b: its second factor [E, outputs, rank], or None.
+        lora_alpha: one value for all the adapters, or those of gate, up and down.
+        marks: what happens at the points where a kernel must round. By default nothing does.
+
+    Returns:
+        y [T, H], in fp64.
+
+    Example:
+        >>> y = moe_lora(x, expert_ids, weights, gate, up, down, *[None] * 6, lora_alpha=1.0)  # with no adapters
     """
     stacks = (gate_proj, up_proj, down_proj, gate_lora_a, gate_lora_b, up_lora_a, up_lora_b, down_lora_a, down_lora_b)
 
@@ -104,7 +129,7 @@ def moe_lora(
 def _expert_backward(
     x: Array, dy: Array, share: Array, w: Weights, given: Stages, lora_alpha: Alpha, marks: Marks
 ) -> tuple[Stages, Weights]:
-    """One expert's stages backwards, each by `jax.vjp`, and its weights' gradients. Every tensor is [T, k, ...]."""
+    """Take one expert's stages backwards, each by `jax.vjp`. Return those [T, k, ...] and its weights' gradients."""
 
     def gate_and_up(x: Array, w: Weights) -> tuple[Array, Array]:
         return _project("gate", x, w, lora_alpha, marks), _project("up", x, w, lora_alpha, marks)
@@ -134,16 +159,27 @@ def moe_lora_stages(
     marks: Marks = EXACT,
     **named: Array | None,
 ) -> Stages:
-    """`gate`, `up`, `hidden` [T, k, I], `down` [T, k, H] and `y` [T, H]; the nine weights are passed by name.
+    """Compute each stage of the layer, under the names that `torch_impl.moe_lora_stages` gives them.
 
-    With the cotangent `dy`, also the stages of the backward and every gradient, as `torch_impl.moe_lora_stages` names
-    them. A stage that is in `given` is still computed and returned, but the stages after it read the given value.
+    Args:
+        input_data, expert_ids, weights, lora_alpha, marks: as in `moe_lora`.
+        dy: a cotangent of y. With it, the stages of the backward and every gradient are computed too.
+        given: a kernel's own stages. Each is still computed and returned, but later stages read the given value.
+        named: the nine weights of `moe_lora`, by name.
+
+    Returns:
+        `gate`, `up` and `hidden` [T, k, I], `down` [T, k, H] and `y` [T, H], and those of the backward.
+
+    Example:
+        >>> hidden = moe_lora_stages(x, expert_ids, weights, lora_alpha=16.0, **nine_weights)["hidden"]
     """
     stacks: Weights = {name: named[name] for name in _NAMES}
     known = {name: wide(x) for name, x in (given or {}).items()}
-    (E, I, H), share = stacks["gate_proj"].shape, wide(weights)[..., None]
+    E, I, H = stacks["gate_proj"].shape
+    share = wide(weights)[..., None]
     widths = {"gate": I, "up": I, "hidden": I, "down": H}
-    widths |= {} if dy is None else {"dhidden": I, "dgate": I, "dup": I, "dweights": 1, "dslots": H}
+    if dy is not None:
+        widths |= {"dhidden": I, "dgate": I, "dup": I, "dweights": 1, "dslots": H}
 
     def fill(stages: Stages, chosen: Array, w: Weights) -> tuple[Stages, Weights]:
         own, dw = _expert(_rows(input_data, chosen), w, known, lora_alpha, marks), None

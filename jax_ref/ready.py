@@ -21,7 +21,10 @@ def attention(
     enable_gqa: bool = False,
     window_size: tuple[int, int] | None = None,
 ) -> Array:
-    """[B, H, T, D]. With a window, token t sees the keys from t - window_size[0] to t + window_size[1]."""
+    """Compute softmax attention on tensors [B, H, T, D].
+
+    With a window, token t sees the keys from t - window_size[0] to t + window_size[1].
+    """
     if enable_gqa:
         key, value = (jnp.repeat(x, query.shape[1] // x.shape[1], axis=1) for x in (key, value))
     scores = query @ key.mT * (query.shape[-1] ** -0.5 if scale is None else scale)
@@ -34,21 +37,26 @@ def attention(
 
 
 def rms_norm(x: Array, weight: Array, eps: float) -> Array:
+    """Divide each row by its root mean square, and scale each column."""
     return x * jax.lax.rsqrt((x * x).mean(-1, keepdims=True) + eps) * weight
 
 
 def layer_norm(x: Array, weight: Array, bias: Array, eps: float) -> Array:
+    """Give each row a mean of 0 and a variance of 1, and then scale and shift each column."""
     return rms_norm(x - x.mean(-1, keepdims=True), weight, eps) + bias
 
 
 def swiglu(gate: Array, up: Array) -> Array:
+    """Compute silu(gate) * up."""
     return gate * jax.nn.sigmoid(gate) * up
 
 
 def cross_entropy(
     input: Array, target: Array, ignore_index: int = -100, reduction: str = "mean", label_smoothing: float = 0.0
 ) -> Array:
-    log_p, counted = jax.nn.log_softmax(input), target != ignore_index
+    """Compute the loss of logits [rows, classes] for each row's class. A mean is over the rows that are not ignored."""
+    log_p = jax.nn.log_softmax(input)
+    counted = target != ignore_index
     losses = -jnp.take_along_axis(log_p, jnp.where(counted, target, 0)[:, None], 1)[:, 0]
     if label_smoothing:
         losses = (1 - label_smoothing) * losses - label_smoothing * log_p.mean(-1)
@@ -57,7 +65,7 @@ def cross_entropy(
 
 
 def rope(q: Array, k: Array, cos: Array, sin: Array) -> tuple[Array, Array]:
-    """q and k are [B, H, T, D]. Channel d turns with channel d + D/2; cos and sin [B, T, D] hold each angle twice."""
+    """Rotate q and k [B, H, T, D]. Channel d turns with d + D/2, so cos and sin [B, T, D] hold each angle twice."""
 
     def turned(x: Array) -> Array:
         first, second = jnp.split(x, 2, axis=-1)
@@ -67,11 +75,12 @@ def rope(q: Array, k: Array, cos: Array, sin: Array) -> tuple[Array, Array]:
 
 
 def matmul(a: Array, b: Array) -> Array:
+    """Multiply two matrices."""
     return a @ b
 
 
 def _token_by_token(S: Array, tokens: Sequence[Array]) -> tuple[Array, Array]:
-    """From the state [B, H, K, V] and tokens [T, B, H, ...]: the last state, and o."""
+    """Run the recurrence from the state [B, H, K, V] over q, k, v, g and beta [T, B, H, ...]. Return S and o."""
 
     def token(S: Array, x: Sequence[Array]) -> tuple[Array, Array]:
         q, k, v, g, beta = x
@@ -83,15 +92,18 @@ def _token_by_token(S: Array, tokens: Sequence[Array]) -> tuple[Array, Array]:
 
 
 def _in_chunks(S: Array, tokens: Sequence[Array]) -> tuple[Array, Array]:
-    """The same, 64 tokens at a time. A token of zeros leaves the state as it is."""
-    T, C = len(tokens[0]), max(1, min(64, len(tokens[0])))
+    """Compute what `_token_by_token` does, 64 tokens at a time. Tokens of zeros fill the last chunk, and do nothing."""
+    T = len(tokens[0])
+    C = max(1, min(64, T))
 
     def chunked(x: Array) -> Array:  # [chunk, B, H, C, ...]
         return jnp.moveaxis(jnp.pad(x, [(0, -T % C)] + [(0, 0)] * (x.ndim - 1)).reshape(-1, C, *x.shape[1:]), 1, 3)
 
     def chunk(S: Array, x: Sequence[Array]) -> tuple[Array, Array]:
-        q, k, v, G, beta = *x[:3], jnp.cumsum(x[3], -1)[..., None], x[4][..., None]
-        between = jnp.tril(jnp.exp(jnp.tril(G - G.mT, -1)))
+        q, k, v, g, beta = x
+        G = jnp.cumsum(g, -1)[..., None]  # the log decay from the chunk's start
+        beta = beta[..., None]
+        between = jnp.tril(jnp.exp(jnp.tril(G - G.mT, -1)))  # the decay from each token to each later one
         inverse = inverse_of_identity_plus(beta * (k @ k.mT) * between, EXACT)
         D = inverse @ (beta * v) - (inverse @ (beta * k * jnp.exp(G))) @ S
         o = (q * jnp.exp(G)) @ S + (q @ k.mT * between) @ D
@@ -114,10 +126,14 @@ def gated_delta_rule(
     cu_seqlens: Sequence[int] | None = None,
     walk: Callable[[Array, Sequence[Array]], tuple[Array, Array]] = _token_by_token,
 ) -> tuple[Array, Array | None]:
-    """KDA with one log decay for each head: g and beta are [B, T, H], and the state is [N, H, K, V]."""
+    """Compute KDA with one log decay for each head. g and beta are [B, T, H], and the state is [N, H, K, V].
+
+    `walk` runs the recurrence over one sequence. The other arguments and the results are those of fla-core's op.
+    """
     if use_qk_l2norm_in_kernel:
         q, k = (x * jax.lax.rsqrt((x * x).sum(-1, keepdims=True) + 1e-6) for x in (q, k))
-    (B, _, H, K), bounds = q.shape, cu_seqlens or (0, q.shape[1])
+    B, T, H, K = q.shape
+    bounds = cu_seqlens or (0, T)
     tokens = [x.swapaxes(0, 1) for x in (q * (K**-0.5 if scale is None else scale), k, v, g, beta)]
     states = jnp.zeros((B * (len(bounds) - 1), H, K, v.shape[3])) if initial_state is None else initial_state
     runs = [
@@ -128,5 +144,5 @@ def gated_delta_rule(
     return o.swapaxes(0, 1), final if output_final_state else None
 
 
-# Its errors add up over a chunk, where the recurrence corrects its own with each token. Kernels take this form.
+# Kernels take this form. Its rounding errors add up over a chunk, whereas the recurrence corrects them at each token.
 gated_delta_rule_in_chunks = partial(gated_delta_rule, walk=_in_chunks)

@@ -8,7 +8,7 @@ from typing import Any
 
 from ..errors import BadInput, nearest
 from .base_op import BaseOp
-from .case import Case, Kernel, as_names
+from .case import OPT_IN_CHECKS, Case, Kernel, as_names
 from .optimizer import MatmulDtype, Options, ReadState, ReferenceFactory, StateFlaws, UpdateRule
 from .optimizer_cases import optimizer_space
 from .randomness import DrawnInOrder, ListDraws, Randomness
@@ -22,7 +22,30 @@ _FROM_THE_JUDGE = ("machine_eps", "machine_tiny", "marks", "matmul_marks")
 
 @dataclass(frozen=True)
 class OptimizerOp(BaseOp):
-    """An optimizer under test, its reference, and the trainings to try it on. `optimizer_op` makes one."""
+    """An optimizer under test, its reference, and the trainings to try it on. `optimizer_op` makes one.
+
+    Args:
+        name: What reports call the op.
+        kernel: The optimizer's constructor, `kernel(params, **options)`.
+        reference: A function from the options to `(init, update)`.
+        cases: A list of `Case`s, whose `draw` returns the fields of a `TrainingPlan`.
+        axes: A name for each axis of `update`, or of a tensor of the reference's state.
+        rule: The reference's options, and all else that `optimizer_op` was told about the optimizer.
+        summary: One line for `kerntwin list`.
+        tile: A tile's extent along named axes. Each tile is judged as well as the whole tensor.
+        space: The `Space` for `--where` and `kerntwin search`.
+        sharding: How the parameters are split over ranks. With `--ranks`, they are by default split by their rows.
+        adapt: A function from what `--kernel` names to the constructor.
+        own_kernel: Whether the optimizer is the op's author's own. It may then refuse no case, and must give the same
+            bits after a save and a resume.
+        plain: An honest optimizer in plain torch, which `kerntwin alarms` holds to the same budgets.
+        benchmarks: The `Benchmark`s that `kerntwin bench` times.
+        replay: How `kerntwin replay` turns a dump of one step into a function to judge.
+
+    Example:
+        >>> op = compare.optimizer_op("sgd", lambda params: torch.optim.SGD(params, 0.01), optax.sgd(0.01))
+        >>> [case.name for case in op.cases if case.quick]
+    """
 
     _: KW_ONLY
     rule: UpdateRule
@@ -32,6 +55,9 @@ class OptimizerOp(BaseOp):
         for name in _FOR_FUNCTIONS_ONLY:
             if getattr(case, name):
                 raise self.wrong_declaration(f"`{name}` cannot apply to an optimizer", case)
+        for check in case.checks:
+            if check in OPT_IN_CHECKS:
+                raise self.wrong_declaration(f"the check {check!r} cannot apply to an optimizer", case)
 
     def default_shardings(self) -> Sequence[Sharding]:
         return [Sharding({"params": 0})]

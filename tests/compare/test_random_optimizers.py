@@ -209,6 +209,7 @@ def test_an_option_may_say_in_which_dtype_the_products_are(marked):
         ({"state_flaws": lambda state: []}, "`state_flaws` needs `read_state`"),
         ({"not_for_update": ["temprature"]}, "Did you mean 'temperature'"),
         ({"cases": [short_case()], "vary": {"lr": [0.1]}}, "which `cases` replaces"),
+        ({"cases": [dataclasses.replace(short_case(), checks="tangent")]}, "'tangent' cannot apply to an optimizer"),
         ({"differentiable": ["x"]}, "`differentiable` cannot apply to an optimizer"),
     ],
 )

@@ -92,8 +92,8 @@ class Training:
 
     def _load(self, param: Tensor, grad: Tensor | None, options: Options, draw: Draw) -> None:
         if self._redrawn:
-            size = (options["lr"] or self._trial.options["lr"]) * self._trial.plan.param_scale
-            param.data.copy_(draw.normal(*param.shape, std=size, dtype=param.dtype))
+            lr = options["lr"] or self._trial.options["lr"]  # A warm-up starts at 0.
+            param.data.copy_(draw.normal(*param.shape, std=lr * self._trial.plan.param_scale, dtype=param.dtype))
         if grad is None:
             param.grad = None
         elif param.grad is None:

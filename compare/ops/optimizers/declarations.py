@@ -1,14 +1,13 @@
-"""`adamw`, `lion`, `muon` and `adafactor`."""
+"""The ops `adamw`, `lion`, `muon` and `adafactor`, each with the mistakes that a report can name."""
 
-from collections.abc import Callable
 from functools import partial
-from typing import Any
 
 import torch
 
 from jax_ref.optimizers import adafactor, adamw, lion, muon
 
 from ...declare import optimizer_op
+from ...declare.optimizer import ReferenceFactory
 from . import plain
 
 _DECAYS = {
@@ -18,9 +17,10 @@ _DECAYS = {
 }
 
 
-def _variants(reference: Callable[..., Any], own: dict[str, str]) -> dict[str, Callable[..., Any]]:
-    named = {what: partial(reference, variant=variant) for variant, what in own.items()}
-    return named | {what: partial(reference, decay=decay) for decay, what in _DECAYS.items()}
+def _variants(reference: ReferenceFactory, sentences: dict[str, str]) -> dict[str, ReferenceFactory]:
+    """Pair each sentence with the reference's `variant` that it describes, and add the wrong ways to decay."""
+    variants = {sentence: partial(reference, variant=variant) for variant, sentence in sentences.items()}
+    return {**variants, **{sentence: partial(reference, decay=decay) for decay, sentence in _DECAYS.items()}}
 
 
 ADAMW = optimizer_op(
