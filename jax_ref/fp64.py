@@ -28,7 +28,7 @@ def jit64(function: Callable[P, R]) -> Callable[P, R]:
 
     @functools.partial(jax.jit, static_argnums=0)
     def jitted(static: tuple[tuple[str, Hashable], ...], traced: dict[str, object]) -> R:
-        return function(**dict(static), **traced)  # type: ignore[call-arg]
+        return function(**dict(static), **traced)  # type: ignore[call-arg, arg-type]
 
     @functools.wraps(function)
     def call(*args: P.args, **kwargs: P.kwargs) -> R:

@@ -57,17 +57,17 @@ class TrainingPlan:
     """The training that one case puts an optimizer through. The case's `draw` returns these fields by name.
 
     Args:
-        params: the parameters at the start.
+        params: The parameters at the start.
         gradients: `gradients(draw, step)` gives each parameter's gradient, or None where it has none.
-        steps: how many steps to take.
-        options: the arguments of the constructor.
-        param_scale: the size of redrawn parameters, in units of lr.
-        target: if it is set, no reference takes part. The updates must then approach `target(gradients)`.
-        within: the relative distance from the target at which they must end.
-        redrawn: give the parameters new values before each step. Large ones would hide an update in their rounding.
-        groups: the parameter groups. By default there is one.
-        schedule: the factor on the learning rate at each step.
-        retuned: the other options that a scheduler sets for each step.
+        steps: How many steps to take.
+        options: The arguments of the constructor.
+        param_scale: The size of redrawn parameters, in units of lr.
+        target: If it is set, no reference takes part. The updates must then approach `target(gradients)`.
+        within: The relative distance from the target at which they must end.
+        redrawn: Give the parameters new values before each step. Large ones would hide an update in their rounding.
+        groups: The parameter groups. By default there is one.
+        schedule: The factor on the learning rate at each step.
+        retuned: The other options that a scheduler sets for each step.
 
     Example:
         >>> def draw(d):

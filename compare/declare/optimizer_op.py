@@ -95,37 +95,37 @@ def optimizer_op(
     draws: ListDraws | Randomness | None = None,
     read_state: ReadState | None = None,
     state_flaws: StateFlaws | None = None,
-    not_for_update: Sequence[str] = (),
+    not_for_update: tuple[str, ...] = (),
     **fields: Any,
 ) -> OptimizerOp:
     """Declare an optimizer, and the reference that it must follow.
 
     Args:
-        name: the op's name in reports.
-        kernel: the optimizer's constructor, `kernel(params, **options)`.
-        reference: a function from the options to an optax GradientTransformation, or to any `(init, update)`. Its
+        name: The op's name in reports.
+        kernel: The optimizer's constructor, `kernel(params, **options)`.
+        reference: A function from the options to an optax GradientTransformation, or to any `(init, update)`. Its
             arguments have the constructor's names, and defaults. With no options, the pair itself will do.
-        vary: the other values to try, by option. By default a flag is flipped, and a float is halved or made 0.3.
-        matrices_only: give every parameter two axes.
-        cases: trainings to run in place of the generated ones. Each `draw` returns the fields of a `TrainingPlan`.
-        variants: references for known mistakes, by what a report should say if one of them explains a failure.
-        forms: references that pass too, where the algorithm leaves something open.
-        matmul_dtype: the dtype in which the optimizer multiplies matrices by design, whatever the parameter's is.
+        vary: The other values to try, by option. By default a flag is flipped, and a float is halved or made 0.3.
+        matrices_only: Give every parameter two axes.
+        cases: Trainings to run in place of the generated ones. Each `draw` returns the fields of a `TrainingPlan`.
+        variants: References for known mistakes, by what a report should say if one of them explains a failure.
+        forms: References that pass too, where the algorithm leaves something open.
+        matmul_dtype: The dtype in which the optimizer multiplies matrices by design, whatever the parameter's is.
             It may also be a function from the options to that dtype, or to None for the parameter's.
-        draws: the random numbers that the optimizer draws. `draws(param, options)` lists a `Normal` or a `Uniform`
+        draws: The random numbers that the optimizer draws. `draws(param, options)` lists a `Normal` or a `Uniform`
             for each tensor that one parameter draws in a step, in order. The reference's `update` then gets the
             optimizer's own values, as the tuple `draws`. A `Randomness` describes any other way of drawing.
         read_state: `read_state(optimizer, param)` gives the state's tensors under the names of the reference's, or
             None for an optimizer that it cannot read. Each is then judged, and each step restarts from them.
-        state_flaws: a function from what `read_state` gave to a sentence for each property that the state lacks.
-        not_for_update: the options that the reference's `update` does not read. They then cost no compiling.
-        fields: more fields of the op, such as `summary`, `plain` or `sharding`.
+        state_flaws: A function from what `read_state` gave to a sentence for each property that the state lacks.
+        not_for_update: The options that the reference's `update` does not read. They then cost no compiling.
+        fields: More fields of the op, such as `summary`, `plain` or `sharding`.
 
     Returns:
         An op for `verify`, `assert_matches` and `kerntwin run`.
 
     Raises:
-        ValueError: if an option has no default, or an argument cannot apply.
+        ValueError: If an option has no default, or an argument cannot apply.
 
     Example:
         >>> def reference(lr=1e-3, momentum=0.9):
@@ -144,7 +144,7 @@ def optimizer_op(
         raise BadInput(f"op {name}: expected `draws` to be a function of (param, options), or a compare.Randomness")
 
     factory = reference if callable(reference) else lambda: reference
-    defaults, not_for_update = _defaults_of(name, factory), tuple(as_names(not_for_update))
+    defaults, not_for_update = _defaults_of(name, factory), as_names(not_for_update)
     _check_options(name, "vary", list(vary or {}), defaults)
     _check_options(name, "not_for_update", not_for_update, defaults)
     rule = UpdateRule(

@@ -31,7 +31,7 @@ class Normal:
     """A tensor of standard normals, as `torch.randn` draws it.
 
     Args:
-        shape: the shape in which the reference gets it.
+        shape: The shape in which the reference gets it.
 
     Example:
         >>> draws = lambda param, options: [compare.Normal(param.shape)]
@@ -49,7 +49,7 @@ class Uniform:
     """A tensor of uniforms from 0 to 1, as `torch.rand` draws it.
 
     Args:
-        shape: the shape in which the reference gets it. By default it is one number, such as a coin.
+        shape: The shape in which the reference gets it. By default it is one number, such as a coin.
 
     Example:
         >>> draws = lambda param, options: [compare.Uniform()]
@@ -79,7 +79,7 @@ class Randomness(abc.ABC):
     Subclass it if parameters share a draw, or if a kernel makes its own numbers from a seed.
 
     Attributes:
-        incidental: whether the draws only perturb the updates. A step whose draws cannot be matched is judged against
+        incidental: Whether the draws only perturb the updates. A step whose draws cannot be matched is judged against
             the reference's spread over draws. Staying within that counts as a pass only if they are incidental.
 
     Example:

@@ -194,7 +194,7 @@ def test_an_option_may_say_in_which_dtype_the_products_are(marked):
         with_marks if marked else without_marks,
         cases=[short_case(product_dtype=None), dataclasses.replace(short_case(product_dtype=torch.bfloat16), name="b")],
         matmul_dtype=lambda options: options["product_dtype"],
-        not_for_update=["product_dtype"],
+        not_for_update=("product_dtype",),
     )
     compare.assert_matches(op, strict=True)
     assert len(traces) == (2 if marked else 0)  # One exact step and one noisy step serve both dtypes and every lr.

@@ -40,7 +40,7 @@ def named_leaves(prefix: str, tree: object) -> Arrays:
     return {prefix + jax.tree_util.keystr(path, simple=True, separator="."): x for path, x in leaves}
 
 
-def machine_constants(dtype: torch.dtype) -> dict[str, float]:
+def machine_constants(dtype: torch.dtype) -> Options:
     """The constants of a parameter's dtype that a reference may ask for, by naming them among its arguments."""
     return {"machine_eps": torch.finfo(dtype).eps, "machine_tiny": torch.finfo(dtype).tiny}
 
