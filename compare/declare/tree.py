@@ -29,7 +29,7 @@ def children(node: object) -> dict[Hashable, Any] | None:
     return None
 
 
-def _with_children(node: Any, changed: Mapping[Hashable, object]) -> Any:
+def with_children(node: Any, changed: Mapping[Hashable, object]) -> Any:
     """A copy of a branch, with other values under some of its keys. A dataclass's own checks do not run."""
     values = {**(children(node) or {}), **changed}
     if isinstance(node, tuple | list):
@@ -85,7 +85,7 @@ def replaced(tree: Tree, values: Mapping[str, object]) -> Tree:
         changed = {
             key: rebuilt(child, joined(path, key)) for key, child in inside.items() if joined(path, key) in on_the_way
         }
-        return _with_children(node, changed)
+        return with_children(node, changed)
 
     return rebuilt(tree, "")
 

@@ -8,8 +8,9 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 from torch import Tensor
+from torch.utils._pytree import tree_map
 
-from .tree import Data, map_tensors, tensors_in
+from .tensors import Data, map_tensors, tensors_in
 
 Args = tuple[object, ...]
 Kwargs = dict[str, object]
@@ -47,7 +48,7 @@ class Call:
     random_state: RandomState | None = None
     autocast: dict[str, torch.dtype] = field(default_factory=dict)  # by the type of device
     with_grad: bool = True
-    outputs: list[Tensor | None] = field(default_factory=list)
+    result: object = None  # a copy of what it returned
     cotangents: dict[int, Tensor] = field(default_factory=dict)  # by position in `outputs`
     gradients: dict[int, Tensor] = field(default_factory=dict)  # by position among the arguments' tensors
     parameter_gradients: dict[str, Tensor] = field(default_factory=dict)
@@ -55,23 +56,30 @@ class Call:
     @classmethod
     def beginning(cls, args: Args, kwargs: Kwargs) -> "Call":
         """Record a call that is about to be made."""
-        return cls(copied(tuple(args)), copied(kwargs), RandomState.now(), autocast_dtypes(), torch.is_grad_enabled())
+        args, kwargs = tree_map(lambda leaf: leaf, copied((args, kwargs)))  # The call may also append to a list.
+        return cls(args, kwargs, RandomState.now(), autocast_dtypes(), torch.is_grad_enabled())
 
     def with_cotangents(self, cotangents: dict[int, Tensor], loss_scale: float = 1.0) -> "Call":
         return dataclasses.replace(self, cotangents={i: x / loss_scale for i, x in cotangents.items()})
 
     @property
-    def results(self) -> list[Tensor]:
-        return tensors_in((self.outputs, self.gradients, self.parameter_gradients))
+    def outputs(self) -> list[Tensor | None]:
+        return outputs_of(self.result)
 
 
 def autocast_dtypes() -> dict[str, torch.dtype]:
     return {kind: torch.get_autocast_dtype(kind) for kind in ("cpu", "cuda") if torch.is_autocast_enabled(kind)}
 
 
+def is_flat(result: object) -> bool:
+    """Tell whether a result is one tensor, or a tuple or list of nothing but tensors and Nones."""
+    items = result if isinstance(result, tuple | list) else [result]
+    return all(x is None or isinstance(x, Tensor) for x in items)
+
+
 def outputs_of(result: object) -> list[Tensor | None]:
     """List a result's tensors. A flat tuple keeps its Nones, so that each output keeps its position."""
-    if isinstance(result, tuple | list) and all(x is None or isinstance(x, Tensor) for x in result):
+    if isinstance(result, tuple | list) and is_flat(result):
         return list(result)
     return list(tensors_in(result))
 

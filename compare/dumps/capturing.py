@@ -8,13 +8,13 @@ import operator
 import sys
 import types
 import warnings
-from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
+from ..declare import Kernel
 from ..files import check_writable
 from . import in_graph
 from .calls import Args, Call, Kwargs, copied, outputs_of
@@ -24,12 +24,12 @@ from .finiteness import extremes, floats_in, has_nan, is_finite
 from .gradients import LeavingGradients, tapped
 from .origin import Origin, Phase, own_rank
 from .rerunning import detached, in_rerun_thread, is_rerunning, loss_scale, rerun, standing_in
+from .tensors import tensors_in
 from .transforms import is_real_call, is_transforming
-from .tree import tensors_in
 from .writing import save_as_new
 
 
-def capture(kernel: Callable[..., Any], path: str | Path) -> "Captured":
+def capture(kernel: Kernel, path: str | Path) -> "Captured":
     """Wrap a function or a module, so that it saves its call the first time that a result is NaN or infinite.
 
     Until then, each call copies its inputs and waits for the GPU. The run goes on afterwards.
@@ -54,7 +54,7 @@ def capture(kernel: Callable[..., Any], path: str | Path) -> "Captured":
 class Captured:
     """What `capture` returns. A deep copy or a pickle of it is one of the plain kernel, and needs no kerntwin."""
 
-    def __init__(self, kernel: Callable[..., Any], path: Path) -> None:
+    def __init__(self, kernel: Kernel, path: Path) -> None:
         functools.update_wrapper(self, kernel, updated=() if isinstance(kernel, nn.Module) else ("__dict__",))
         self._checker = _Checker(kernel, path)
         self._key = in_graph.register(self._checker)
@@ -73,7 +73,7 @@ class Captured:
             return checker.checked_call(args, kwargs)
         return checker.kernel(*args, **kwargs)
 
-    def __get__(self, instance: object, owner: type | None = None) -> Callable[..., Any]:
+    def __get__(self, instance: object, owner: type | None = None) -> Kernel:
         """In a class, a captured function is a method, as the function itself would be."""
         if instance is None or not inspect.isfunction(inspect.unwrap(self._checker.kernel)):
             return self
@@ -85,7 +85,7 @@ class Captured:
             raise AttributeError(f"a captured function has no attribute {name!r}")
         return getattr(self._checker.kernel, name)
 
-    def __deepcopy__(self, memo: dict[int, object]) -> Callable[..., Any]:
+    def __deepcopy__(self, memo: dict[int, object]) -> Kernel:
         kernel = copy.deepcopy(self._checker.kernel, memo)
         return self if kernel is self._checker.kernel else kernel  # A function is shared, with its capture.
 
@@ -105,7 +105,7 @@ def _is_tracing_a_transform() -> bool:
 class _Checker:
     """Checks the calls of one kernel, and saves the first that goes wrong."""
 
-    def __init__(self, kernel: Callable[..., Any], path: Path) -> None:
+    def __init__(self, kernel: Kernel, path: Path) -> None:
         self.kernel, self.module = kernel, owner_of(kernel)
         self.is_done = False
         self.saved: Path | None = None
@@ -135,7 +135,7 @@ class _Checker:
         inputs: dict[int | str, Tensor] = dict(enumerate(tensors_in((args, kwargs))))
         gradients = LeavingGradients(inputs | self.parameters(), check_gradient)
         result = self.kernel(*args, **kwargs)
-        call.outputs = copied(outputs_of(result))
+        call.result = copied(result)
         self.check_outputs(call)
         result = tapped(result, outputs_of(result), keep_cotangent)
         gradients.attach(outputs_of(result))
@@ -159,7 +159,10 @@ class _Checker:
             with contextlib.nullcontext() if self.module is None else standing_in(self.module, detached) as parameters:
                 return rerun(self.kernel, call.with_cotangents(call.cotangents, scale), parameters)
 
-        return not is_finite(call.cotangents) or not has_nan(in_rerun_thread(rerun_unscaled).results)
+        if not is_finite(call.cotangents):
+            return True
+        unscaled = in_rerun_thread(rerun_unscaled)
+        return not has_nan((unscaled.result, unscaled.gradients, unscaled.parameter_gradients))
 
     def _save(self, what: str, phase: Phase, call: Call) -> None:
         rank = own_rank()

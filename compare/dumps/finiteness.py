@@ -6,7 +6,7 @@ import torch
 from torch import Tensor, nn
 from torch._subclasses import FakeTensor
 
-from .tree import local_part, tensors_in
+from .tensors import local_part, tensors_in
 
 
 def has_values(x: Tensor) -> bool:

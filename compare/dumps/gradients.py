@@ -10,7 +10,7 @@ from torch import Tensor
 from torch.autograd.graph import Node, get_gradient_edge
 
 from .finiteness import has_values, is_finite
-from .tree import Data, map_tensors
+from .tensors import Data, map_tensors
 
 Key = TypeVar("Key", bound=Hashable)
 

@@ -8,22 +8,23 @@ its backward finds the call that the exit's backward has recorded.
 import contextlib
 import itertools
 import weakref
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple, Protocol
 
 import torch
 from torch import Tensor, nn
 from torch.types import Number
-from torch.utils._pytree import tree_flatten, tree_unflatten
 
-from .calls import Args, Call, Kwargs, autocast_dtypes, outputs_of
-from .tree import map_tensors, tensors_in
+from ..declare import Kernel
+from .calls import Args, Call, Kwargs, autocast_dtypes
+from .storing import record_classes, restored, storable
+from .tensors import map_tensors, tensors_in
 
 
 class Checker(Protocol):
     """What the ops need of one captured kernel."""
 
-    kernel: Callable[..., Any]
+    kernel: Kernel
     module: nn.Module | None
 
     def parameters(self) -> dict[str, Tensor]: ...
@@ -35,7 +36,7 @@ class _Site(NamedTuple):
     """One traced call of a captured kernel."""
 
     checker_key: int
-    layout: object  # its args, kwargs and outputs, with a placeholder for each tensor and number
+    layout: object  # its args, kwargs and result as stored, with a placeholder for each tensor and number
     autocast: dict[str, torch.dtype]
 
 
@@ -56,31 +57,31 @@ def register(checker: Checker) -> int:
 
 def checked_call(checker: Checker, key: int, args: Args, kwargs: Kwargs) -> object:
     """Call the kernel between the two ops. torch.compile traces this function."""
-    leaves, structure = tree_flatten((args, kwargs))
-    placeholders, parameters = [_placeholder(x) for x in leaves], checker.parameters()
-    inputs = [x.detach().clone() for x in leaves if isinstance(x, Tensor)]
-    numbers = [x for x, kind in zip(leaves, placeholders, strict=True) if kind == _NUMBER]
-    differentiable = [x for x, kind in zip(leaves, placeholders, strict=True) if kind == _DIFFERENTIABLE]
+    tensors, parameters = tensors_in((args, kwargs)), checker.parameters()
+    numbers: list[Number] = []
+    layout = storable((args, kwargs), lambda leaf: _placeholder(leaf, numbers))
+    inputs = [x.detach().clone() for x in tensors]
+    differentiable = [x for x in tensors if x.requires_grad]
     *copies, ticket = _entry([*differentiable, *parameters.values()], inputs[0] if inputs else torch.empty(0))
 
     remaining = iter(copies)
-    passed = [next(remaining) if kind == _DIFFERENTIABLE else x for x, kind in zip(leaves, placeholders, strict=True)]
-    args, kwargs = tree_unflatten(passed, structure)
+    args, kwargs = map_tensors(lambda x: next(remaining) if x.requires_grad else x, (args, kwargs))
     with _with_parameters(checker.module, {name: next(remaining) for name in parameters}):
         result = checker.kernel(*args, **kwargs)
 
-    outputs = [None if x is None else _TENSOR for x in outputs_of(result)]
-    site = _new_site(key, (*tree_unflatten(placeholders, structure), outputs))
+    site = _new_site(key, (*layout, storable(result, lambda leaf: _TENSOR if isinstance(leaf, Tensor) else None)))
     checked = iter(_exit(tensors_in(result), inputs, numbers, site, ticket))
     return map_tensors(lambda x: next(checked), result)
 
 
-def _placeholder(x: object) -> object:
-    if isinstance(x, Tensor):
-        return _DIFFERENTIABLE if x.requires_grad else _TENSOR
-    if isinstance(x, int | float) and not isinstance(x, bool):
-        return _NUMBER  # It may differ from one run of the graph to the next.
-    return x if isinstance(x, bool | str | torch.dtype) else None
+def _placeholder(leaf: object, numbers: list[Number]) -> object:
+    """Give what stands for a leaf in a layout. A number may differ from run to run, so it is added to `numbers`."""
+    if isinstance(leaf, Tensor):
+        return _DIFFERENTIABLE if leaf.requires_grad else _TENSOR
+    if isinstance(leaf, int | float) and not isinstance(leaf, bool):
+        numbers.append(leaf)
+        return _NUMBER
+    return leaf if isinstance(leaf, bool | str | torch.dtype) else None
 
 
 @contextlib.contextmanager
@@ -109,14 +110,14 @@ def _rebuild_call(site: int, tensors: Sequence[Tensor], numbers: Sequence[Number
     checker_key, layout, autocast = _SITES[site]
     remaining_tensors, remaining_numbers = iter(tensors), iter(numbers)
 
-    def filled(leaf: object) -> object:
+    def filled(path: str, leaf: object) -> object:
         if leaf in (_TENSOR, _DIFFERENTIABLE):
             return next(remaining_tensors).detach().clone().requires_grad_(leaf == _DIFFERENTIABLE)
         return next(remaining_numbers) if leaf == _NUMBER else leaf
 
-    leaves, structure = tree_flatten(layout)
-    args, kwargs, outputs = tree_unflatten([filled(leaf) for leaf in leaves], structure)
-    return _CHECKERS[checker_key], Call(tuple(args), dict(kwargs), None, autocast, outputs=list(outputs))
+    checker = _CHECKERS[checker_key]
+    args, kwargs, result = restored(layout, record_classes([checker.kernel]), filled)
+    return checker, Call(args, kwargs, None, autocast, result=result)
 
 
 @torch.library.custom_op("kerntwin::capture_entering", mutates_args=())

@@ -2,14 +2,14 @@
 
 import dataclasses
 import typing
-from collections.abc import Mapping
 from dataclasses import dataclass, field
-from typing import Any, Literal
+from typing import Literal
 
 import torch.distributed
 
 from ..errors import BadInput
 from ..stored import check_fields
+from .paths import Values, is_under
 
 ORIGIN = "kerntwin_origin"
 STATE, GRADIENTS = "module_state", "module_gradients"  # the entries with a module's own tensors, by name
@@ -17,14 +17,14 @@ Phase = Literal["forward", "backward", "step"]
 
 
 def own_rank() -> int | None:
-    """None if this process trains alone."""
+    """Give this process's rank, or None if it trains alone."""
     several = torch.distributed.is_available() and torch.distributed.is_initialized()
     return torch.distributed.get_rank() if several and torch.distributed.get_world_size() > 1 else None
 
 
 @dataclass
 class Origin:
-    """All of it is text for the report. Nothing is imported by these names."""
+    """Where a dump's call was made, and which entries are what. Nothing is ever imported by these names."""
 
     phase: Phase
     code: str  # the name of the function or the class
@@ -34,35 +34,37 @@ class Origin:
     positional: list[str] = field(default_factory=list)  # the entries that were passed by position
     keywords: list[str] = field(default_factory=list)  # and those passed by name
     differentiable: list[str] = field(default_factory=list)  # the paths of those that required a gradient
-    outputs: list[str] = field(default_factory=list)  # the entry of each output, and of its cotangent
-    cotangents: list[str] = field(default_factory=list)
+    outputs: list[str] = field(default_factory=list)  # the path of each output
+    cotangents: list[str] = field(default_factory=list)  # and of its cotangent
     parameter: str = ""  # of a step: its name in the module
     training: bool = True
     notes: list[str] = field(default_factory=list)
 
     def __str__(self) -> str:
-        what = f"the {self.phase} of {self.code}"
         if self.phase == "step":
-            what = f"{self.code}'s step on {'.'.join(filter(None, (self.module, self.parameter))) or 'a parameter'}"
+            text = f"{self.code}'s step on {'.'.join(filter(None, (self.module, self.parameter))) or 'a parameter'}"
         elif self.module is not None:
-            what = f"the {self.phase} of {self.module or 'the model'} ({self.code})"
-        return (
-            what
-            + f", at step {self.step}" * (self.step is not None)
-            + f" on rank {self.rank}" * (self.rank is not None)
-        )
+            text = f"the {self.phase} of {self.module or 'the model'} ({self.code})"
+        else:
+            text = f"the {self.phase} of {self.code}"
+        if self.step is not None:
+            text += f", at step {self.step}"
+        if self.rank is not None:
+            text += f" on rank {self.rank}"
+        return text
 
     def accounts_for(self, path: str) -> bool:
         """Tell whether the entry at this path is known to be no output: an argument, a parameter or a gradient."""
         gradients = [f"d{name}" for name in self.differentiable]
         known = [*self.positional, *self.keywords, *self.cotangents, *gradients, STATE, GRADIENTS]
-        return any(f"{path}.".startswith(f"{name}.") for name in known)
+        return any(is_under(path, name) for name in known)
 
-    def entries(self) -> dict[str, Any]:
+    def entries(self) -> dict[str, object]:
         return {ORIGIN: dataclasses.asdict(self)}
 
     @classmethod
-    def of(cls, values: Mapping[str, Any]) -> "Origin | None":
+    def of(cls, values: Values) -> "Origin | None":
+        """Read a dump's origin. A dump that someone saved by hand has none."""
         if (stored := values.get(ORIGIN)) is None:
             return None
         try:

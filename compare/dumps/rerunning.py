@@ -14,7 +14,7 @@ import torch
 from torch import Tensor, nn
 
 from .calls import Call, RandomState, copied, outputs_of
-from .tree import map_tensors, tensors_in
+from .tensors import map_tensors, tensors_in
 
 Result = TypeVar("Result")
 _THREAD_NAME = "kerntwin rerun"
@@ -35,8 +35,8 @@ def rerun(function: Callable[..., object], call: Call, parameters: dict[str, Ten
                 stack.enter_context(torch.autocast(device_type, dtype))
             (call.random_state or random_state).restore()
             args, kwargs = map_tensors(Tensor.clone, leaves)  # The call may overwrite its inputs, but not a leaf.
-            outputs = outputs_of(function(*args, **kwargs))
-        kept_outputs = [None if x is None else x.detach().clone() for x in outputs]
+            result = function(*args, **kwargs)
+        outputs, kept_result = outputs_of(result), copied(result)
         roots = {i: x for i, x in enumerate(outputs) if i in call.cotangents and x is not None and x.requires_grad}
         if roots and (differentiable or parameters):
             cotangents = [call.cotangents[i].to(x, copy=True) for i, x in roots.items()]
@@ -47,7 +47,7 @@ def rerun(function: Callable[..., object], call: Call, parameters: dict[str, Ten
         random_state.restore()
     return dataclasses.replace(
         call,
-        outputs=kept_outputs,
+        result=kept_result,
         gradients={i: x.grad for i, x in enumerate(tensors_in(leaves)) if x.grad is not None},
         parameter_gradients={name: x.grad for name, x in (parameters or {}).items() if x.grad is not None},
     )

@@ -7,12 +7,13 @@ from torch import Tensor
 
 from ..errors import BadInput
 
-MULTIPLIED = ("_scale_inv", "_descale", "_dequant_scale", ".weight_scale_inv", "_weight_scale_inv")
+# A scale under its tensor's name and one of these is known to be a factor, and not a divisor.
+SCALE_SUFFIXES = ("_scale_inv", "_descale", "_dequant_scale", ".weight_scale_inv", "_weight_scale_inv")
 _BLOCK = 128  # DeepSeek's, which may leave a shorter block at the end
 
 
 def dequantised(name: str, x: Tensor, scale: Tensor) -> Tensor:
-    """x in fp32, times one scale for the whole, for each row, or for each block."""
+    """Give x in fp32, times one scale for the whole, for each row, or for each block."""
     mismatch = BadInput(f"{name}: scales of shape {list(scale.shape)} do not tile its shape {list(x.shape)}")
     if scale.ndim > x.ndim or not scale.is_floating_point():
         raise mismatch

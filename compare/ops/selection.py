@@ -49,11 +49,11 @@ def find_kernel(kernel: Kernel | str) -> Kernel:
 def find_op(spec: str, kernel: str | None = None) -> BaseOp:
     """A built-in op by its name, anyone's as MODULE:NAME, or a dump's with that dump as its case."""
     if is_dump(spec):
-        from ..dumps.subject import as_regression, open_dump
+        from ..dumps.recognising import open_dump
         from .registry import NAMED
 
         named, path = split_dump(spec)
-        op: BaseOp = as_regression(open_dump(path, NAMED, find_op(named) if named else None), path)
+        op: BaseOp = open_dump(path, NAMED, find_op(named) if named else None).as_regression(path)
     elif ":" in spec:
         op = load(spec)
         if not isinstance(op, BaseOp):

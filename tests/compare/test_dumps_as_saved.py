@@ -19,9 +19,10 @@ from click.testing import CliRunner
 import compare
 from compare import Draw
 from compare.cli import main
+from compare.dumps.editing import edited
 from compare.dumps.reading import read_dump
+from compare.dumps.recognising import open_dump, recognise
 from compare.dumps.scales import dequantised
-from compare.dumps.subject import edited, open_dump, recognise
 from compare.errors import BadInput
 from compare.ops import OPS
 from compare.ops.kda import plain
@@ -99,9 +100,9 @@ KDA_FORMS = {
 
 @pytest.mark.parametrize("saved", KDA_FORMS.values(), ids=KDA_FORMS)
 def test_kda_in_other_forms(opened, saved):
-    subject = opened(saved)
-    torch.testing.assert_close((subject.inputs, subject.recorded), (KDA, {"o": OUT}), rtol=0, atol=0)
-    assert subject.op.name == "kda_chunk" and (subject.notes or subject.unused)
+    dump = opened(saved)
+    torch.testing.assert_close((dump.inputs, dump.recorded), (KDA, {"o": OUT}), rtol=0, atol=0)
+    assert dump.op.name == "kda_chunk" and (dump.notes or dump.unused)
 
 
 MOE_FORMS = {
@@ -119,18 +120,16 @@ MOE_FORMS = {
 
 @pytest.mark.parametrize("saved", MOE_FORMS.values(), ids=MOE_FORMS)
 def test_moe_in_other_forms(opened, saved):
-    subject = opened(saved)
-    torch.testing.assert_close(subject.inputs, MOE, rtol=0, atol=0)
-    assert subject.notes and not subject.unused
+    dump = opened(saved)
+    torch.testing.assert_close(dump.inputs, MOE, rtol=0, atol=0)
+    assert dump.notes and not dump.unused
 
 
 @pytest.mark.parametrize("name", ["dq", "grad_q", "q_grad", "q.grad", "grads.q", "dQuery", "grad_inputs.0"])
 @pytest.mark.parametrize("cotangent", ["do", "grad_output", "dout", "grad_outputs.0"])
 def test_gradients_under_other_names(opened, name, cotangent):
-    subject = opened({"inputs": KDA, name: 2 * OUT, cotangent: OUT})
-    torch.testing.assert_close(
-        (subject.inputs, subject.recorded, subject.cotangents), (KDA, {"dq": 2 * OUT}, {"o": OUT})
-    )
+    dump = opened({"inputs": KDA, name: 2 * OUT, cotangent: OUT})
+    torch.testing.assert_close((dump.inputs, dump.recorded, dump.cotangents), (KDA, {"dq": 2 * OUT}, {"o": OUT}))
 
 
 @pytest.mark.parametrize("legacy", [False, True])
@@ -141,16 +140,16 @@ def test_objects_are_skipped_and_listed(opened, legacy):
         "config": Config(),
         "torch": torch.__version__,
     }
-    subject = opened(KDA | objects, _use_new_zipfile_serialization=not legacy)
-    assert list(subject.inputs) == list(KDA) and list(subject.unused) == list(objects)
-    assert subject.unused["args"].kind == "argparse.Namespace"
+    dump = opened(KDA | objects, _use_new_zipfile_serialization=not legacy)
+    assert list(dump.inputs) == list(KDA) and list(dump.unused) == list(objects)
+    assert dump.unused["args"].kind == "argparse.Namespace"
 
 
 def test_numpy_by_position_and_with_a_none(tmp_path):
     np.savez(tmp_path / "a.npz", *(x.numpy() for x in KDA.values()), initial_state=None, config={"a": 1})
-    subject = open_dump(tmp_path / "a.npz", OPS)
-    torch.testing.assert_close(subject.inputs, KDA)
-    assert list(subject.unused) == ["config"]
+    dump = open_dump(tmp_path / "a.npz", OPS)
+    torch.testing.assert_close(dump.inputs, KDA)
+    assert list(dump.unused) == ["config"]
 
 
 def test_one_decay_for_each_head(opened):
@@ -177,7 +176,7 @@ def test_each_value_gets_the_scale_of_its_block(rows, columns):
 def test_two_groups_name_the_choice(opened, tmp_path):
     with pytest.raises(BadInput, match=r"q could be layers\.0\.q or layers\.1\.q.*--under layers\.0"):
         opened({"layers": [KDA, KDA | {"q": OUT}], "scale": 0.5})
-    inputs = recognise(edited(read_dump(tmp_path / "dump.pt"), {}, {}, "layers.1"), OPS).inputs
+    inputs = recognise(edited(read_dump(tmp_path / "dump.pt"), {}, {}, "layers.1"), OPS["kda_chunk"]).inputs
     assert torch.equal(inputs["q"], OUT) and inputs["scale"] == 0.5
 
 

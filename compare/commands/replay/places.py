@@ -6,16 +6,29 @@ from torch import Tensor
 
 from ...result import fold
 
-_PLACES = ("expert", "sequence", "batch", "head", "token")
+_NAMED_AXES = ("expert", "sequence", "batch", "head", "token")
+_MOST_RANGES = 24
 
 
-def places(bad: Tensor, axes: Sequence[str] | None) -> str:
-    """Where a mask is true, such as "experts 17-24" or "head 3, tokens 5-9"."""
+def places(mask: Tensor, axes: Sequence[str] | None) -> str:
+    """Say where a mask is true, as in "experts 17-24" or "head 3; tokens 5-9"."""
     parts = []
-    for axis in _PLACES:
-        if axes and axis in axes and len(axes) == bad.ndim and (axis != "batch" or len(bad) > 1):
-            found = bad.movedim(axes.index(axis), 0).reshape(bad.shape[axes.index(axis)], -1).any(1).nonzero().flatten()
-            runs = fold(found.tolist()).split(", ")
-            more = f", ... ({len(found):,} in all)" if len(runs) > 24 else ""
-            parts.append(f"{axis}{'s' * (len(found) > 1 and axis != 'batch')} {', '.join(runs[:24])}{more}")
-    return "; ".join(parts) or f"first at index {bad.nonzero()[0].tolist()}"
+    if axes and len(axes) == mask.ndim:
+        for axis in _NAMED_AXES:
+            if axis in axes and (axis != "batch" or len(mask) > 1):
+                parts.append(_along(mask, axes.index(axis), axis))
+    return "; ".join(parts) or f"first at index {mask.nonzero()[0].tolist()}"
+
+
+def count_and_places(name: str, mask: Tensor, axes: Sequence[str] | None) -> str:
+    """Describe the values of a tensor that are not finite, from a mask of them."""
+    return f"{name} has {int(mask.count_nonzero()):,} NaN or infinite value(s) ({places(mask, axes)})"
+
+
+def _along(mask: Tensor, dim: int, axis: str) -> str:
+    indices = mask.movedim(dim, 0).reshape(mask.shape[dim], -1).any(1).nonzero().flatten().tolist()
+    ranges = fold(indices).split(", ")
+    if len(ranges) > _MOST_RANGES:
+        ranges = [*ranges[:_MOST_RANGES], f"... ({len(indices):,} in all)"]
+    noun = f"{axis}s" if len(indices) > 1 and axis != "batch" else axis
+    return f"{noun} {', '.join(ranges)}"

@@ -8,7 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ..tree import local_part
+from ..tensors import local_part
 
 
 class Flags:

@@ -68,9 +68,9 @@ class KernelCalls:
 
     def _end(self, result: object) -> None:
         self._open_frame = None
-        call, outputs = self._calls[-1].call, outputs_of(result)
-        call.outputs = copied(outputs)
-        for position, x in enumerate(outputs):
+        call = self._calls[-1].call
+        call.result = copied(result)
+        for position, x in enumerate(outputs_of(result)):
             if x is not None and x.requires_grad:
                 x.register_hook(functools.partial(_keep_cotangent, call, position))
 

@@ -20,7 +20,7 @@ from ..finiteness import is_finite
 from ..gradients import tapped
 from ..origin import Origin, Phase, own_rank
 from ..rerunning import detached, rerun, standing_in
-from ..tree import tensors_in
+from ..tensors import tensors_in
 from .flags import Flags
 from .following import ModelCall
 from .interception import Proceed, intercepting, never_compiled
@@ -138,5 +138,5 @@ class _Recorder:
             result = proceed(module, args, kwargs)
         finally:
             sys.setprofile(None)
-        call.outputs = copied(outputs_of(result))
+        call.result = copied(result)
         return tapped(result, outputs_of(result), lambda position, x: call.cotangents.update({position: x.clone()}))

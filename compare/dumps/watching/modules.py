@@ -8,7 +8,7 @@ from torch._dynamo.eval_frame import OptimizedModule
 from torch.nn.parallel import DistributedDataParallel
 
 from ...errors import BadInput
-from ..tree import local_part
+from ..tensors import local_part
 
 _WRAPPERS = (OptimizedModule, DistributedDataParallel)
 

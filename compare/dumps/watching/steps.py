@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from ..finiteness import is_finite
 from ..origin import Origin
 from ..rerunning import standing_in
-from ..tree import local_part
+from ..tensors import local_part
 from .blame import Finding
 from .flags import foreach_groups
 
