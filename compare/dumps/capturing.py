@@ -8,6 +8,7 @@ import operator
 import sys
 import types
 import warnings
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -29,7 +30,7 @@ from .transforms import is_real_call, is_transforming
 from .writing import save_as_new
 
 
-def capture(kernel: Kernel, path: str | Path) -> "Captured":
+def capture(kernel: Kernel, path: str | Path) -> Kernel:
     """Wrap a function or a module, so that it saves its call the first time that a result is NaN or infinite.
 
     Until then, each call copies its inputs and waits for the GPU. The run goes on afterwards.
@@ -48,36 +49,44 @@ def capture(kernel: Kernel, path: str | Path) -> "Captured":
     check_writable(path)
     if not callable(kernel):
         raise TypeError(f"kernel: expected a function or a module, got {type(kernel).__name__}")
-    return Captured(kernel, Path(path))
+    if inspect.ismethod(kernel):
+        return types.MethodType(_as_function(kernel, Path(path)), kernel.__self__)
+    if inspect.isfunction(kernel) and _is_meant_for_a_class(kernel):
+        return _as_function(kernel, Path(path))
+    return _Captured(kernel, Path(path))
 
 
-class Captured:
-    """What `capture` returns. A deep copy or a pickle of it is one of the plain kernel, and needs no kerntwin."""
+def _is_meant_for_a_class(function: types.FunctionType) -> bool:
+    """Tell whether a function may become a method, as in `Layer.forward = capture(Layer.forward, path)`."""
+    code = getattr(inspect.unwrap(function), "__code__", function.__code__)
+    return code.co_argcount > 0 and code.co_varnames[0] in ("self", "module")
+
+
+def _as_function(kernel: Kernel, path: Path) -> Kernel:
+    """Wrap a method in a real function. A deep copy binds that to the copy, and pickle saves only its name."""
+    function, owner = getattr(kernel, "__func__", kernel), getattr(kernel, "__self__", None)
+    checker = _Checker(kernel, path, on_saved=lambda saved: setattr(checked, "saved", saved))
+
+    @functools.wraps(function)
+    def checked(*args: object, **kwargs: object) -> object:
+        if owner is None:
+            return checker.call(args, kwargs)
+        return checker.call(args[1:], kwargs) if args[0] is owner else function(*args, **kwargs)
+
+    checked.saved = None  # type: ignore[attr-defined]
+    return checked
+
+
+class _Captured:
+    """Wraps any other callable. Unlike a function, it can have a deep copy or a pickle be one of the plain kernel."""
 
     def __init__(self, kernel: Kernel, path: Path) -> None:
         functools.update_wrapper(self, kernel, updated=() if isinstance(kernel, nn.Module) else ("__dict__",))
-        self._checker = _Checker(kernel, path)
-        self._key = in_graph.register(self._checker)
+        self._checker = _Checker(kernel, path, on_saved=functools.partial(setattr, self, "saved"))
+        self.saved: Path | None = None
 
-    @property
-    def saved(self) -> Path | None:
-        """The path of the dump, once there is one."""
-        return self._checker.saved
-
-    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
-        checker = self._checker
-        if torch.compiler.is_dynamo_compiling():
-            if not _is_tracing_a_transform():
-                return in_graph.checked_call(checker, self._key, args, kwargs)
-        elif is_real_call() and not (checker.is_done or is_rerunning()):
-            return checker.checked_call(args, kwargs)
-        return checker.kernel(*args, **kwargs)
-
-    def __get__(self, instance: object, owner: type | None = None) -> Kernel:
-        """In a class, a captured function is a method, as the function itself would be."""
-        if instance is None or not inspect.isfunction(inspect.unwrap(self._checker.kernel)):
-            return self
-        return types.MethodType(self, instance)
+    def __call__(self, /, *args: object, **kwargs: object) -> object:
+        return self._checker.call(args, kwargs)
 
     def __getattr__(self, name: str) -> object:
         """torch's exporters read these from a module's `forward`."""
@@ -105,18 +114,26 @@ def _is_tracing_a_transform() -> bool:
 class _Checker:
     """Checks the calls of one kernel, and saves the first that goes wrong."""
 
-    def __init__(self, kernel: Kernel, path: Path) -> None:
+    def __init__(self, kernel: Kernel, path: Path, on_saved: Callable[[Path], None]) -> None:
         self.kernel, self.module = kernel, owner_of(kernel)
         self.is_done = False
-        self.saved: Path | None = None
-        self._path = path
+        self.key = in_graph.register(self)
+        self._path, self._on_saved = path, on_saved
+
+    def call(self, args: Args, kwargs: Kwargs) -> object:
+        if torch.compiler.is_dynamo_compiling():
+            if not _is_tracing_a_transform():
+                return in_graph.checked_call(self, self.key, args, kwargs)
+        elif is_real_call() and not (self.is_done or is_rerunning()):
+            return self._checked_call(args, kwargs)
+        return self.kernel(*args, **kwargs)
 
     def parameters(self) -> dict[str, Tensor]:
         if self.module is None:
             return {}
         return {name: x for name, x in self.module.named_parameters() if x.requires_grad}
 
-    def checked_call(self, args: Args, kwargs: Kwargs) -> object:
+    def _checked_call(self, args: Args, kwargs: Kwargs) -> object:
         """Make an eager call. It saves no tensor for the backward, so checkpointing sees the graph it expects."""
         call = Call.beginning(args, kwargs)
 
@@ -169,12 +186,13 @@ class _Checker:
         wanted = self._path if rank is None else self._path.with_stem(f"{self._path.stem}-rank{rank}")
         entries = entries_of(self.kernel, call, Origin(phase, code_name(self.kernel)), op_of(self.kernel))
         try:
-            self.saved = save_as_new(wanted, entries)
-            message = f"{what} is not finite. To learn why, run: {replay_command(self.saved, entries)}"
+            path = save_as_new(wanted, entries)
+            self._on_saved(path)
+            message = f"{what} is not finite. To learn why, run: {replay_command(path, entries)}"
         except (OSError, RuntimeError) as error:  # A full disk must not end the training run as well.
             message = f"{what} is not finite, and {wanted} could not be written: {error}"
         self.is_done = True
-        warnings.warn(message, stacklevel=5)
+        warnings.warn(message, stacklevel=6)
 
 
 def _is_finite_or_a_mask(x: Tensor) -> bool:

@@ -14,7 +14,7 @@ def has_values(x: Tensor) -> bool:
     functorch = torch._C._functorch
     if functorch.is_legacy_batchedtensor(x) or functorch.is_functorch_wrapped_tensor(x):
         return False
-    return not (x.is_meta or isinstance(x, FakeTensor | nn.parameter.UninitializedTensorMixin))
+    return not (x.is_meta or isinstance(x, FakeTensor) or nn.parameter.is_lazy(x))
 
 
 def floats_in(data: object) -> list[Tensor]:

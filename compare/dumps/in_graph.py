@@ -35,27 +35,27 @@ class Checker(Protocol):
 class _Site(NamedTuple):
     """One traced call of a captured kernel."""
 
-    checker_key: int
+    checker_key: str
     layout: object  # its args, kwargs and result as stored, with a placeholder for each tensor and number
     autocast: dict[str, torch.dtype]
 
 
 # A custom op takes only tensors and numbers, so it finds these objects by number.
-_CHECKERS: weakref.WeakValueDictionary[int, Checker] = weakref.WeakValueDictionary()
+_CHECKERS: weakref.WeakValueDictionary[str, Checker] = weakref.WeakValueDictionary()
 _SITES: list[_Site] = []
 _CALLS_IN_BACKWARD: dict[int, tuple[Checker, Call]] = {}  # by ticket
 _COUNTER = itertools.count()
 _TENSOR, _DIFFERENTIABLE, _NUMBER = "<tensor>", "<differentiable>", "<number>"
 
 
-def register(checker: Checker) -> int:
-    """Give the key that `checked_call` needs."""
-    key = next(_COUNTER)
+def register(checker: Checker) -> str:
+    """Give the key that `checked_call` needs. It is text, since torch.compile makes a changing number a variable."""
+    key = str(next(_COUNTER))
     _CHECKERS[key] = checker
     return key
 
 
-def checked_call(checker: Checker, key: int, args: Args, kwargs: Kwargs) -> object:
+def checked_call(checker: Checker, key: str, args: Args, kwargs: Kwargs) -> object:
     """Call the kernel between the two ops. torch.compile traces this function."""
     tensors, parameters = tensors_in((args, kwargs)), checker.parameters()
     numbers: list[Number] = []
@@ -99,7 +99,7 @@ def _with_parameters(module: nn.Module | None, parameters: dict[str, Tensor]) ->
 
 
 @torch.compiler.assume_constant_result
-def _new_site(checker_key: int, layout: object) -> int:
+def _new_site(checker_key: str, layout: object) -> int:
     """torch.compile runs this while it traces."""
     _SITES.append(_Site(checker_key, layout, autocast_dtypes()))
     return len(_SITES) - 1

@@ -147,7 +147,7 @@ class OwnOpReader:
         """Match each output's group to that output, or else the first one's to all that the kernel returns."""
         for label in (str, gradient_label):
             trees = {name: self._tree_of_paths(group) for name in self._op.outputs if (group := groups[label(name)])}
-            matched = {}
+            matched: dict[str, str] = {}
             for name, returned in trees.items():
                 matched |= _matched(Results({name: results.nesting[name]}, results.slots), {name: returned})
             if self._op.outputs[0] in trees and not any(is_under(slot, self._op.outputs[0]) for slot in matched):

@@ -16,9 +16,8 @@ import torch
 from torch import Tensor
 from torch.utils._pytree import tree_is_leaf, tree_leaves
 
-from ..declare.tree import children
 from .pickles import Skipped
-from .tensors import SCALARS, local_part
+from .tensors import SCALARS, branch_of, holds_itself, local_part
 
 CLASS_KEYS = _OBJECT_CLASS, _TUPLE_CLASS = "kerntwin_class", "kerntwin_named_tuple"
 
@@ -34,10 +33,10 @@ def _stored_leaf(x: object) -> object:
 
 def storable(node: object, convert: Callable[[object], object] = _stored_leaf, above: tuple[object, ...] = ()) -> Any:
     """Give the data in plain containers, with `convert(leaf)` for each leaf, in the order of `tensors_in`."""
-    inside = None if isinstance(node, Tensor) else children(node)
+    inside = None if isinstance(node, Tensor) else branch_of(node)
     if inside is None:
         return convert(node) if tree_is_leaf(node) else [storable(leaf, convert, above) for leaf in tree_leaves(node)]
-    if any(node is branch for branch in above):
+    if holds_itself(node, above):
         return None
     stored = {key if type(key) is int else str(key): storable(x, convert, (*above, node)) for key, x in inside.items()}
     if isinstance(node, Mapping):
@@ -109,7 +108,8 @@ def _record(kind: type | None, fields: dict[str, object], is_tuple: bool) -> obj
     """Make a record without running its class's constructor, which may expect other arguments than its fields."""
     if kind is None or not set(_field_names(kind)) <= set(fields):
         if is_tuple:
-            return collections.namedtuple("Record", fields, rename=True)(*fields.values())  # type: ignore[misc]
+            stand_in: Any = collections.namedtuple("Record", fields, rename=True)  # type: ignore[misc]
+            return stand_in(*fields.values())
         return SimpleNamespace(**{str(name): x for name, x in fields.items()})
     if issubclass(kind, tuple):
         return tuple.__new__(kind, [fields[name] for name in _field_names(kind)])

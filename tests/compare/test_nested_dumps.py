@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 import torch
 from safetensors.torch import save_file
+from transformers import LlamaConfig
 from transformers.modeling_outputs import BaseModelOutput
 
 import compare
@@ -78,12 +79,12 @@ def test_a_captured_gradient_is_named_by_its_path_and_shrunk(tmp_path):
     assert report.run["diagnosis"] == "kernel_fault" and "dparams.layers.0.o is worst" in report.run["sentence"]
     assert compare.load_dump(tmp_path / "small.pt")["x"].shape == (1, 8)
     assert compare.replay_dump(tmp_path / "small.pt", op=LAYER).run["diagnosis"] == "ok"
-    assert compare.verify(f"test_nested_dumps:LAYER@{tmp_path}/small.pt", with_bad_gradient).failures
+    assert compare.verify(f"{__file__}:LAYER@{tmp_path}/small.pt", with_bad_gradient).failures
 
 
 @pytest.mark.parametrize("is_compiled", [False, True], ids=["eager", "fullgraph"])
 def test_a_captured_nan_in_a_dataclass_is_found_with_the_op_and_without(tmp_path, is_compiled):
-    def wrapped_result(x, params):
+    def wrapped_result(x, params, config=None):
         return BaseModelOutput(last_hidden_state=layer(x, params)["out"])
 
     torch.compiler.reset()
@@ -92,7 +93,8 @@ def test_a_captured_nan_in_a_dataclass_is_found_with_the_op_and_without(tmp_path
     for function in (layer, wrapped_result):
         wrapped = compare.capture(function, tmp_path / "nan.pt")
         call = torch.compile(wrapped, fullgraph=True, backend="eager") if is_compiled else wrapped
-        assert type(call(**arguments)) is type(function(**arguments))
+        more = {} if function is layer else {"config": LlamaConfig()}
+        assert type(call(**arguments, **more)) is type(function(**arguments))
         dumps.append(wrapped.saved)
     assert "params.gain.data has 1 NaN" in compare.replay_dump(dumps[0], op=LAYER).run["sentence"]
     assert "params.gain.data has 1 NaN" in compare.replay_dump(dumps[1]).run["sentence"]

@@ -129,10 +129,10 @@ def second_derivative(model, x):
     return torch.autograd.grad(first.square().sum(), [x, model.block.first.weight])
 
 
-def jit_traced(model, x):
-    if not hasattr(torch.jit, "trace"):
-        pytest.skip("this version of torch has no jit.trace")
-    return torch.jit.trace(model, x)(x)
+def with_torchscript(how, *arguments):
+    if not hasattr(torch.jit, how):
+        pytest.skip(f"this version of torch has no jit.{how}")
+    return getattr(torch.jit, how)(*arguments)
 
 
 def compiled(function):
@@ -152,9 +152,11 @@ USES = {
     "strict export": lambda model, x: exported(model, x, strict=True),
     "fx": lambda model, x: (traced := torch.fx.symbolic_trace(model))(x) + len(traced.graph.nodes),
     "make_fx": lambda model, x: len(torch.fx.experimental.proxy_tensor.make_fx(model)(x).graph.nodes),
-    "jit.trace": jit_traced,
+    "jit.trace": lambda model, x: with_torchscript("trace", model, x)(x),
     "fake tensors": with_fake_tensors,
     "inference mode": lambda model, x: torch.inference_mode()(model)(x),
+    "a compiled model": lambda model, x: compiled(model)(x),
+    "jit.script": lambda model, x: with_torchscript("script", model)(x),
     "a whole compiled function": lambda model, x: compiled(lambda x: model(x).sum())(x),
     "a compiled transform": lambda model, x: compiled(torch.func.vmap(lambda row: model(row)))(x),
 }
@@ -179,6 +181,20 @@ def test_a_captured_function_gets_the_callers_own_objects(tmp_path):
     x, history = leaf * 1, [leaf]
     compare.capture(remember, tmp_path / "nan.pt")(x, history)
     assert torch.autograd.grad((x + history[1]).sum(), leaf)[0].tolist() == [5, 5]
+
+
+def test_a_captured_function_compiles_as_an_attribute_and_as_a_method(tmp_path):
+    class Layer(nn.Module):
+        def forward(self, x):
+            return self.activation(x) + 1
+
+    Layer.forward = compare.capture(Layer.forward, tmp_path / "forward.pt")
+    layer, x = Layer(), torch.arange(4.0)
+    layer.activation = compare.capture(own_op.naive_softmax, tmp_path / "softmax.pt")
+    assert torch.equal(compiled(lambda x: layer(x))(x), layer(x))
+    with pytest.warns(UserWarning, match="not finite"):
+        compiled(layer)(100 * x)
+    assert layer.activation.saved and layer.forward.saved
 
 
 def test_a_model_that_holds_a_captured_function_or_class_loads_without_kerntwin(tmp_path, monkeypatch):

@@ -94,11 +94,11 @@ def _what_it_runs(experts: Experts, wrappers: list[Wrapper]) -> str:
 
 def _switch(experts: Experts, wrappers: list[Wrapper], left: list[Experts]) -> None:
     for other in left:  # Layers share their config, and these must keep the implementation that it names now.
-        vars(other).pop("_kerntwin_proof", None)
+        other.__dict__.pop("_kerntwin_proof", None)
         if other.config is experts.config:
             other.config = copy.copy(other.config)
     if _runs_liger(experts):
-        vars(experts).pop("_get_name", None)
+        experts.__dict__.pop("_get_name", None)
         use_class_forward(experts)
     experts._kerntwin_proof = implementation.Proof()
     experts.config._experts_implementation_internal = implementation.NAME  # Its setter would reach sub-configs too.

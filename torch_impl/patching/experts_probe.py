@@ -50,7 +50,7 @@ def _results(
 ) -> Results:
     whole = _miniature(real_experts, real_wrappers).train(training)
     wrappers = adapters.wrappers_in(whole)
-    experts = wrappers[0].get_base_layer() if wrappers else whole
+    experts: Experts = wrappers[0].get_base_layer() if wrappers else whole
 
     # Tokens of every size, so that a clamp or a norm shows. Routing weights do not sum to 1, so that dividing shows.
     sizes = torch.logspace(-2, 3, _TOKENS, dtype=torch.float64)[:, None]
@@ -85,7 +85,7 @@ def _miniature(experts: Experts, wrappers: list[Wrapper]) -> nn.Module:
     has_further_tensors = len([*experts.parameters(), *experts.buffers()]) > 2  # such as a norm's, whose size is H
     h, i = H if has_further_tensors else _HIDDEN, _INTERMEDIATE
     matrices = {"gate_up_proj": (2 * i, h), "down_proj": (h, i)}
-    shapes = {id(getattr(experts, name)): (E, *shape) for name, shape in matrices.items()}
+    shapes: dict[int, tuple[int, ...]] = {id(getattr(experts, name)): (E, *shape) for name, shape in matrices.items()}
     for wrapper in wrappers:
         outputs, inputs = matrices[wrapper.parameter_name]
         for name, A in wrapper.lora_A.items():

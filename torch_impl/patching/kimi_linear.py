@@ -164,7 +164,7 @@ def _patched_class(original: type[nn.Module]) -> type[nn.Module]:
     return type("KerntwinDeltaAttention", (original,), members | {"__module__": __name__})
 
 
-def _new_patched_module(original: type[nn.Module]) -> nn.Module:
+def _new_patched_module(original: type) -> nn.Module:
     """pickle calls this, since it cannot find a class that was made at run time."""
     return object.__new__(_patched_class(original))
 
@@ -184,5 +184,6 @@ def _unpatched_class(module: nn.Module) -> type[nn.Module]:
 
 def _switch(module: nn.Module) -> None:
     if _unpatched_class(module) is type(module):
-        module.__class__ = _patched_class(type(module))
+        original: type = type(module)
+        module.__class__ = _patched_class(original)
         use_class_forward(module)

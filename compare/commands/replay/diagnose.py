@@ -174,7 +174,7 @@ def _fault_on_whole(trial: ReplayTrial, state: ReplayState) -> str | None:
         state.doing = f"running the kernel again, {len(runs) + 1} of {_KERNEL_RUNS}" if runs else "running the kernel"
         trial.restart()
         runs.append(list(_kernel_rows(trial)))
-        rows[start:] = next(filter(_failed, runs), runs[0])
+        rows[start:] = next((run for run in runs if _failed(run)), runs[0])
         if trial.device == "cpu" and trial.op.own_kernel and not _failed(runs[0]):
             break  # Our kernels cannot vary in the interpreter.
     failures = sum(bool(_failed(run)) for run in runs)

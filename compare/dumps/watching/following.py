@@ -143,7 +143,7 @@ class Follower:
             backward = self._backwards[task] = Backward()
             end = functools.partial(self._end_backward, backward)
             # FSDP's own callback, which finishes the gradients, is queued after this one. So this queues itself again.
-            after_backward(functools.partial(after_backward, end) if uses_fsdp(model_call.module) else end)
+            after_backward(functools.partial(after_backward, end) if any(map(uses_fsdp, self.names)) else end)
         backward.cotangents.setdefault(model_call, {})[position] = cotangent
         self._probe_in_backward = model_call.probe
 

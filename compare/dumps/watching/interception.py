@@ -76,7 +76,7 @@ def _install(interceptors: tuple[Interceptor, ...]) -> None:
     for interceptor in interceptors:
         chain = functools.partial(interceptor.intercept, chain)
     _interceptors, _chain = interceptors, chain
-    nn.Module.__call__ = _call_module if interceptors else _torch_call
+    nn.Module.__call__ = _call_module if interceptors else _torch_call  # type: ignore[method-assign]
 
 
 @contextlib.contextmanager
