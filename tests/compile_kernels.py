@@ -48,7 +48,7 @@ def stand_in(capability):
             wgmma = "wgmma.mma" in kernel.asm["ptx"]
             tensor_cores = wgmma or any(name in kernel.asm["ptx"] for name in ("mma.sync", "tcgen05.mma"))
             line = {"kernel": self.__name__, "shared": kernel.metadata.shared, "tensor_cores": tensor_cores}
-            line["unset_reads"] = sass.unset_reads(sass.disassemble(kernel.asm["cubin"])) if wgmma else []
+            line["unset_reads"] = sass.wrong_descriptors(sass.disassemble(kernel.asm["cubin"])) if wgmma else []
             print(json.dumps(line | {"seconds": round(time.time() - start, 1), "hash": kernel.hash}), flush=True)
 
     triton.runtime.driver.set_active(Driver())

@@ -5,10 +5,8 @@
 
 import sys
 
-import sass
 import torch
 from compile_kernels import stand_in
-from descriptors import wrong_descriptors
 
 from torch_impl import launch, moe_lora
 
@@ -39,7 +37,6 @@ GROUPS = {
 }
 
 if __name__ == "__main__":
-    sass.unset_reads = wrong_descriptors
     stand_in(int(sys.argv[1]))
     for group in sys.argv[2:] or GROUPS:
         GROUPS[group]()

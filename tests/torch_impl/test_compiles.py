@@ -45,6 +45,14 @@ def test_the_scans_of_context_parallelism_compile(capability):
 def test_a_descriptor_that_one_path_leaves_unset_is_found():
     product = "HGMMA.64x64x16.F32.BF16 R24, R8, gdesc[UR4], R24"
     program = ["UMOV UR6, 0x1", "@P0 BRA 0x30", "UMOV UR7, 0x2", product, "EXIT"]
-    assert sass.unset_reads({16 * i: line for i, line in enumerate(program)}) == [product]
+    assert sass.wrong_descriptors({16 * i: line for i, line in enumerate(program)}) == [product]
     program[1] = "NOP"
-    assert sass.unset_reads({16 * i: line for i, line in enumerate(program)}) == []
+    assert sass.wrong_descriptors({16 * i: line for i, line in enumerate(program)}) == []
+
+
+@pytest.mark.parametrize(("source", "wrong"), [("UR8", False), ("UR6", True), ("UR20", True)])
+def test_a_descriptor_from_a_stale_or_an_unset_register_is_found(source, wrong):
+    product = "HGMMA.64x32x8.F32.TF32 R40, R80, gdesc[UR8], R40"
+    program = ["ULDC.64 UR6, c[0x0][0x208]", "S2UR UR8, SR_CgaCtaId", f"UIADD3 UR10, UP0, {source}, 0x2, URZ"]
+    program += ["UMOV UR11, 0x40000040", product, "EXIT"]
+    assert sass.wrong_descriptors({16 * i: line for i, line in enumerate(program)}) == [product] * wrong
