@@ -2,13 +2,16 @@
 
 import dataclasses
 import functools
+from collections.abc import Callable
 
 import torch
 
+from compare.declare import BaseOp
 from compare.ops.optimizers.declarations import ADAMW
 
 
-def form(name, plain=None, **how):
+def form(name: str, plain: Callable[..., object] | None = None, **how: bool) -> BaseOp:
+    """The ready op, with the implementation that `how` selects."""
     op = ADAMW.with_kernel(functools.partial(torch.optim.AdamW, **how))
     return dataclasses.replace(op, name=f"adamw, {name}", plain=plain)
 

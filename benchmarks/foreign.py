@@ -5,22 +5,28 @@
 
 import dataclasses
 import importlib
+from collections.abc import Callable
+from typing import Any
 
 import torch
 import torch.nn.functional as F
+from torch import Tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
+from compare import Op
+from compare.declare import Kernel
 from compare.harness.patches import autotuners_take
 from compare.ops.ready import READY
 
 
-def under_test(op, who, kernel=None):
+def under_test(op: str, who: str, kernel: Kernel | None = None) -> Op:
+    """The ready op of that name, with someone's kernel in the place of torch's."""
     made = READY[op] if kernel is None else READY[op].with_kernel(kernel)
     return dataclasses.replace(made, name=f"{op}, {who}", plain=None)
 
 
-def attention_by(backend):
-    def kernel(*tensors, **options):
+def attention_by(backend: SDPBackend) -> Op:
+    def kernel(*tensors: Tensor, **options: object) -> Tensor:
         try:
             with sdpa_kernel(backend):
                 return F.scaled_dot_product_attention(*tensors, **options)
@@ -32,25 +38,25 @@ def attention_by(backend):
     return under_test("attention", backend.name.lower(), kernel)
 
 
-def liger(op):
-    def kernel(*args, **options):
+def liger(op: str) -> Op:
+    def kernel(*args: object, **options: object) -> object:
         return getattr(importlib.import_module("liger_kernel.transformers.functional"), f"liger_{op}")(*args, **options)
 
     return under_test(op, "Liger", kernel)
 
 
 class FirstConfigs(torch.autograd.Function):
-    """fla-core tunes for minutes. Its backward needs the same treatment as its forward, so it is run from here."""
+    """Runs both passes of a call with the first config of each autotuner. fla-core would tune for minutes."""
 
     @staticmethod
-    def forward(ctx, call, *tensors):
+    def forward(ctx: Any, call: Callable[..., tuple[Tensor | None, ...]], *tensors: Tensor) -> tuple[Tensor, ...]:
         ctx.leaves = [x.detach().requires_grad_() for x in tensors]
         with torch.enable_grad(), autotuners_take(0, []):
             ctx.outputs = [y for y in call(*ctx.leaves) if y is not None]
         return tuple(y.detach() for y in ctx.outputs)
 
     @staticmethod
-    def backward(ctx, *cotangents):
+    def backward(ctx: Any, *cotangents: Tensor) -> tuple[Tensor | None, ...]:
         try:
             with autotuners_take(0, []):
                 return None, *torch.autograd.grad(ctx.outputs, ctx.leaves, cotangents)
@@ -60,13 +66,23 @@ class FirstConfigs(torch.autograd.Function):
             raise
 
 
-def fla_chunked(q, k, v, g, beta, initial_state=None, **options):
+def with_first_configs(function: Kernel, **arguments: object) -> tuple[Tensor, Tensor | None]:
+    """Call one of fla-core's functions through `FirstConfigs`. Returns its output, and its final state or None."""
+    floats = {name: x for name, x in arguments.items() if isinstance(x, Tensor) and x.is_floating_point()}
+
+    def call(*leaves: Tensor) -> tuple[Tensor | None, ...]:
+        return function(**arguments | dict(zip(floats, leaves, strict=True)))
+
+    output, *final_state = FirstConfigs.apply(call, *floats.values())
+    return output, final_state[0] if final_state else None
+
+
+def fla_chunked(
+    q: Tensor, k: Tensor, v: Tensor, g: Tensor, beta: Tensor, **options: object
+) -> tuple[Tensor, Tensor | None]:
     from fla.ops.gated_delta_rule import chunk_gated_delta_rule
 
-    def call(q, k, v, g, beta, state=None):
-        return chunk_gated_delta_rule(q, k, v, g, beta, initial_state=state, **options)
-
-    return (*FirstConfigs.apply(call, q, k, v, g, beta, *[initial_state] * (initial_state is not None)), None)[:2]
+    return with_first_configs(chunk_gated_delta_rule, q=q, k=k, v=v, g=g, beta=beta, **options)
 
 
 FLASH = attention_by(SDPBackend.FLASH_ATTENTION)
@@ -76,15 +92,18 @@ FLA = under_test("gated_delta_rule", "fla-core", fla_chunked)
 FLA = dataclasses.replace(FLA, cases=[dataclasses.replace(case, checks=()) for case in FLA.cases])
 # Tensor cores truncate as they accumulate, which shows only in an fp32 result.
 FP32_RESULT = dataclasses.replace(
-    under_test("matmul", "torch with an fp32 result", lambda a, b: torch.mm(a, b, out_dtype=torch.float32)),
+    under_test(
+        "matmul", "torch with an fp32 result", lambda a, b: torch.mm(a, b, out_dtype=torch.float32)
+    ).forward_only(),
     cases=[case for case in READY["matmul"].cases if case.dtype.itemsize == 2],
     output_dtypes={"y": torch.float32},
-    differentiable=(),
 )
-for name in ("rms_norm", "layer_norm", "swiglu", "cross_entropy", "rope", "matmul"):
-    globals()[f"TORCH_{name.upper()}"] = under_test(name, "torch")
-    if name != "matmul":
-        globals()[f"LIGER_{name.upper()}"] = liger(name)
+TORCH_RMS_NORM, LIGER_RMS_NORM = under_test("rms_norm", "torch"), liger("rms_norm")
+TORCH_LAYER_NORM, LIGER_LAYER_NORM = under_test("layer_norm", "torch"), liger("layer_norm")
+TORCH_SWIGLU, LIGER_SWIGLU = under_test("swiglu", "torch"), liger("swiglu")
+TORCH_CROSS_ENTROPY, LIGER_CROSS_ENTROPY = under_test("cross_entropy", "torch"), liger("cross_entropy")
+TORCH_ROPE, LIGER_ROPE = under_test("rope", "torch"), liger("rope")
+TORCH_MATMUL = under_test("matmul", "torch")
 
 if __name__ == "__main__":
-    print(*(f"benchmarks.foreign:{name}" for name, x in list(globals().items()) if isinstance(x, type(FLA))))
+    print(*(f"benchmarks.foreign:{name}" for name, x in list(globals().items()) if isinstance(x, Op)))

@@ -4,34 +4,47 @@ docs/measurements.md has the command, and what it finds.
 """
 
 import functools
+from typing import Any
 
 import torch
+from torch import Tensor
 
+from compare import Peer
 from compare.ops.kda import peers
 
-from .foreign import FirstConfigs
+from .foreign import with_first_configs
 
 FUSED = ("use_qk_l2norm_in_kernel", "use_gate_in_kernel", "use_beta_sigmoid_in_kernel")
 
 
-def fla(q, k, v, g, beta, **options):
+def fla(q: Tensor, k: Tensor, v: Tensor, g: Tensor, beta: Tensor, **options: object) -> tuple[Tensor, Tensor | None]:
     from fla.ops.kda import chunk_kda
 
-    tensors = {name: x for name in ("A_log", "dt_bias", "initial_state") if (x := options.get(name)) is not None}
-
-    def call(*leaves):
-        return chunk_kda(*leaves[:5], **options | dict(zip(tensors, leaves[5:], strict=True)))
-
-    return (*FirstConfigs.apply(call, q, k, v, g, beta, *tensors.values()), None)[:2]
+    return with_first_configs(chunk_kda, q=q, k=k, v=v, g=g, beta=beta, **options)
 
 
-def prefill(peer, q, k, v, g, beta, initial_state=None, state_v_first=False, output_final_state=False, **options):
-    """The benchmark's call, with dense tensors, a state that has V first, and no tokens after the last sequence."""
+def prefill(
+    peer: Peer,
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    g: Tensor,
+    beta: Tensor,
+    initial_state: Tensor | None = None,
+    state_v_first: bool = False,
+    output_final_state: bool = False,
+    **options: Any,
+) -> tuple[Tensor, Tensor | None]:
+    """Call a peer as the benchmark does: with dense tensors, V first in the state, and no tokens after the last."""
     fused = all(options.get(name) for name in FUSED) and {"A_log", "dt_bias"} <= options.keys()
     plain = options.get("lower_bound") == -5 and not options.keys() & {"scale", "allow_neg_eigval"}
     if not (fused and plain and q.dtype == torch.bfloat16 and q.shape == v.shape and q.shape[3] == 128):
         raise NotImplementedError("it takes bf16, heads of 128, every activation fused, and a gate bounded at -5")
-    bounds, turned = options.get("cu_seqlens"), (lambda x: x) if state_v_first else (lambda x: x.mT)
+
+    def turned(state: Tensor) -> Tensor:
+        return state if state_v_first else state.mT
+
+    bounds = options.get("cu_seqlens")
     sequences, T = (len(q), q.shape[1]) if bounds is None else (len(bounds) - 1, int(bounds[-1]))
     if initial_state is None:
         initial_state = q.new_zeros((sequences, q.shape[2], 128, 128), dtype=torch.float32)

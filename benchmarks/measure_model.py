@@ -1,7 +1,7 @@
 """Hold the traced rounding model to the marked one: judge our own kernels with their references' marks ignored.
 
 `python -m benchmarks.measure_model [OP...]` gives each op and model a process of its own,
-and an empty compile cache. It prints how the two spreads compare, and what each model costs.
+and no cache. It prints how the two spreads compare, and what each model costs.
 """
 
 import dataclasses
@@ -12,13 +12,24 @@ import os
 import resource
 import statistics
 import sys
-import tempfile
 import time
+from collections.abc import Callable, Sequence
+from typing import TYPE_CHECKING
+
+from compare.row import Row
+
+if TYPE_CHECKING:  # JAX must not be imported before a process has its environment.
+    from jax import Array
+
+    from compare import Op
+    from jax_ref import Marks
 
 
-def unmarked(function):
+def unmarked(function: Callable[..., object]) -> Callable[..., object]:
+    """The same function, with a signature that hides its `marks`."""
+
     @functools.wraps(function)
-    def plain(*args, **options):
+    def plain(*args: object, **options: object) -> object:
         return function(*args, **options)
 
     signature = inspect.signature(function)
@@ -26,33 +37,33 @@ def unmarked(function):
     return plain
 
 
-def marked_attention():
-    """A case in which running takes longer than compiling."""
+def marked_attention() -> "Op":
+    """An op with one case, in which running takes longer than compiling."""
     import jax
     import torch
 
     from compare import Case, Op
     from jax_ref import EXACT
 
-    def reference(q, k, v, marks=EXACT):
+    def reference(q: "Array", k: "Array", v: "Array", marks: "Marks" = EXACT) -> "Array":
         scores = marks.single(marks.dot("htd,hsd->hts", q, k) / 8)
         return marks.dot("hts,hsd->htd", marks.single(jax.nn.softmax(scores)), v)
 
-    def kernel(*qkv):
+    def kernel(*qkv: torch.Tensor) -> torch.Tensor:
         return torch.nn.functional.scaled_dot_product_attention(*(x.float() for x in qkv)).bfloat16()
 
     case = Case("T1024", lambda draw: {name: draw.normal(4, 1024, 64) for name in "qkv"}, torch.bfloat16)
     return Op("attention", kernel, reference, [case], differentiable=("q", "k", "v"), fully_marked=True)
 
 
-def measure(name, traced):
-    """The rows by case and tensor, the seconds that the budgets took, and the peak memory in GiB."""
+def measure(name: str, traced: bool) -> tuple[dict[tuple[str, str], Row], float, float]:
+    """Returns the rows by case and tensor, the seconds that the budgets took, and the peak memory in GiB."""
     from compare.harness.device import choose_device, require_backends
     from compare.harness.environment import worker_environment
 
     device = choose_device("auto")
-    os.environ.update(worker_environment(device), JAX_COMPILATION_CACHE_DIR=tempfile.mkdtemp())
-    del os.environ["KERNTWIN_COMPILED_DIR"]  # A user's reference is not kept, marked or not.
+    os.environ["KERNTWIN_CACHE"] = "0"
+    os.environ.update(worker_environment(device))
     from compare.checks.runner import exam_for, examine
     from compare.ops import OPS
 
@@ -69,7 +80,7 @@ def measure(name, traced):
     return rows, seconds, resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 2**20
 
 
-def main(names):
+def main(names: Sequence[str]) -> None:
     for name in names:
         with multiprocessing.get_context("spawn").Pool(1, maxtasksperchild=1) as pool:
             (marked, *cost), (traced, *its_cost) = (pool.apply(measure, (name, x)) for x in (False, True))

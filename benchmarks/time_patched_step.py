@@ -17,7 +17,7 @@ LAYERS = {"num_hidden_layers": 4, "hidden_size": 2048, "num_attention_heads": 32
 EXPERTS = {"num_experts": 128, "num_experts_per_tok": 8, "moe_intermediate_size": 768, "norm_topk_prob": True}
 
 
-def main(lengths):
+def main(lengths: list[int]) -> None:
     torch.manual_seed(0)
     config = transformers.Qwen3MoeConfig(vocab_size=1024, head_dim=128, use_cache=False, **LAYERS, **EXPERTS)
     with torch.device("cuda"):
@@ -32,7 +32,7 @@ def main(lengths):
         for T in lengths:
             tokens = torch.randint(1024, (1, T), generator=torch.Generator().manual_seed(0)).cuda()
 
-            def step(tokens=tokens):
+            def step(tokens: torch.Tensor = tokens) -> None:
                 model(input_ids=tokens, labels=tokens).loss.backward()
                 optimizer.step()
                 optimizer.zero_grad()

@@ -13,12 +13,15 @@ import compare
 STEPS, ROUNDS = 12, 3
 
 
-def main():
+def main() -> None:
     with torch.device("cuda"):
         model = transformers.GPT2LMHeadModel(transformers.GPT2Config(use_cache=False)).train()
     optimizer = torch.optim.AdamW(model.parameters(), 1e-5, fused=True)
 
-    def milliseconds(tokens, context):
+    def time_and_memory(
+        tokens: torch.Tensor, context: contextlib.AbstractContextManager[object]
+    ) -> tuple[float, float]:
+        """The milliseconds of one step, and the peak GiB."""
         with context:
             for step in range(-3, STEPS):
                 if step == 0:
@@ -41,7 +44,7 @@ def main():
         }
         for batch in (8, 16):
             tokens = torch.randint(50257, (batch, 1024), device="cuda")
-            rounds = [{name: milliseconds(tokens, make()) for name, make in settings.items()} for _ in range(ROUNDS)]
+            rounds = [{name: time_and_memory(tokens, make()) for name, make in settings.items()} for _ in range(ROUNDS)]
             times = {name: statistics.median(each[name][0] for each in rounds) for name in settings}
             for name, ms in times.items():
                 print(

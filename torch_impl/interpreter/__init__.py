@@ -14,13 +14,13 @@ import triton.language as tl
 
 
 @triton.jit
-def _example_kernel():
+def _witness():
     pass
 
 
 def is_active() -> bool:
     """Whether kernels were defined for the interpreter. Triton decides that when it is imported."""
-    return not isinstance(_example_kernel, triton.JITFunction) and not isinstance(tl.sum, triton.JITFunction)
+    return not isinstance(_witness, triton.JITFunction) and not isinstance(tl.sum, triton.JITFunction)
 
 
 @functools.cache

@@ -19,7 +19,7 @@ from triton.runtime import interpreter as stock
 
 from .patches import Original, Patches, keep_if_it_holds
 
-Operand = tl.tensor | int | float
+Operand = Any  # one of _OPERAND_TYPES
 _OPERAND_TYPES = (tl.tensor, int, float)
 _MOST_PROMOTIONS = 2**14  # There is one for each number that a kernel computes with.
 

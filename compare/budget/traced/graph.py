@@ -119,7 +119,9 @@ def _inline(jaxpr: Jaxpr, inputs: Sequence[Variable], equations: list[Equation])
         variables[var] = Constant(var.aval, value)
 
     def read(atom: Any) -> Variable:
-        return Constant(atom.aval, atom.val, is_literal=True) if isinstance(atom, core.Literal) else variables[atom]
+        if isinstance(atom, core.Literal):
+            return Constant(atom.aval, atom.val, is_literal=True)  # type: ignore[arg-type]
+        return variables[atom]
 
     for eqn in bare.eqns:
         rule, operands = rule_of(eqn), [read(atom) for atom in eqn.invars]

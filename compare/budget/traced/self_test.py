@@ -46,7 +46,7 @@ def _calls_are_opened() -> bool:
     return Rule.UNKNOWN not in rules and {Rule.MATMUL, Rule.SUM, Rule.FUNCTION, Rule.COND} <= rules
 
 
-def _two_loops(x: Array) -> tuple[Array, ...]:
+def _two_loops(x: Array) -> tuple[int | Array, Array, Array]:
     count, rows = lax.scan(lambda count, row: (count + 1, row * x[0]), 0, x)
     return count, rows, lax.while_loop(lambda y: y.sum() < x[1, 0], lambda y: y + x[2], jnp.zeros_like(x[3]))
 

@@ -71,7 +71,7 @@ def _ready_to_spread(eqn: Equation, operands: Sequence[Array]) -> list[Array]:
 
 
 def bind(eqn: Equation, *operands: Array, **changed: object) -> list[Array]:
-    params = eqn.primitive.get_bind_params(eqn.params | changed)
+    params = eqn.primitive.get_bind_params({**eqn.params, **changed})
     out = eqn.primitive.bind(*operands, **params)
     return out if eqn.primitive.multiple_results else [out]
 

@@ -10,7 +10,7 @@ from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from types import FrameType
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from ...checks.runner import exam_for, examine, unavailable
 from ...checks.trial import Exam
@@ -22,6 +22,8 @@ from ...ops.selection import find_op, find_ops, select
 from ...row import Row
 from .mutant import Mutant
 from .rules import mutations
+
+Tracer = Callable[[FrameType, str, object], Any]  # as `sys.settrace` takes it
 
 
 class _Use(NamedTuple):
@@ -78,12 +80,15 @@ class TritonMutant(Mutant):
 def _noting_lines(calls: Sequence[Function], lines: set[tuple[str, int]]) -> Iterator[None]:
     """Add to `lines` the (file, line) of whatever runs in a function that is the latest of `calls` as it starts."""
 
-    def in_function(frame: FrameType, event: str, argument: object) -> Callable[..., object]:
+    def in_function(frame: FrameType, event: str, argument: object) -> Tracer:
         lines.add((frame.f_code.co_filename, frame.f_lineno))
         return in_function
 
+    def on_call(frame: FrameType, event: str, argument: object) -> Tracer | None:
+        return in_function if calls and frame.f_code.co_name == calls[-1].__name__ else None
+
     before = sys.gettrace()
-    sys.settrace(lambda frame, *_: in_function if calls and frame.f_code.co_name == calls[-1].__name__ else None)  # type: ignore[arg-type, return-value]
+    sys.settrace(on_call)
     try:
         yield
     finally:
