@@ -120,7 +120,8 @@ def traceable(drawn: DrawnCall, constants: Constants, arrays: Arrays) -> tuple[R
                 raise
             problem = error
     what = "JAX cannot trace the reference"
-    if in_torch := _in_torch(drawn, constants, arrays):
+    branches_on_values = isinstance(problem, jax.errors.TracerBoolConversionError)  # torchax could not trace it either.
+    if not branches_on_values and (in_torch := _in_torch(drawn, constants, arrays)):
         try:
             return _translated(drawn, constants, arrays, in_torch)
         except CannotJudge:
@@ -130,5 +131,7 @@ def traceable(drawn: DrawnCall, constants: Constants, arrays: Arrays) -> tuple[R
             problem = error
         except Exception as error:
             what, problem = "torchax cannot turn the reference into JAX", error
-    where = origin(problem)["location"]
-    raise drawn.refuse(f"{what} ({describe(problem).splitlines()[0]}{f', at {where}' if where else ''}). {_IN_JAX}.")
+    cause = describe(problem).splitlines()[0]
+    if where := origin(problem)["location"]:
+        cause += f", at {where}"
+    raise drawn.refuse(f"{what} ({cause}). {_IN_JAX}.")

@@ -27,7 +27,7 @@ def test_every_kernel_compiles_within_the_cards_shared_memory(capability):
     groups, not_on_this_card = (["model", "scaled"], set()) if capability == 90 else (["model"], {"shares_kernel"})
     kernels = compiled(capability, *groups)
     source = "".join(path.read_text() for path in (ROOT / "torch_impl").rglob("*.py") if "moe_lora" not in path.parts)
-    defined = set(re.findall(r"^def (\w+_kernel)\(", source, re.MULTILINE))
+    defined = set(re.findall(r"^@.*\ndef (\w+_kernel)\(", source, re.MULTILINE))
     assert defined - {k["kernel"] for k in kernels} == not_on_this_card
     assert [k for k in kernels if k["shared"] > SHARED_BYTES[capability]] == []
     assert all(k["tensor_cores"] for k in kernels if k["kernel"].removesuffix("_kernel") in MATMUL_KERNELS)
