@@ -114,6 +114,7 @@ class Peer:
         settings: A function from the inputs to the kernel under each setting that may be its fastest, by name. If it
             raises an ImportError, the peer is reported as absent.
         case: A smaller case that is enough to verify it. By default it is verified on the benchmark's.
+        same_maths: False for a peer that computes something else for the same purpose. It is timed and not judged.
 
     Example:
         >>> peer = compare.Peer("torch", lambda inputs: {"eager": torch.matmul})
@@ -122,6 +123,7 @@ class Peer:
     name: str
     settings: Callable[[Inputs], Mapping[str, Kernel]]
     case: Case | None = None
+    same_maths: bool = True
 
 
 @dataclass(frozen=True)
@@ -137,6 +139,7 @@ class Benchmark:
         other_lengths: Functions that draw the case's inputs at other lengths, as the batches of a training have them.
             A new process then calls the kernel on each in turn, and compares the wall time of a length that is new to
             it with that of one that is not. The first three only warm up.
+        verified_on: A smaller case to verify in place of one whose reference would not fit the GPU.
 
     Example:
         >>> def rows(T):
@@ -153,6 +156,7 @@ class Benchmark:
     peers: Sequence[Peer] = ()
     first_call: bool = False
     other_lengths: Sequence[Callable[[Draw], Inputs]] = ()
+    verified_on: Case | None = None
 
     def __post_init__(self) -> None:
         if 0 < len(self.other_lengths) <= WARM_UP_LENGTHS:

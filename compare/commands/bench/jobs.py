@@ -138,10 +138,13 @@ def _faults(exam: Exam, op: Op, peer: Peer) -> list[str]:
 
 
 def verification(op: Op, benchmark: Benchmark, device: str, seed: int) -> Iterator[Row]:
-    exam = exam_for(op, dataclasses.replace(benchmark.case, checks=()), device, seed)
+    case = benchmark.verified_on or benchmark.case
+    exam = exam_for(op, dataclasses.replace(case, name=benchmark.case.name, checks=()), device, seed)
     yield from examine(exam)
     for peer in benchmark.peers:
-        if not isinstance(kernels := _settings(peer, exam.trial), str):
+        if not peer.same_maths:
+            yield exam.trial.row(PEER_GATE, peer.name, "info", reason="other maths")
+        elif not isinstance(kernels := _settings(peer, exam.trial), str):
             faults = [name for kernel in kernels.values() for name in _faults(exam, op.with_kernel(kernel), peer)]
             verdict = f"fails {', '.join(dict.fromkeys(faults))}" if faults else "passes"
             yield exam.trial.row(PEER_GATE, peer.name, "info", reason=verdict)
