@@ -5,6 +5,7 @@ rank's own compute. Without a GPU the kernels are skipped, and only the state an
 """
 
 import contextlib
+import functools
 import multiprocessing
 import os
 from concurrent.futures import ProcessPoolExecutor
@@ -22,12 +23,17 @@ from compare.harness.device import choose_device
 DEVICE = choose_device("auto")
 
 from compare.ops.kda.inputs import KdaInputs  # noqa: E402 (the device comes before Triton)
+from compare.ops.psgd_quad.bench import GPT2_BLOCK, LLAMA_1B_BLOCK  # noqa: E402
 from torch_impl import PSGDQuad, build_cp_context, chunk_kda  # noqa: E402
 from torch_impl.meshes import as_dtensor, local  # noqa: E402
 from torch_impl.psgd_quad.sharded import step as sharded  # noqa: E402
 
 COUNTS, MIB = (2, 4, 8, 16, 32, 64), 2**20
-GPT2_SMALL = [(50257, 768), (1024, 768), *[(2304, 768), (768, 768), (3072, 768), (768, 3072)] * 12]
+PSGD_MODELS = {
+    "GPT-2 small in fp32": (GPT2_BLOCK * 12, torch.float32),
+    "GPT-2 small and its embeddings in fp32": ([(50257, 768), (1024, 768), *GPT2_BLOCK * 12], torch.float32),
+    "Llama-1B in bf16": (LLAMA_1B_BLOCK * 16, torch.bfloat16),
+}
 
 
 @contextlib.contextmanager
@@ -38,9 +44,13 @@ def playing(rank, ranks):
     def gather(everyones, own, group):
         sent.append(own.nbytes)
 
+    @functools.cache
+    def values(size, dtype):
+        return 0.02 * torch.randn(size, dtype=dtype, device=DEVICE)  # The GPU multiplies constants faster.
+
     def swap(inbox, outbox, received, counts, group):
         sent.append((sum(counts) - counts[rank]) * outbox.element_size())
-        inbox.fill_(0.01)
+        inbox.copy_(values(len(inbox), inbox.dtype))
 
     dist.init_process_group("fake", store=FakeStore(), rank=rank, world_size=ranks)
     with mock.patch.multiple(dist, all_gather=gather, all_to_all_single=swap):
@@ -48,16 +58,13 @@ def playing(rank, ranks):
     dist.destroy_process_group()
 
 
-def cost(call, waits=False):
-    """The median times as `kerntwin bench` takes them, and the peak memory with the inputs.
-
-    A call that `waits` for the GPU has only a wall time.
-    """
+def cost(call):
+    """The median times as `kerntwin bench` takes them, and the peak memory with the inputs."""
     if DEVICE == "cpu":
         return call() and {}
     torch.cuda.reset_peak_memory_stats()
     found = {"wall ms": clock.wall_ms(call), "peak MiB": torch.cuda.max_memory_allocated() / MIB}
-    return found | ({} if waits else {"GPU ms": clock.device_ms(call)})
+    return found | {"GPU ms": clock.device_ms(call)}
 
 
 def kda(tokens, **options):
@@ -77,8 +84,22 @@ def measure_kda():
         print(ranks, found | ratio | {"KiB sent": sum(sent[:2]) / 1024})
 
 
-def psgd(place=lambda x: x):
-    params = [torch.nn.Parameter(place(torch.zeros(shape, device=DEVICE))) for shape in GPT2_SMALL]
+def busy_ms(call, repeats=3):
+    """The time in which the GPU runs anything. Unlike events, this also works for a call that waits for the GPU."""
+    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) as profile:
+        for _ in range(repeats):
+            call()
+        torch.cuda.synchronize()
+    on_gpu = [x.time_range for x in profile.events() if x.device_type == torch.autograd.DeviceType.CUDA]
+    busy = reached = 0
+    for start, end in sorted((x.start, x.end) for x in on_gpu):
+        busy, reached = busy + max(0, end - max(start, reached)), max(reached, end)
+    return busy / repeats / 1e3
+
+
+def psgd(model, place=lambda x: x):
+    shapes, dtype = PSGD_MODELS[model]
+    params = [torch.nn.Parameter(place(torch.zeros(shape, dtype=dtype, device=DEVICE))) for shape in shapes]
     for p in params:
         p.grad = torch.zeros_like(p)
     optimizer = PSGDQuad(params, lr=0.0)
@@ -87,11 +108,18 @@ def psgd(place=lambda x: x):
     for p in params:
         local(p.grad).normal_()
     state = [local(x) for each in optimizer.state.values() for x in each.values() if torch.is_tensor(x)]
-    return optimizer, sum(x.untyped_storage().nbytes() for x in state) / MIB
+    return optimizer, {"state MiB": sum(x.untyped_storage().nbytes() for x in state) / MIB}
 
 
-def one_psgd_rank(rank, ranks, all_ready, alone):
-    skipped = mock.patch.multiple(sharded, run_batch=lambda _, grads, *rest: grads, _advance_momentum=lambda *_: None)
+def psgd_cost(optimizer):
+    if DEVICE == "cpu":
+        return {}
+    found = {"wall ms": clock.wall_ms(optimizer.step), "scratch MiB": clock.peak_mib(optimizer.step)}
+    return found | {"GPU ms": busy_ms(optimizer.step)}
+
+
+def one_psgd_rank(model, rank, ranks):
+    skipped = mock.patch.object(sharded, "step_owned", lambda jobs, _: [job.grad.whole for job in jobs])
     with playing(rank, ranks) as sent, skipped if DEVICE == "cpu" else contextlib.nullcontext():
         mesh, by_rows = dist.init_device_mesh(DEVICE, (ranks,)), [Shard(0)]
 
@@ -99,33 +127,24 @@ def one_psgd_rank(rank, ranks, all_ready, alone):
             size = -(-len(x) // ranks)
             return as_dtensor(x[rank * size : (rank + 1) * size].clone(), mesh, by_rows, x.shape)
 
-        optimizer, state = psgd(place)
+        optimizer, state = psgd(model, place)
         optimizer.step()
-        all_ready.wait()
-        with alone:
-            return {"state MiB": state, "MiB sent": sum(sent) / MIB} | (
-                cost(optimizer.step, waits=True) if DEVICE == "cuda" else {}
-            )
+        return state | {"MiB sent": sum(sent) / MIB} | psgd_cost(optimizer)
 
 
 def measure_psgd():
-    optimizer, whole = psgd()
-    print(
-        f"PSGDQuad on GPT-2 small, unsharded: state {whole:.1f} MiB",
-        cost(optimizer.step, waits=True) if DEVICE == "cuda" else "",
-    )
-    del optimizer
     os.environ["PYTORCH_NVML_BASED_CUDA_CHECK"] = "1"  # Otherwise an import could start CUDA before the fork.
     forks = multiprocessing.get_context("forkserver")
     forks.set_forkserver_preload(["torch._dynamo", "torch.distributed.tensor", "jax"])
-    # Rank 0 owns the embedding, and has the largest shards. Each has a process, since DTensor's caches remember it.
-    with forks.Manager() as shared, ProcessPoolExecutor(2 * len(COUNTS), forks) as fresh:
-        turns = shared.Barrier(2 * len(COUNTS), timeout=600), shared.Lock()
-        played = {ranks: [fresh.submit(one_psgd_rank, rank, ranks, *turns) for rank in (0, 1)] for ranks in COUNTS}
-    for ranks in COUNTS:
-        found = [each.result() for each in played[ranks]]
-        worst = {name: round(max(each[name] for each in found), 2) for name in found[0]}
-        print(ranks, worst | {"of an even share": round(worst["state MiB"] * ranks / whole, 3)})
+    for model in PSGD_MODELS:
+        optimizer, state = psgd(model)
+        print(f"PSGDQuad on {model}, unsharded:", state | psgd_cost(optimizer))
+        del optimizer
+        # Rank 0 owns the dearest parameter. Each rank has a process, since DTensor's caches remember it.
+        with ProcessPoolExecutor(1, forks, max_tasks_per_child=1) as fresh:
+            for ranks in COUNTS:
+                found = [fresh.submit(one_psgd_rank, model, rank, ranks).result() for rank in (0, ranks - 1)]
+                print(ranks, {name: round(max(each[name] for each in found), 2) for name in found[0]})
 
 
 if __name__ == "__main__":

@@ -19,7 +19,7 @@ _STATIC = {"static": True}
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)
 class PSGDOptions:
-    """The options of `PSGDQuad`, which docs/psgd-quad.md describes, and two constants of the kernel's dtype.
+    """The options of `PSGDQuad`, which docs/psgd-quad.md describes, and two constants of the factors' dtype.
 
     Args:
         eps: the dtype's machine epsilon. The damping noise is at least this share of the sample that it is added to.
@@ -196,6 +196,7 @@ def psgd_quad_step(
     options: PSGDOptions = PSGDOptions(),
     *,
     marks: Marks = EXACT,
+    factor_marks: Marks | None = None,
 ) -> tuple[Array, PSGDState]:
     """Take one step of one parameter.
 
@@ -206,6 +207,7 @@ def psgd_quad_step(
         draws: the step's random numbers.
         options: those of this step, with any change that a scheduler has made.
         marks: what happens at the points where a kernel must round. By default nothing does.
+        factor_marks: the same for the factors and their products, if those have a dtype of their own.
 
     Returns:
         The parameter after the step, and its new state.
@@ -215,17 +217,17 @@ def psgd_quad_step(
         >>> (state,) = psgd_quad_init([param])
         >>> param, state = psgd_quad_step(param, grad, state, PSGDDraws(True, False, np.zeros(5), (None,)))
     """
-    state = jax.tree.map(wide, state)
+    state, factor_marks = jax.tree.map(wide, state), factor_marks or marks
     shape = [n for n in param.shape if n != 1] or [1]
     G = wide(grad).reshape(shape)
     beta = jnp.minimum(state.step / (state.step + 1), options.momentum)
     momentum = marks.stored(marks.stored(beta * state.momentum.reshape(shape)) + marks.single((1 - beta) * G))
-    fitted = _fit(G if options.whiten_grad else momentum, state, draws, options, marks)
+    fitted = _fit(G if options.whiten_grad else momentum, state, draws, options, factor_marks)
 
-    U = _precondition(momentum, (fitted if options.update_preconditioner_first else state).Q, marks)
+    U = _precondition(momentum, (fitted if options.update_preconditioner_first else state).Q, factor_marks)
     max_rms, max_abs = options.grad_clip_max_amps
     rms = jnp.sqrt(jnp.mean(U * U))
-    U = jnp.clip(U * jnp.where(rms > max_rms, marks.stored(max_rms / rms), 1), -max_abs, max_abs)
+    U = jnp.clip(U * jnp.where(rms > max_rms, factor_marks.stored(max_rms / rms), 1), -max_abs, max_abs)
     decayed = marks.stored(wide(param) * (1 - options.lr * options.weight_decay))
     new = marks.stored(decayed - options.lr * marks.stored(U).reshape(param.shape))
     return new, fitted._replace(step=state.step + 1, momentum=momentum.reshape(param.shape))

@@ -108,9 +108,9 @@ def moe(dtype, r):
 
 
 def psgd(dtype):
-    p = torch.zeros(768, 1024, dtype=dtype)
-    p.grad = torch.zeros_like(p)
-    torch_impl.PSGDQuad([p]).step()
+    matrix, vector = torch.zeros(256, 2048, dtype=dtype), torch.zeros(768, dtype=dtype)
+    matrix.grad, vector.grad = torch.zeros_like(matrix), torch.zeros_like(vector)
+    torch_impl.PSGDQuad([matrix, vector]).step()
     key = torch_impl.psgd_quad.draws.Key(0, 0, torch.zeros(1, dtype=torch.int32))
     torch_impl.psgd_quad.draws.noise(key, (16,))
 

@@ -7,6 +7,7 @@ from compile_kernels import SHARED_BYTES
 from helpers import ROOT, python
 
 MATMUL_KERNELS = {"decays", "prepare", "low_rank", "scan", "scan_back", "grad_values", "grad_keys", "solve", "project"}
+MATMUL_KERNELS |= {"apply", "symmetric"}
 
 
 def compiled(capability, *groups):

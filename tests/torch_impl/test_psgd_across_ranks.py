@@ -86,10 +86,10 @@ def _refusals(model, optimizer):
 def _fsdp_on_three(device, folder):
     model = fully_shard(_model(device), mesh=dist.init_device_mesh(device, (3,)))
     optimizer = PSGDQuad(model.parameters(), **OPTIONS)
-    with mock.patch.object(sharded, "run_batch", side_effect=sharded.run_batch) as run:
+    with mock.patch.object(sharded, "step_owned", side_effect=sharded.step_owned) as run:
         _train(model, optimizer, range(2))
     _save(model, optimizer, folder)
-    stepped = [x.position for call in run.call_args_list for x in call.args[0]]
+    stepped = [job.x.position for call in run.call_args_list for job in call.args[0]]
     held = sum(x.to_local().numel() for each in optimizer.state.values() for x in each.values() if type(x) is DTensor)
     full = get_state_dict(model, optimizer, options=StateDictOptions(full_state_dict=True))
     return _whole(model, optimizer), stepped, held, _refusals(model, optimizer), full

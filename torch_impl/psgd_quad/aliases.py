@@ -6,7 +6,7 @@ from torch import Tensor
 
 from ..arguments import first_overlap, refuse_self_overlap, span_bytes
 from ..meshes import local
-from .batches import Active
+from .active import Active
 from .state import ParameterState, tensor_names
 
 

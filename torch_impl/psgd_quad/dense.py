@@ -1,138 +1,103 @@
-"""The update of a dense factor. cuBLAS does the products; the kernels here do all that lies between them."""
+"""The update of a dense factor: its Gram matrix A, a bound on A's norm, and the step."""
 
 import torch
 import triton
 import triton.language as tl
-from torch import Tensor
 
-from ..launch import ceil_div, tile_for
-from .draws import PROBE_ROWS, Key, normal
-from .elementwise import locate_tile
+from ..launch import tile_for
+from .diagonal import axis_energies
+from .draws import PROBE_ROWS, normal, own_key
 from .lipschitz import step_size
+from .planes import load_planes, store_planes
+from .products import apply, gram, sandwich
+from .program import RECORDS, Column, Program
+from .table import own
+from .tiles import Axis
 
 _TINY = tl.constexpr(2.0**-126)  # the smallest normal number of fp32 and of bf16
+_ROWS = tl.constexpr(PROBE_ROWS)
 
 
-@triton.jit
-def rescale_kernel(A: tl.tensor, top: tl.tensor, norms: tl.tensor, n: tl.tensor, BR: tl.constexpr, ALL_N: tl.constexpr):
-    """Divide A by its largest diagonal entry, in place, and note each row's squared norm."""
-    pid = tl.program_id(0).to(tl.int64)
-    i_param, r = pid // tl.cdiv(n, BR), pid % tl.cdiv(n, BR) * BR + tl.arange(0, BR)
-    d = tl.arange(0, ALL_N)[None, :]
-    p, mask = A + (i_param * n + r[:, None]) * n + d, (r[:, None] < n) & (d < n)
-    rows = tl.load(p, mask=mask, other=0.0).to(tl.float32) / (tl.load(top + i_param).to(tl.float32) + _TINY)
-    tl.store(p, rows.to(A.dtype.element_ty), mask=mask)
-    tl.store(norms + i_param * n + r, tl.sum(rows * rows, 1), mask=r < n)
-
-
-@triton.jit
-def locate_probes(n: tl.tensor, ROWS: tl.constexpr, BR: tl.constexpr, ALL_N: tl.constexpr):
-    """This program's parameter, its rows' indices within that parameter's probes [BR, ALL_N], and their mask."""
-    r = tl.program_id(0) % (ROWS // BR) * BR + tl.arange(0, BR)
-    d = tl.arange(0, ALL_N)[None, :]
-    return tl.program_id(0).to(tl.int64) // (ROWS // BR), r[:, None] * n + d, d < n
-
-
-@triton.jit(do_not_specialize=["seed", "step", "stream"])
+@triton.jit(do_not_specialize=["stream", "n"])
 def probe_kernel(
     A: tl.tensor,
     norms: tl.tensor,
     V: tl.tensor,
-    seed: tl.tensor,
-    step: tl.tensor,
-    positions: tl.tensor,
+    shares: tl.tensor,
+    settings: tl.tensor,
     stream: tl.tensor,
     n: tl.tensor,
-    ROWS: tl.constexpr,
+    PLANES: tl.constexpr,
     BR: tl.constexpr,
     ALL_N: tl.constexpr,
 ):
-    """Start the power iteration from random rows, each turned towards A's longest row and added to it."""
-    i_param, index, mask = locate_probes(n, ROWS, BR, ALL_N)
-    d = tl.arange(0, ALL_N)
-    longest = tl.argmax(tl.load(norms + i_param * n + d, mask=d < n, other=0.0), 0) % n  # Among NaNs, padding can win.
-    a = tl.load(A + (i_param * n + longest) * n + d, mask=d < n, other=0.0).to(tl.float32)[None, :]
-    v = normal(seed, step, tl.load(positions + i_param), stream, index)
+    """Start the power iteration from random rows, each turned towards A's longest row and added to it.
+
+    The first share becomes the inverse of A's largest diagonal entry, by which every use of A is scaled.
+    """
+    A, d, square = own(A), tl.arange(0, ALL_N), n.to(tl.int64) * n
+    diagonal = load_planes(A + d.to(tl.int64) * (n + 1), d < n, square, PLANES)
+    inverse = 1.0 / (tl.max(diagonal, 0) + tl.sum(0.0 * diagonal, 0) + _TINY)  # The sum passes on a NaN.
+    tl.store(own(shares), inverse)
+    longest = tl.argmax(tl.load(own(norms) + d, mask=d < n, other=0.0), 0) % n  # Among NaNs, padding can win.
+    a = (load_planes(A + longest.to(tl.int64) * n + d, d < n, square, PLANES) * inverse)[None, :]
+    index = (tl.program_id(0) * BR + tl.arange(0, BR))[:, None] * n + d[None, :]
+    v = normal(own_key(settings), stream, index, PLANES == 1)
     along = tl.sum(v * a, 1)[:, None]
     v = a + tl.where(along > 0, v, tl.where(along < 0, -v, 0.0))
-    tl.store(V + i_param * ROWS * n + index, v.to(V.dtype.element_ty), mask=mask)
+    store_planes(own(V) + index, v, d[None, :] < n, _ROWS * n, PLANES)
 
 
 @triton.jit
-def unit_rows_kernel(V: tl.tensor, n: tl.tensor, ROWS: tl.constexpr, BR: tl.constexpr, ALL_N: tl.constexpr):
-    i_param, index, mask = locate_probes(n, ROWS, BR, ALL_N)
-    v = tl.load(V + i_param * ROWS * n + index, mask=mask, other=0.0).to(tl.float32)
-    v /= tl.sqrt(tl.sum(v * v, 1))[:, None] + _TINY
-    tl.store(V + i_param * ROWS * n + index, v.to(V.dtype.element_ty), mask=mask)
+def probe_norms(energies: tl.tensor, parts: tl.tensor):
+    total = tl.zeros([32, _ROWS], tl.float64)
+    for first in range(0, parts, 32):
+        part = first + tl.arange(0, 32)[:, None]
+        total += tl.load(own(energies) + part * _ROWS + tl.arange(0, _ROWS)[None, :], mask=part < parts, other=0.0)
+    return tl.sqrt(tl.sum(total, 0))
 
 
-@triton.jit
+@triton.jit(do_not_specialize=["parts", "c"])
 def bound_kernel(
-    V: tl.tensor,
-    top: tl.tensor,
+    before: tl.tensor,
+    after: tl.tensor,
     unit: tl.tensor,
     L: tl.tensor,
     shares: tl.tensor,
-    n: tl.tensor,
+    settings: tl.tensor,
+    parts: tl.tensor,
     c: tl.tensor,
-    betaL: tl.tensor,
-    rest: tl.tensor,
-    lr: tl.tensor,
-    ROWS: tl.constexpr,
-    BN: tl.constexpr,
 ):
-    """Finish the norm bound, advance L, and note what multiplies the rescaled A and the identity in h (A - c I)."""
-    i_param = tl.program_id(0).to(tl.int64)
-    total = tl.zeros([ROWS, BN], tl.float32)
-    for first in range(0, n, BN):
-        d = first + tl.arange(0, BN)[None, :]
-        v = tl.load(V + (i_param * ROWS + tl.arange(0, ROWS)[:, None]) * n + d, mask=d < n, other=0.0).to(tl.float32)
-        total += v * v
-    scale = (tl.load(top + i_param).to(tl.float32) + _TINY).to(tl.float64) * tl.load(unit + i_param)
-    h = step_size(L + i_param, scale * tl.sqrt(tl.max(tl.sum(total, 1), 0).to(tl.float64)), c, betaL, rest, lr)
-    tl.store(shares + 2 * i_param, (h * scale).to(tl.float32))
-    tl.store(shares + 2 * i_param + 1, (h * c).to(tl.float32))
+    """Finish the norm bound, advance L, and note what multiplies A and the identity in -h (A - c I).
+
+    `before` and `after` are the probes' energies around their last product. Their ratio stands in for normalising them.
+    """
+    shares, b_unit = own(shares), tl.load(own(unit))
+    growth = tl.max(probe_norms(after, parts) / (probe_norms(before, parts) + _TINY), 0)
+    h = step_size(L, growth * b_unit / tl.load(shares).to(tl.float64) + c, settings)
+    tl.store(shares, (-h * b_unit).to(tl.float32))
+    tl.store(shares + 1, (h * c).to(tl.float32))
 
 
-@triton.jit
-def excess_kernel(A: tl.tensor, shares: tl.tensor, n: tl.tensor, BN: tl.constexpr):
-    """Replace the rescaled A with h (A - c I)."""
-    i_param, i, j, mask = locate_tile(n, n, BN, BN)
-    p = A + (i_param * n + i) * n + j
-    b_A = tl.load(p, mask=mask, other=0.0).to(tl.float32) * tl.load(shares + 2 * i_param)
-    tl.store(p, (b_A - tl.where(i == j, tl.load(shares + 2 * i_param + 1), 0.0)).to(A.dtype.element_ty), mask=mask)
+def update_dense(program: Program, y: Column, unit: Column, Q: Column, index: int, axis: Axis, spare: str) -> None:
+    """Fit the factor with this index, and its bound, to the sample y, whose squares are in `unit`.
 
+    Q is that factor as an operand, and `spare` names scratch that holds nothing of use.
+    """
+    n = axis.n
+    A, shares = program.operand("square", n * n), program.scratch("shares", 2, torch.float32)
+    gram(program, y, A, axis)
+    norms, _ = axis_energies(program, A, unit, Axis(1, n, n), most_parts=1)
 
-@triton.jit
-def symmetric_kernel(x: tl.tensor, out: tl.tensor, n: tl.tensor, BN: tl.constexpr):
-    i_param, i, j, mask = locate_tile(n, n, BN, BN)
-    here = tl.load(x + (i_param * n + i) * n + j, mask=mask, other=0.0).to(tl.float32)
-    mirror = tl.load(x + (i_param * n + j) * n + i, mask=mask, other=0.0).to(tl.float32)
-    tl.store(out + (i_param * n + i) * n + j, (0.5 * (here + mirror)).to(out.dtype.element_ty), mask=mask)
-
-
-def update_dense(y: Tensor, unit: Tensor, Q: Tensor, L: Tensor, betaL: float, lr: float, key: Key, axis: int) -> None:
-    """Fit Q [batch, n, n] and L [batch], in place, to y [batch, outer, n, inner], whose squares are in `unit`."""
-    batch, outer, n, inner = y.shape
-    Z = y.transpose(1, 2).reshape(batch, n, outer * inner)  # A view, for the first axis and for the last.
-    A = torch.bmm(Z, Z.mT)
-    top = A.diagonal(dim1=1, dim2=2).amax(1)
-
+    V, other = program.operand(spare, PROBE_ROWS * n), program.operand("probes", PROBE_ROWS * n)
     ALL_N = tile_for(n)
-    BR = min(PROBE_ROWS, max(1, 2048 // ALL_N))
-    rows = {"BR": BR, "ALL_N": ALL_N, "num_warps": 4 if ALL_N <= 4096 else 16}
-    norms, V = y.new_empty((batch, n), dtype=torch.float32), y.new_empty((batch, PROBE_ROWS, n))
-    rescale_kernel[(batch * ceil_div(n, BR),)](A, top, norms, n, **rows)
-    probe_kernel[(batch * PROBE_ROWS // BR,)](A, norms, V, *key, 1 + axis, n, PROBE_ROWS, **rows)
+    BR, warps = min(PROBE_ROWS, max(1, 1024 // ALL_N)), min(32, max(4, ALL_N // 256))
+    arguments = A, norms, V, shares, RECORDS, 1 + index, n, program.planes, BR, ALL_N
+    program.launch(probe_kernel, PROBE_ROWS // BR, *arguments, num_warps=warps)
     for _ in range(2):
-        V = torch.bmm(V, A)
-        unit_rows_kernel[(batch * PROBE_ROWS // BR,)](V, n, PROBE_ROWS, **rows)
-        V = torch.bmm(V, A)
-    shares = y.new_empty((batch, 2), dtype=torch.float32)
-    bound_kernel[(batch,)](V, top, unit, L, shares, n, float(outer * inner), betaL, 1 - betaL, lr, PROBE_ROWS, 128)
-
-    # F = I - E is never formed: in bf16, its diagonal would lose most of E.
-    tiles = (batch * ceil_div(n, 64) ** 2,)
-    excess_kernel[tiles](A, shares, n, 64)
-    half = torch.baddbmm(Q, A, Q, alpha=-1)
-    symmetric_kernel[tiles](torch.baddbmm(half, half, A, alpha=-1), Q, n, 64)
+        probes = Axis(PROBE_ROWS, n, 1)
+        before = apply(program, V, A, other, probes, shares=shares, energies="before", by_rest=True)
+        after = apply(program, other, A, V, probes, shares=shares, energies="after", by_rest=True)
+    L = program.L[index]
+    program.launch(bound_kernel, 1, before.by_rest, after.by_rest, unit, L, shares, RECORDS, after.parts, axis.rest)
+    sandwich(program, Q, A, shares, program.operand(spare, n * n), program.Q[index], n)

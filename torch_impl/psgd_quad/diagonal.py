@@ -3,71 +3,88 @@
 import torch
 import triton
 import triton.language as tl
-from torch import Tensor
 
 from ..launch import ceil_div
-from .draws import BLOCK
 from .lipschitz import step_size
+from .planes import load_planes
+from .products import axis_offsets, rest_offsets
+from .program import RECORDS, Column, Program
+from .table import own
+from .tiles import Axis
+
+_PRESCALE = tl.constexpr(
+    2.0**-20
+)  # It lets the squares of a Gram matrix fit fp32. What underflows is nothing beside c.
 
 
-@triton.jit
+@triton.jit(do_not_specialize=["part_blocks"])
 def axis_energy_kernel(
     y: tl.tensor,
-    A: tl.tensor,
-    size: tl.tensor,
+    unit: tl.tensor,
+    energies: tl.tensor,
+    n: tl.tensor,
+    rest: tl.tensor,
     inner: tl.tensor,
-    c: tl.tensor,
-    FIRST_AXIS: tl.constexpr,
+    part_blocks: tl.tensor,
+    PLACE: tl.constexpr,
+    PLANES: tl.constexpr,
     BN: tl.constexpr,
-    BC: tl.constexpr,
+    BR: tl.constexpr,
 ):
-    pid = tl.program_id(0).to(tl.int64)
-    i_param, n = pid // tl.cdiv(size, BN), pid % tl.cdiv(size, BN) * BN + tl.arange(0, BN)
-    total = tl.zeros([BN, BC], tl.float32)
-    for first in range(0, c, BC):
-        other = (first + tl.arange(0, BC))[None, :]
-        # Without the division Triton sees that the first axis has whole rows to load. It sees that of the last anyway.
-        offsets = other if FIRST_AXIS else (other // inner).to(tl.int64) * size * inner + other % inner
-        mask = (n[:, None] < size) & (other < c)
-        b_y = tl.load(y + i_param * size * c + n[:, None] * inner + offsets, mask=mask, other=0.0).to(tl.float32)
+    """energies[part, i] is the sum of y[r, i]^2 over the part's r, times `unit`."""
+    part, i = tl.program_id(0) // tl.cdiv(n, BN), tl.program_id(0).to(tl.int64) % tl.cdiv(n, BN) * BN + tl.arange(0, BN)
+    y, total = own(y) + axis_offsets(i, inner, PLACE)[:, None], tl.zeros([BN, BR], tl.float32)
+    for block in range(part * part_blocks, (part + 1) * part_blocks):
+        r = tl.cast(block, tl.int64) * BR + tl.arange(0, BR)[None, :]
+        mask = (i[:, None] < n) & (r < rest)
+        b_y = load_planes(y + rest_offsets(r, n, inner, PLACE), mask, tl.cast(n, tl.int64) * rest, PLANES) * _PRESCALE
         total += b_y * b_y
-    tl.store(A + i_param * size + n, tl.sum(total, 1), mask=n < size)
+    sums = tl.sum(total, 1).to(tl.float64) * (tl.load(own(unit)) / (_PRESCALE * _PRESCALE))
+    tl.store(own(energies) + part.to(tl.int64) * n + i, sums, mask=i < n)
 
 
-@triton.jit
+def axis_energies(program: Program, y: Column, unit: Column, axis: Axis, most_parts: int = 16) -> tuple[Column, int]:
+    """Return the sums of squares [parts, n] of y along an axis, and the number of parts."""
+    if axis.rest == 1:
+        BR = 1
+    else:
+        BR = 1024 if axis.place == "first" and axis.rest >= 512 else 32
+    BN, blocks = max(4, 1024 // BR), ceil_div(axis.rest, BR)
+    parts = min(most_parts, ceil_div(blocks, 4))
+    energies = program.scratch("axis energies", parts * axis.n, torch.float64)
+    sizes = axis.n, axis.rest, axis.inner, ceil_div(blocks, parts)
+    programs = parts * ceil_div(axis.n, BN)
+    program.launch(axis_energy_kernel, programs, y, unit, energies, *sizes, axis.place, program.planes, BN, BR)
+    return energies, parts
+
+
+@triton.jit(do_not_specialize=["parts", "n", "c"])
 def diagonal_kernel(
-    A: tl.tensor,
+    energies: tl.tensor,
     Q: tl.tensor,
     L: tl.tensor,
-    unit: tl.tensor,
-    size: tl.tensor,
+    settings: tl.tensor,
+    parts: tl.tensor,
+    n: tl.tensor,
     c: tl.tensor,
-    betaL: tl.tensor,
-    rest: tl.tensor,
-    lr: tl.tensor,
     BLOCK: tl.constexpr,
 ):
-    i_param = tl.program_id(0).to(tl.int64)
-    top = tl.zeros([BLOCK], tl.float32)
-    for first in range(0, size, BLOCK):
-        n = first + tl.arange(0, BLOCK)
-        top = tl.maximum(top, tl.load(A + i_param * size + n, mask=n < size, other=0.0))
-    b_unit = tl.load(unit + i_param)
-    h = step_size(L + i_param, tl.max(top, 0).to(tl.float64) * b_unit, c, betaL, rest, lr)
-    by_A, by_one = (h * b_unit).to(tl.float32), (h * c).to(tl.float32)
-    for first in range(0, size, BLOCK):
-        n = first + tl.arange(0, BLOCK)
-        gain = 1.0 - (by_A * tl.load(A + i_param * size + n, mask=n < size, other=0.0) - by_one)
-        b_Q = tl.load(Q + i_param * size + n, mask=n < size, other=0.0).to(tl.float32)
-        tl.store(Q + i_param * size + n, (b_Q * gain * gain).to(Q.dtype.element_ty), mask=n < size)
+    energies, Q, top = own(energies), own(Q), tl.zeros([BLOCK], tl.float64)
+    for first in range(0, n, BLOCK):
+        i, A = first + tl.arange(0, BLOCK), tl.zeros([BLOCK], tl.float64)
+        for part in range(parts):
+            A += tl.load(energies + tl.cast(part, tl.int64) * n + i, mask=i < n, other=0.0)
+        tl.store(energies + i, A, mask=i < n)
+        top = tl.maximum(top, A)
+    h = step_size(L, tl.max(top, 0) + c, settings)  # Its barrier also lets every thread see the sums.
+    for first in range(0, n, BLOCK):
+        i = first + tl.arange(0, BLOCK)
+        gain = (1.0 - h * (tl.load(energies + i, mask=i < n, other=0.0) - c)).to(tl.float32)
+        b_Q = tl.load(Q + i, mask=i < n, other=0.0).to(tl.float32)
+        tl.store(Q + i, (b_Q * gain * gain).to(Q.dtype.element_ty), mask=i < n)
 
 
-def update_diagonal(y: Tensor, unit: Tensor, Q: Tensor, L: Tensor, betaL: float, lr: float) -> None:
-    """Fit Q [batch, size] and L [batch], in place, to y [batch, outer, size, inner], whose squares are in `unit`."""
-    batch, outer, size, inner = y.shape
-    c = outer * inner
-    A = y.new_empty((batch, size), dtype=torch.float32)
-    BC = 1 if c == 1 else 64
-    BN = 4096 // BC
-    axis_energy_kernel[(batch * ceil_div(size, BN),)](y, A, size, inner, c, outer == 1, BN, BC)
-    diagonal_kernel[(batch,)](A, Q, L, unit, size, float(c), betaL, 1 - betaL, lr, BLOCK)
+def update_diagonal(program: Program, energies: Column, parts: int, index: int, axis: Axis) -> None:
+    """Fit the factor with this index, and its bound, to the sample's sums of squares [parts, n]."""
+    Q, L = program.Q[index], program.L[index]
+    program.launch(diagonal_kernel, 1, energies, Q, L, RECORDS, parts, axis.n, axis.rest, 4096, num_warps=16)

@@ -1,173 +1,162 @@
-"""The passes over whole parameters. Every tensor is a dense batch [batch, ...] of N elements a parameter."""
+"""The passes over whole parameters that are no products."""
+
+import math
 
 import torch
 import triton
 import triton.language as tl
-from torch import Tensor
 
 from ..launch import ceil_div, tile_for
-from .draws import BLOCK, Key, normal
+from .draws import normal, own_key
+from .planes import in_scratch, load_planes, row_energies, store_planes
+from .products import Energies
+from .program import RECORDS, Column, Program
+from .table import DAMPING, KEPT_SHARE, LR, MAX_ABS, MAX_RMS, OLD_SHARE, SIGN, own, setting
+from .tiles import Axis
 
-_PARTS = 64  # Programs per parameter in a sum. A fixed split, added up in a fixed order, is repeatable.
-
-
-@triton.jit(do_not_specialize=["seed", "step"])
-def blend_kernel(
-    grad: tl.tensor,
-    momentum: tl.tensor,
-    damped: tl.tensor,
-    old_share: tl.tensor,
-    new_share: tl.tensor,
-    damping: tl.tensor,
-    eps: tl.tensor,
-    seed: tl.tensor,
-    step: tl.tensor,
-    positions: tl.tensor,
-    N: tl.tensor,
-    BLOCK: tl.constexpr,
-    WHITEN_GRAD: tl.constexpr,
-):
-    pid = tl.program_id(0).to(tl.int64)
-    i_param, index = pid // tl.cdiv(N, BLOCK), pid % tl.cdiv(N, BLOCK) * BLOCK + tl.arange(0, BLOCK)
-    offsets, mask = i_param * N + index, index < N
-    x = tl.load(grad + offsets, mask=mask, other=0.0).to(tl.float32)
-    m = old_share * tl.load(momentum + offsets, mask=mask, other=0.0).to(tl.float32) + new_share * x
-    tl.store(momentum + offsets, m.to(momentum.dtype.element_ty), mask=mask)
-    if damped is not None:
-        if not WHITEN_GRAD:
-            x = m
-        x += (damping + eps * tl.abs(x)) * normal(seed, step, tl.load(positions + i_param), 0, index)
-        tl.store(damped + offsets, x.to(damped.dtype.element_ty), mask=mask)
-
-
-def blend(
-    grad: Tensor, momentum: Tensor, b: float, damped: Tensor | None, damping: float, whiten_grad: bool, key: Key
-) -> None:
-    """Advance the momentum in place. If `damped` is given, fill it with the sample to fit the factors to."""
-    eps, N = torch.finfo(momentum.dtype).eps, grad.numel() // len(grad)
-    blend_kernel[(len(grad) * ceil_div(N, BLOCK),)](
-        grad, momentum, damped, b, 1 - b, damping, eps, *key, N, BLOCK, whiten_grad
-    )
+_BLEND_BLOCK = 2048
+_BLOCK = 4096
 
 
 @triton.jit
-def locate_tile(rows: tl.tensor, columns: tl.tensor, BR: tl.constexpr, BC: tl.constexpr):
-    """This program's parameter, its rows [BR, 1] and columns [1, BC] of that matrix, and their mask, as int64."""
-    pid, across, down = tl.program_id(0).to(tl.int64), tl.cdiv(columns, BC), tl.cdiv(rows, BR)
-    r = (pid // across % down * BR + tl.arange(0, BR))[:, None]
-    c = (pid % across * BC + tl.arange(0, BC))[None, :]
-    return pid // across // down, r, c, (r < rows) & (c < columns)
+def blend_kernel(
+    grad: tl.tensor,
+    momentum: tl.tensor,
+    sample: tl.tensor,
+    settings: tl.tensor,
+    numel: tl.tensor,
+    EPS: tl.constexpr,
+    WHITEN_GRAD: tl.constexpr,
+    TRAILING: tl.constexpr,
+    PLANES: tl.constexpr,
+    BLOCK: tl.constexpr,
+):
+    index = tl.program_id(0).to(tl.int64) * BLOCK + tl.arange(0, BLOCK)
+    momentum, mask, b = own(momentum) + index, index < numel, setting(settings, OLD_SHARE)
+    x = tl.load(own(grad) + index, mask=mask, other=0.0).to(tl.float32) * setting(settings, SIGN).to(tl.float32)
+    m = b.to(tl.float32) * tl.load(momentum, mask=mask, other=0.0).to(tl.float32) + (1 - b).to(tl.float32) * x
+    tl.store(momentum, m.to(momentum.dtype.element_ty), mask=mask)
+    if sample is not None:
+        if not WHITEN_GRAD:
+            x = m
+        noise = normal(own_key(settings), 0, index, sample.dtype.element_ty == tl.bfloat16 and PLANES == 1)
+        x += (setting(settings, DAMPING).to(tl.float32) + EPS * tl.abs(x)) * noise
+        store_planes(own(sample) + in_scratch(index, numel, TRAILING), x, mask, numel, PLANES)
+
+
+def blend(program: Program, sample: Column | None) -> None:
+    """Advance the momentum. If `sample` is given, fill it with the damped sample to fit the factors to."""
+    form = program.form
+    numel, eps = math.prod(form.sizes), torch.finfo(form.factor_dtype).eps
+    constants = (eps, form.whiten_grad, program.trailing, program.planes) if sample else (0.0, True, 1, 1)
+    columns = program.grad, program.momentum, sample, RECORDS
+    program.launch(blend_kernel, ceil_div(numel, _BLEND_BLOCK), *columns, numel, *constants, _BLEND_BLOCK)
 
 
 @triton.jit
 def scale_axis_kernel(
     x: tl.tensor,
-    out: tl.tensor,
     q: tl.tensor,
-    size: tl.tensor,
+    out: tl.tensor,
+    energies: tl.tensor,
+    n: tl.tensor,
     rows: tl.tensor,
     columns: tl.tensor,
     LAST_AXIS: tl.constexpr,
+    PLANES: tl.constexpr,
     BR: tl.constexpr,
     BC: tl.constexpr,
 ):
-    i_param, r, c, mask = locate_tile(rows, columns, BR, BC)
+    pid, across, numel = tl.program_id(0).to(tl.int64), tl.cdiv(columns, BC), tl.cast(rows, tl.int64) * columns
+    r, c = (pid // across * BR + tl.arange(0, BR))[:, None], (pid % across * BC + tl.arange(0, BC))[None, :]
     if LAST_AXIS:
-        b_q = tl.load(q + i_param * size + c, mask=c < size, other=0.0).to(tl.float32)
+        b_q = tl.load(own(q) + c, mask=c < n, other=0.0).to(tl.float32)
     else:
-        b_q = tl.load(q + i_param * size + r % size).to(tl.float32)
-    offsets = (i_param * rows + r) * columns + c
-    b_x = tl.load(x + offsets, mask=mask, other=0.0).to(tl.float32)
-    tl.store(out + offsets, (b_x * b_q * b_q).to(out.dtype.element_ty), mask=mask)
+        b_q = tl.load(own(q) + r % n, mask=r < rows, other=0.0).to(tl.float32)
+    offsets, mask = r * columns + c, (r < rows) & (c < columns)
+    y = load_planes(own(x) + offsets, mask, numel, PLANES) * b_q * b_q
+    store_planes(own(out) + offsets, y, mask, numel, PLANES)
+    tl.store(own(energies) + pid, tl.sum(row_energies(y), 0))
 
 
-def scale_axis(x: Tensor, q: Tensor) -> Tensor:
-    """x [batch, outer, size, inner] times the square of a diagonal factor q [batch, size]."""
-    batch, outer, size, inner = x.shape
-    rows, columns = (outer, size) if inner == 1 else (outer * size, inner)
-    out, BC = x.new_empty(x.shape), tile_for(columns, 256)
-    BR = 4096 // BC
-    grid = (batch * ceil_div(rows, BR) * ceil_div(columns, BC),)
-    scale_axis_kernel[grid](x, out, q, size, rows, columns, inner == 1, BR, BC)
-    return out
-
-
-@triton.jit
-def energy_kernel(
-    x: tl.tensor, parts: tl.tensor, N: tl.tensor, count: tl.tensor, PARTS: tl.constexpr, BLOCK: tl.constexpr
-):
-    i_param, i_part = tl.program_id(0).to(tl.int64) // count, tl.program_id(0) % count
-    total = tl.zeros([BLOCK], tl.float64)  # The square of a large fp32 value does not fit fp32.
-    for block in range(i_part, tl.cdiv(N, BLOCK), count):
-        index = tl.cast(block, tl.int64) * BLOCK + tl.arange(0, BLOCK)
-        b_x = tl.load(x + i_param * N + index, mask=index < N, other=0.0).to(tl.float32).to(tl.float64)
-        total += b_x * b_x
-    tl.store(parts + i_param * PARTS + i_part, tl.sum(total, 0))
+def scale_axis(program: Program, x: Column, q: Column, out: Column, axis: Axis) -> Energies:
+    """Write x times the square of a diagonal factor q along an axis."""
+    rows, columns = (axis.outer, axis.n) if axis.inner == 1 else (axis.outer * axis.n, axis.inner)
+    BC = tile_for(columns, 256)
+    BR = _BLOCK // BC
+    tiles = ceil_div(rows, BR) * ceil_div(columns, BC)
+    energies = program.scratch("energies", tiles, torch.float64)
+    sizes = axis.n, rows, columns
+    program.launch(scale_axis_kernel, tiles, x, q, out, energies, *sizes, axis.inner == 1, program.planes, BR, BC)
+    return Energies(energies, tiles)
 
 
 @triton.jit
-def root_mean_square(parts: tl.tensor, i_param: tl.tensor, N: tl.tensor, count: tl.tensor, PARTS: tl.constexpr):
-    i = tl.arange(0, PARTS)
-    return tl.sqrt(tl.sum(tl.load(parts + i_param * PARTS + i, mask=i < count, other=0.0), 0) / N)
+def root_mean_square(energies: tl.tensor, tiles: tl.tensor, numel: tl.tensor):
+    total = tl.zeros([512], tl.float64)
+    for first in range(0, tiles, 512):
+        tile = first + tl.arange(0, 512)
+        total += tl.load(own(energies) + tile, mask=tile < tiles, other=0.0)
+    return tl.sqrt(tl.sum(total, 0) / numel)
 
 
-def _launch_with_energy(kernel: triton.JITFunction, x: Tensor, *args: object) -> None:
-    N = x.numel() // len(x)
-    parts, count = x.new_empty((len(x), _PARTS), dtype=torch.float64), min(_PARTS, ceil_div(N, 2 * BLOCK))
-    for each, extra in ((energy_kernel, ()), (kernel, args)):
-        each[(len(x) * count,)](x, parts, N, count, *extra, PARTS=_PARTS, BLOCK=2 * BLOCK)
-
-
-@triton.jit
+@triton.jit(do_not_specialize=["tiles", "numel", "stored"])
 def shrink_kernel(
     x: tl.tensor,
-    parts: tl.tensor,
-    N: tl.tensor,
-    count: tl.tensor,
+    energies: tl.tensor,
     unit: tl.tensor,
-    PARTS: tl.constexpr,
+    tiles: tl.tensor,
+    numel: tl.tensor,
+    stored: tl.tensor,
     BLOCK: tl.constexpr,
 ):
-    i_param, i_part = tl.program_id(0).to(tl.int64) // count, tl.program_id(0) % count
-    rms = root_mean_square(parts, i_param, N, count, PARTS)
+    x, rms = own(x), root_mean_square(energies, tiles, numel)
     huge = rms > 1e6
     power = (rms.to(tl.int64, bitcast=True) >> 52 << 52).to(tl.float64, bitcast=True)  # Dividing by it is exact.
-    tl.store(unit + i_param, tl.where(huge, power * power, 1.0), mask=i_part == 0)
+    tl.store(own(unit), tl.where(huge, power * power, 1.0))
     if huge:
-        for block in range(i_part, tl.cdiv(N, BLOCK), count):
+        for block in range(tl.program_id(0), tl.cdiv(stored, BLOCK), tl.num_programs(0)):
             index = tl.cast(block, tl.int64) * BLOCK + tl.arange(0, BLOCK)
-            b_x = tl.load(x + i_param * N + index, mask=index < N, other=0.0).to(tl.float32).to(tl.float64)
-            tl.store(x + i_param * N + index, (b_x / power).to(tl.float32).to(x.dtype.element_ty), mask=index < N)
+            b_x = tl.load(x + index, mask=index < stored, other=0.0).to(tl.float32).to(tl.float64)
+            tl.store(x + index, (b_x * (1 / power)).to(tl.float32).to(x.dtype.element_ty), mask=index < stored)
 
 
-def shrink(x: Tensor) -> Tensor:
-    """Scale down, in place, any parameter whose squares could overflow. Returns their unit: fp64 [batch]."""
-    unit = x.new_empty(len(x), dtype=torch.float64)
-    _launch_with_energy(shrink_kernel, x, unit)
+def shrink(program: Program, x: Column, energies: Energies) -> Column:
+    """Scale x down in place if its squares could overflow, and return the unit that its squares then have."""
+    numel, unit = math.prod(program.form.sizes), program.scratch("unit", 1, torch.float64)
+    sizes = energies.tiles, numel, program.planes * numel
+    program.launch(shrink_kernel, min(32, ceil_div(numel, _BLOCK)), x, energies.by_tile, unit, *sizes, 1024)
     return unit
 
 
-@triton.jit
-def clip_kernel(
-    x: tl.tensor,
-    parts: tl.tensor,
-    N: tl.tensor,
-    count: tl.tensor,
-    max_rms: tl.tensor,
-    max_abs: tl.tensor,
-    PARTS: tl.constexpr,
+@triton.jit(do_not_specialize=["tiles"])
+def descend_kernel(
+    param: tl.tensor,
+    update: tl.tensor,
+    energies: tl.tensor,
+    settings: tl.tensor,
+    tiles: tl.tensor,
+    numel: tl.tensor,
+    TRAILING: tl.constexpr,
+    PLANES: tl.constexpr,
     BLOCK: tl.constexpr,
 ):
-    i_param, i_part = tl.program_id(0).to(tl.int64) // count, tl.program_id(0) % count
-    rms = root_mean_square(parts, i_param, N, count, PARTS)
+    param, update, rms = own(param), own(update), root_mean_square(energies, tiles, numel)
+    max_rms, max_abs = setting(settings, MAX_RMS), setting(settings, MAX_ABS).to(tl.float32)
     factor = tl.where(rms > max_rms, max_rms / rms, 1.0).to(tl.float32)
-    for block in range(i_part, tl.cdiv(N, BLOCK), count):
+    kept_share, lr = setting(settings, KEPT_SHARE).to(tl.float32), setting(settings, LR).to(tl.float32)
+    for block in range(tl.program_id(0), tl.cdiv(numel, BLOCK), tl.num_programs(0)):
         index = tl.cast(block, tl.int64) * BLOCK + tl.arange(0, BLOCK)
-        b_x = tl.load(x + i_param * N + index, mask=index < N, other=0.0).to(tl.float32) * factor
-        b_x = tl.where(b_x > max_abs, max_abs, tl.where(b_x < -max_abs, -max_abs, b_x))  # A NaN stays a NaN.
-        tl.store(x + i_param * N + index, b_x.to(x.dtype.element_ty), mask=index < N)
+        U = load_planes(update + in_scratch(index, numel, TRAILING), index < numel, numel, PLANES) * factor
+        U = tl.where(U > max_abs, max_abs, tl.where(U < -max_abs, -max_abs, U))  # A NaN stays a NaN.
+        p = tl.load(param + index, mask=index < numel, other=0.0).to(tl.float32)
+        tl.store(param + index, (kept_share * p - lr * U).to(param.dtype.element_ty), mask=index < numel)
 
 
-def clip(x: Tensor, max_rms: float, max_abs: float) -> None:
-    """In place: scale each parameter down to an RMS of `max_rms` if it is above, then clamp."""
-    _launch_with_energy(clip_kernel, x, float(max_rms), float(max_abs))
+def descend(program: Program, update: Column, energies: Energies) -> None:
+    """Scale the update down to the largest RMS if it is above, clamp it, and step the parameter."""
+    numel = math.prod(program.form.sizes)
+    columns = program.param, update, energies.by_tile, RECORDS
+    programs = min(1024, ceil_div(numel, 2 * _BLOCK))
+    constants = program.trailing, program.planes, _BLOCK
+    program.launch(descend_kernel, programs, *columns, energies.tiles, numel, *constants, num_warps=8)

@@ -9,27 +9,33 @@ from torch import Tensor
 from torch.optim.optimizer import ParamsT
 
 from .. import interpreter
+from ..arguments import FLOATS
 from ..meshes import is_dtensor, is_here, local
 from . import sharded
+from .active import Active, fits
 from .aliases import without_aliases
-from .batches import Active, alike, apply_updates, fits, momentum_factor, run_batch
-from .options import check_constants, check_options, check_spelling
+from .options import check_options, check_spelling, check_types
 from .state import (
     FORMAT_VERSION,
+    Group,
+    ParameterState,
     check_saved,
-    factor_names,
+    entry_dtype,
+    factor_dtype,
     fourth_moment,
     initial_state,
-    moved_to,
-    positions_on,
     tensor_names,
 )
-from .step import State
+from .stepper import PLAIN_TYPES, Stepper
+
+# A group has these only if they are set: torch.distributed.checkpoint wants each key, and older checkpoints lack them.
+_OPTIONAL = ("maximize", "preconditioner_dtype")
 
 
-def _new_state(p: Tensor, group: dict[str, Any], scale: float | Tensor) -> dict[str, Any]:
+def _new_state(p: Tensor, group: Group, scale: float | Tensor) -> ParameterState:
     like = local(p).new_empty(()).expand(p.shape)
-    whole = initial_state(like, scale, group["preconditioner_max_size"], group["preconditioner_max_skew"])
+    limits = group["preconditioner_max_size"], group["preconditioner_max_skew"]
+    whole = initial_state(like, scale, *limits, factor_dtype(p, group))
     return {name: sharded.placed(p, name, x) for name, x in whole.items()}
 
 
@@ -50,8 +56,10 @@ def _check(p: Tensor, position: int) -> None:
             f"parameter {position}: expected dtype torch.float32 or torch.bfloat16, got {p.dtype}."
             + (why if p.dtype == torch.float16 else "")
         )
+    if p.grad.dtype not in FLOATS:
+        raise TypeError(f"parameter {position}: expected a gradient of 16 or 32 bits, got {p.grad.dtype}")
     if not p.is_cuda:
-        interpreter.require(p.dtype)
+        interpreter.require(torch.bfloat16)  # The products of fp32 factors are made of bf16 ones.
 
 
 def _as_its_parameter(x: Any) -> Active:
@@ -67,6 +75,7 @@ class PSGDQuad(torch.optim.Optimizer):
     Parameters may be DTensors. Every rank of their mesh must then call `step` and `load_state_dict`.
 
     Args:
+        params: the parameters, or groups of them with options of their own. Leave embeddings to AdamW.
         lr: the step size. Whitened gradients have an RMS near 1, so Adam's values are a fair start.
         momentum: a parameter's step t uses min(t / (t + 1), momentum).
         lr_preconditioner: the step size of the factors.
@@ -82,6 +91,14 @@ class PSGDQuad(torch.optim.Optimizer):
         weight_decay: decoupled, as in AdamW.
         seed: with the step and a parameter's position, it fixes every random draw.
         maximize: step up the gradient, not down.
+        preconditioner_dtype: the dtype of the factors and of their products. None is the parameter's. With fp32
+            parameters, torch.bfloat16 makes a step several times faster, and the momentum stays in fp32.
+
+    Example:
+        >>> matrices = [m.weight for m in model.blocks.modules() if isinstance(m, torch.nn.Linear)]
+        >>> optimizer = PSGDQuad(matrices, lr=1e-3, preconditioner_dtype=torch.bfloat16)
+        >>> model(batch).backward()
+        >>> optimizer.step()
     """
 
     def __init__(
@@ -103,8 +120,9 @@ class PSGDQuad(torch.optim.Optimizer):
         weight_decay: float = 0.0,
         seed: int = 0,
         maximize: bool = False,
+        preconditioner_dtype: torch.dtype | None = None,
     ) -> None:
-        defaults = {
+        defaults: Group = {
             "lr": lr,
             "momentum": momentum,
             "lr_preconditioner": lr_preconditioner,
@@ -120,39 +138,45 @@ class PSGDQuad(torch.optim.Optimizer):
             "weight_decay": weight_decay,
             "seed": seed,
         }
-        if maximize:  # torch.distributed.checkpoint wants every key of a group, and older checkpoints lack this one.
+        if maximize:
             defaults["maximize"] = True
+        if preconditioner_dtype is not None:
+            defaults["preconditioner_dtype"] = preconditioner_dtype
         check_options(defaults)
         super().__init__(params, defaults)
+        self._stepper = Stepper()
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(state)
+        self._stepper = Stepper()
 
     def add_param_group(self, param_group: dict[str, Any]) -> None:
         # The seed, the step and the version live in the groups, because checkpointing tools keep nothing else.
         if isinstance(param_group, dict):
             first = self.param_groups[0] if self.param_groups else {"step": 0}
-            check_spelling(param_group, [*self.defaults, "maximize"])
+            check_spelling(param_group, [*self.defaults, *_OPTIONAL])
             check_options(self.defaults | param_group)
             param_group.update(step=first["step"], format_version=FORMAT_VERSION)
         super().add_param_group(param_group)
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         """The checks follow the user's pre-hooks, which may remap the state. The repairs precede their post-hooks."""
-        bounds: dict[Tensor, dict[str, Tensor]] = {}
+        loaded: dict[Tensor, dict[str, Tensor]] = {}
         with (
-            self.register_load_state_dict_pre_hook(lambda _, given: bounds.update(self._checked_bounds(given))),
-            self.register_load_state_dict_post_hook(lambda _: self._repair(bounds), prepend=True),
+            self.register_load_state_dict_pre_hook(lambda _, given: loaded.update(self._agreed_tensors(given))),
+            self.register_load_state_dict_post_hook(lambda _: self._repair(loaded), prepend=True),
         ):
             super().load_state_dict(state_dict)
 
-    def _checked_bounds(self, state_dict: dict[str, Any]) -> dict[Tensor, dict[str, Tensor]]:
-        """Each parameter's L, in fp64, if `state_dict` fits these parameters on every rank."""
+    def _agreed_tensors(self, state_dict: dict[str, Any]) -> dict[Tensor, dict[str, Tensor]]:
+        """Return each parameter's saved tensors, if `state_dict` fits these parameters on every rank."""
         with sharded.agreeing(self._params()):
-            found = self._bounds(state_dict)
-        return {p: {name: local(x) for name, x in bounds.items()} for p, bounds in found.items()}
+            return self._saved_tensors(state_dict)
 
     def _params(self) -> list[Tensor]:
         return [p for group in self.param_groups for p in group["params"]]
 
-    def _bounds(self, state_dict: dict[str, Any]) -> dict[Tensor, dict[str, Tensor]]:
+    def _saved_tensors(self, state_dict: dict[str, Any]) -> dict[Tensor, dict[str, Tensor]]:
         for group in state_dict["param_groups"]:
             if group.get("format_version") != FORMAT_VERSION:
                 raise ValueError(
@@ -168,18 +192,20 @@ class PSGDQuad(torch.optim.Optimizer):
             if saved := state_dict["state"].get(key):
                 check_saved(p, saved, position)
                 sharded.check_placed(p, saved, position)
-                loaded[p] = {name: moved_to(p, name, x).clone() for name, x in saved.items() if name.startswith("L")}
+                loaded[p] = {name: saved[name] for name in tensor_names(p)}
         return loaded
 
     def _repair(self, loaded: dict[Tensor, dict[str, Tensor]]) -> None:
-        for p, bounds in loaded.items():
-            # torch has cast L to the parameter's dtype, and may share the other tensors with `state_dict`.
-            state = self.state[p]
-            state.update({name: x.clone() for name, x in state.items() if isinstance(x, Tensor)} | bounds)
-            state.update({name: sharded.placed(p, name, x) for name, x in state.items() if name != "step"})
-            state["step"] = int(state["step"])
+        """torch has cast every tensor to the parameter's dtype, and may share some with the `state_dict`."""
+        for group in self.param_groups:
+            for p in filter(loaded.__contains__, group["params"]):
+                state = self.state[p]
+                state.update({name: local(x) if name[0] == "L" else x for name, x in loaded[p].items()})
+                self._bring_back(p, group)
+                state.update({name: x.clone() for name, x in state.items() if isinstance(x, Tensor)})
         self.defaults["seed"] = self.param_groups[0]["seed"]  # for groups that are added later
 
+    @torch._disable_dynamo
     @torch.no_grad()
     def step(self, closure: Callable[[], Any] | None = None) -> Any:
         """Step every parameter that has a gradient, and return the closure's result."""
@@ -187,41 +213,50 @@ class PSGDQuad(torch.optim.Optimizer):
         if closure is not None:
             with torch.enable_grad():
                 loss = closure()
-        active = self._active()
-        if not active:
-            return loss
-        if self._is_priming(active):
-            for _, p, _, group in active:
-                self.state[p].update(_new_state(p, group, float(group["preconditioner_init_scale"] or 1)))
-            return loss
-        self._start([x for x in active if not self.state.get(x.p) or self._awaits_its_scale(x)])
-        for x in active:
-            self._bring_back(x.p)
-        for members in alike([x for x in active if not is_dtensor(x.p)], self.state):
-            self._step_batch(members)
-        sharded.step_sharded([x for x in active if is_dtensor(x.p)], self.state)
+        members = [(p, group) for group in self.param_groups for p in group["params"]]
+        active = [
+            Active(position, p, grad, group)
+            for position, (p, group) in enumerate(members)
+            if (grad := p.grad) is not None and p.numel()
+        ]
+        if active and active[-1].p.is_cuda and torch.cuda.is_current_stream_capturing():
+            raise RuntimeError("PSGDQuad.step cannot be captured in a CUDA graph: each replay would repeat its draws")
+        is_plain = PLAIN_TYPES.issuperset(type(p) for p, _ in members)
+        if not (is_plain and self._stepper.step_as_before(active, self.state)):
+            active = self._checked(active)
+            if not active:
+                return loss
+            if self._is_priming(active):
+                for _, p, _, group in active:
+                    self.state[p].update(_new_state(p, group, float(group["preconditioner_init_scale"] or 1)))
+                return loss
+            self._step_checked(active)
         for x in active:
             self.state[x.p]["step"] += 1
         for group in self.param_groups:
             group["step"] += 1
         return loss
 
-    def _active(self) -> list[Active]:
-        """The parameters to step. Everything that can be refused is refused here, before any state changes."""
-        active = []
-        params = [(group, p) for group in self.param_groups for p in group["params"]]
-        with sharded.agreeing([p for _, p in params]) as facts:
+    def _step_checked(self, active: list[Active]) -> None:
+        self._start([x for x in active if not self.state.get(x.p) or self._awaits_its_scale(x)])
+        for x in active:
+            self._bring_back(x.p, x.group)
+        if whole := [x for x in active if not is_dtensor(x.p)]:
+            self._stepper.step(whole, self.state)
+        sharded.step_sharded([x for x in active if is_dtensor(x.p)], self.state, self._stepper.launchers)
+
+    def _checked(self, active: list[Active]) -> list[Active]:
+        """Return those that this rank steps. All that can be refused is refused here, before any state changes."""
+        active = [x for x in active if is_here(x.p)]
+        with sharded.agreeing(self._params()) as facts:
             for group in self.param_groups:
-                check_constants(group)
-            for position, (group, p) in enumerate(params):
-                if p.grad is None or p.numel() == 0 or not is_here(p):
-                    continue
-                _check(p, position)
-                if state := self.state.get(p):
-                    check_saved(p, state, position, "state")
-                active.append(Active(position, p, p.grad, group))
-                if is_dtensor(p):
-                    facts[position] = self._facts(active[-1])
+                check_types(group)
+            for x in active:
+                _check(x.p, x.position)
+                if state := self.state.get(x.p):
+                    check_saved(x.p, state, x.position, "state")
+                if is_dtensor(x.p):
+                    facts[x.position] = self._facts(x)
             active = without_aliases(active, self.state)
         return [_as_its_parameter(x) for x in active]
 
@@ -230,7 +265,8 @@ class PSGDQuad(torch.optim.Optimizer):
         options = ("seed", "step", "preconditioner_max_size", "preconditioner_max_skew", "preconditioner_init_scale")
         found = {name: x.group[name] for name in options} | {"a fit": fits(x.group), "lr 0": not x.group["lr"]}
         found["steps of its own"] = self.state.get(x.p, {}).get("step")
-        return f"a {x.p.dtype} gradient {list(x.p.shape)} placed as {x.grad.placements}, with {found}"
+        found["dtypes"] = x.p.dtype, factor_dtype(x.p, x.group)
+        return f"a {x.grad.dtype} gradient {list(x.p.shape)} placed as {x.grad.placements}, with {found}"
 
     def _awaits_its_scale(self, x: Active) -> bool:
         return self.state[x.p]["step"] == 0 and x.group["preconditioner_init_scale"] is None
@@ -252,19 +288,9 @@ class PSGDQuad(torch.optim.Optimizer):
                 scale = (moment.to(p.device) + float(group["damping"]) ** 4) ** (-1 / 8)
             self.state[p].update(_new_state(p, group, scale))
 
-    def _bring_back(self, p: Tensor) -> None:
+    def _bring_back(self, p: Tensor, group: Group) -> None:
         """Give p's state its device and dtype again, if either has been moved or cast since the last step."""
         state = self.state[p]
         state["step"] = int(state["step"])
-        state.update({name: sharded.placed(p, name, moved_to(p, name, state[name])) for name in tensor_names(p)})
-
-    def _step_batch(self, members: list[Active]) -> None:
-        p, states = members[0].p, [self.state[x.p] for x in members]
-        stacked = {name: torch.stack([state[name] for state in states]).contiguous() for name in tensor_names(p)}
-        batch = State(stacked["momentum"], *([stacked[name] for name in factor_names(p, kind)] for kind in "QL"))
-        grads = torch.stack([x.grad for x in members]).contiguous()
-        positions = positions_on(p, [x.position for x in members])
-        updates = run_batch(members, grads, batch, positions, momentum_factor(members[0], states[0]))
-        for name, values in stacked.items():
-            torch._foreach_copy_([state[name] for state in states], values.unbind())
-        apply_updates([x.p for x in members], updates.unbind(), members[0].group)
+        for name in tensor_names(p):
+            state[name] = sharded.placed(p, name, state[name].to(p.device, entry_dtype(p, group, name)))

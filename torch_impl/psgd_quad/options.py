@@ -4,6 +4,7 @@ import difflib
 from collections.abc import Callable, Collection, Mapping
 from typing import Any
 
+import torch
 from torch import Tensor
 
 _NEAR_MISS = 0.83  # max_momentum, which a scheduler adds, is 0.8 from momentum.
@@ -34,8 +35,11 @@ def check_spelling(group: Mapping[str, Any], options: Collection[str]) -> None:
                 raise ValueError(f"{key}: PSGDQuad has no such option. Did you mean {known[near]!r}?")
 
 
-def check_constants(options: Mapping[str, Any]) -> None:
-    """An option may be a tensor with one element. The step reads it as a number, so it can give it no gradient."""
+def check_types(options: Mapping[str, Any]) -> None:
+    """Check what kind of thing each option is. A tensor is read as a number, so it can be given no gradient."""
+    if options.get("preconditioner_dtype") not in (None, torch.float32, torch.bfloat16):
+        got = options["preconditioner_dtype"]
+        raise ValueError(f"preconditioner_dtype: expected torch.float32, torch.bfloat16 or None, got {got!r}")
     for name in _RULES:
         value = options[name]
         for x in value if isinstance(value, tuple | list) else [value]:
@@ -48,7 +52,7 @@ def check_constants(options: Mapping[str, Any]) -> None:
 
 
 def check_options(options: Mapping[str, Any]) -> None:
-    check_constants(options)
+    check_types(options)
     for name, (wanted, allowed) in _RULES.items():
         try:
             fine = allowed(options[name])

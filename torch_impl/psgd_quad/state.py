@@ -3,6 +3,7 @@
 Each entry is a tensor of its own, and nothing else refers to it between steps. So it may be moved or replaced at will.
 """
 
+import functools
 import math
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -14,32 +15,46 @@ from ..meshes import by_mesh, local
 from .collectives import Members
 
 FORMAT_VERSION = 1
+Group = dict[str, Any]  # as in `param_groups`
 ParameterState = dict[str, Any]  # "step", an int, and the tensors that `tensor_names` lists
 
 
-def _sizes(p: Tensor) -> list[int]:
+def factor_sizes(p: Tensor) -> list[int]:
+    """Return the sizes of the axes that have a factor of their own. A scalar has none, and one factor."""
     return [n for n in p.shape if n != 1]
 
 
 def factor_count(p: Tensor) -> int:
-    return max(1, len(_sizes(p)))
+    return max(1, len(p.shape) - p.shape.count(1))
+
+
+def factor_dtype(p: Tensor, group: Group) -> torch.dtype:
+    return group.get("preconditioner_dtype") or p.dtype
 
 
 def factor_names(p: Tensor, kind: str) -> list[str]:
-    """The state's keys for the factors, "Q", or for their bounds, "L"."""
+    """Return the state's keys for the factors, "Q", or for their bounds, "L"."""
     return [f"{kind}{axis}" for axis in range(factor_count(p))]
 
 
-def tensor_names(p: Tensor) -> list[str]:
-    return ["momentum", *factor_names(p, "Q"), *factor_names(p, "L")]
+@functools.cache
+def _tensor_names(factors: int) -> tuple[str, ...]:
+    return "momentum", *(f"{kind}{axis}" for kind in "QL" for axis in range(factors))
 
 
-def initial_state(p: Tensor, scale: float | Tensor, max_size: float, max_skew: float) -> dict[str, Any]:
-    state: dict[str, Any] = {"step": 0, "momentum": p.new_zeros(p.shape)}
+def tensor_names(p: Tensor) -> tuple[str, ...]:
+    return _tensor_names(factor_count(p))
+
+
+def initial_state(
+    p: Tensor, scale: float | Tensor, max_size: float, max_skew: float, dtype: torch.dtype | None = None
+) -> ParameterState:
+    """Return a fresh state. Its factors have `dtype`, or else the parameter's."""
+    state: ParameterState = {"step": 0, "momentum": p.new_zeros(p.shape)}
     entry = scale ** (1 / factor_count(p))
     for axis in range(factor_count(p)):
-        shape = _sizes(p)[axis : axis + 1]  # empty for a scalar
-        Q = (p.new_ones(shape, dtype=torch.float64) * entry).to(p.dtype)
+        shape = factor_sizes(p)[axis : axis + 1]  # empty for a scalar
+        Q = (p.new_ones(shape, dtype=torch.float64) * entry).to(dtype or p.dtype)
         dense = bool(shape) and shape[0] <= max_size and shape[0] ** 2 <= max_skew * p.numel()
         state[f"Q{axis}"], state[f"L{axis}"] = Q.diag() if dense else Q, p.new_zeros((), dtype=torch.float64)
     return state
@@ -56,14 +71,16 @@ def fourth_moment(grads: Sequence[Any]) -> Tensor:
     return torch.stack([mean.to(means[0].device) for mean in means]).amax()
 
 
-def moved_to(p: Tensor, name: str, x: Tensor) -> Tensor:
-    return x.to(p.device, torch.float64 if name.startswith("L") else p.dtype)
+def entry_dtype(p: Tensor, group: Group, name: str) -> torch.dtype:
+    if name == "momentum":
+        return p.dtype
+    return factor_dtype(p, group) if name.startswith("Q") else torch.float64
 
 
 def check_saved(p: Tensor, saved: Mapping[str, Any], position: int, source: str = "state_dict") -> None:
     wanted: dict[str, list[list[int]]] = {"momentum": [list(p.shape)]}
     for axis in range(factor_count(p)):
-        shape = _sizes(p)[axis : axis + 1]
+        shape = factor_sizes(p)[axis : axis + 1]
         wanted[f"Q{axis}"], wanted[f"L{axis}"] = [shape, shape * 2], [[]]
     if "step" not in saved:
         raise ValueError(f"{source}: parameter {position} has no 'step'")
@@ -72,9 +89,3 @@ def check_saved(p: Tensor, saved: Mapping[str, Any], position: int, source: str 
         if not isinstance(x, Tensor) or list(x.shape) not in shapes:
             got = list(x.shape) if isinstance(x, Tensor) else x
             raise ValueError(f"{source}: expected {name} of parameter {position} with shape {shapes[0]}, got {got}")
-
-
-def positions_on(p: Tensor, positions: Sequence[int]) -> Tensor:
-    """A copy from pinned memory does not wait for the device."""
-    on_host = torch.tensor(positions, dtype=torch.int32, device="cpu", pin_memory=p.is_cuda)
-    return on_host.to(p.device, non_blocking=True)

@@ -1,83 +1,86 @@
-"""The functional step, for a batch of parameters of one shape. It never waits for the device."""
+"""The step of one parameter, as a program of launches."""
 
 import math
-from collections.abc import Mapping, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Sequence
 
-import torch
-from torch import Tensor
-
-from ..launch import on_device_of
 from .dense import update_dense
-from .diagonal import update_diagonal
-from .draws import Key
-from .elementwise import blend, clip, scale_axis, shrink
+from .diagonal import axis_energies, update_diagonal
+from .elementwise import blend, descend, scale_axis, shrink
+from .planes import as_operand
+from .products import Energies, apply, gram
+from .program import Column, Form, Program
+from .tiles import Axis
 
 
-class State(NamedTuple):
-    """Dense tensors with the batch as their first axis."""
-
-    momentum: Tensor  # [batch, *shape]
-    Q: list[Tensor]  # for each axis longer than 1: [batch, n, n] or [batch, n]; for a scalar, [batch]
-    L: list[Tensor]  # fp64 [batch] each
-
-
-def _around(x: Tensor, factors: Sequence[Tensor], axis: int) -> Tensor:
-    """x as [batch, outer, size of the axis, inner]."""
-    sizes = [Q.shape[1] if Q.ndim > 1 else 1 for Q in factors]
-    return x.view(len(x), math.prod(sizes[:axis]), sizes[axis], -1)
+def _axes(program: Program) -> list[Axis]:
+    """Return each factor's axis as it lies in scratch."""
+    sizes, moved = program.form.sizes, program.moved_axes
+    stored = sizes[len(sizes) - moved :] + sizes[: len(sizes) - moved]
+    axes = [Axis(math.prod(stored[:i]), n, math.prod(stored[i + 1 :])) for i, n in enumerate(stored)]
+    return axes[moved:] + axes[:moved]
 
 
-def precondition(x: Tensor, factors: Sequence[Tensor]) -> Tensor:
-    """Q^T Q applied along every axis, as a new tensor."""
-    y = x
-    for axis, Q in enumerate(factors):
-        y = _around(y, factors, axis)
-        if Q.ndim < 3:
-            y = scale_axis(y, Q)
-        elif y.shape[3] == 1:
-            y = torch.bmm(y[..., 0], torch.bmm(Q.mT, Q))
-        else:  # One product for all outer indices: a broadcast would copy the factor for each.
-            z = torch.bmm(torch.bmm(Q.mT, Q), y.transpose(1, 2).flatten(2))
-            y = z.unflatten(2, (y.shape[1], y.shape[3])).transpose(1, 2).contiguous()
-    return y.view(x.shape)
+def _factors_as_operands(program: Program) -> list[Column]:
+    form = program.form
+    return [
+        as_operand(program, Q, n * n, f"factor {i}") if dense else Q
+        for i, (Q, n, dense) in enumerate(zip(program.Q, form.sizes, form.dense, strict=True))
+    ]
 
 
-def _balance(factors: Sequence[Tensor]) -> None:
-    tops = torch.stack([Q.abs().amax() for Q in factors]).double()
-    for Q, gain in zip(factors, tops.log().mean().exp() / tops, strict=True):
-        Q.copy_(Q.double() * gain)
+def _precondition(
+    program: Program, x: Column, factors: Sequence[Column], buffers: tuple[str, str]
+) -> tuple[Column, Energies, str]:
+    """Apply Q^T Q along every axis, writing to the two buffers in turn. x may lie in the second.
 
-
-def _fit(sample: Tensor, state: State, options: Mapping[str, Any], key: Key, balanced: Sequence[int]) -> None:
-    y = precondition(sample, state.Q)
-    unit = shrink(y)
-    rates = float(options["betaL"]), float(options["lr_preconditioner"])
-    for axis, (Q, L) in enumerate(zip(state.Q, state.L, strict=True)):
-        if Q.ndim == 3:
-            update_dense(_around(y, state.Q, axis), unit, Q, L, *rates, key, axis)
-        else:
-            update_diagonal(_around(y, state.Q, axis), unit, Q, L, *rates)
-    for i in balanced:
-        _balance([Q[i] for Q in state.Q])
-
-
-def psgd_quad_step(
-    grads: Tensor, state: State, options: Mapping[str, Any], b: float, key: Key, update: bool, balanced: Sequence[int]
-) -> Tensor:
-    """Advance `state` in place and return the clipped update U [batch, *shape]; the caller applies p -= lr U.
-
-    `options` are `PSGDQuad`'s, b is this step's momentum factor, `update` says whether to fit the preconditioner, and
-    `balanced` lists the members of the batch whose factors are then balanced.
+    Returns the result, its energies, and the name of the buffer that it does not lie in.
     """
-    first = options["update_preconditioner_first"]
-    with on_device_of(state.momentum), torch.autocast(grads.device.type, enabled=False):
-        sample = torch.empty_like(state.momentum) if update else None
-        blend(grads, state.momentum, b, sample, float(options["damping"]), bool(options["whiten_grad"]), key)
-        if sample is not None and first:
-            _fit(sample, state, options, key, balanced)
-        updates = precondition(state.momentum, state.Q)
-        if sample is not None and not first:
-            _fit(sample, state, options, key, balanced)
-        clip(updates, *options["grad_clip_max_amps"])
-    return updates
+    form, (target, spare) = program.form, buffers
+    passes, diagonal = list(zip(_axes(program), factors, form.dense, strict=True)), None
+    if sorted(form.dense) == [False, True]:  # The one product of such a matrix applies its diagonal factor too.
+        _, diagonal, _ = passes.pop(form.dense.index(False))
+    for axis, Q, dense in passes:
+        out = program.operand(target, math.prod(form.sizes))
+        if dense:
+            P = program.operand("square", axis.n**2)
+            gram(program, Q, P, Axis(axis.n, axis.n, 1))
+            energies = apply(program, x, P, out, axis, diagonal=diagonal, by_rest=diagonal is not None)
+        else:
+            energies = scale_axis(program, x, Q, out, axis)
+        x, target, spare = out, spare, target
+    return x, energies, target
+
+
+def _fit(program: Program, sample: Column) -> None:
+    factors = _factors_as_operands(program)
+    y, energies, spare = _precondition(program, sample, factors, ("result", "sample"))
+    unit = shrink(program, y, energies)
+    for index, axis in enumerate(_axes(program)):
+        if program.form.dense[index]:
+            update_dense(program, y, unit, factors[index], index, axis, spare)
+        elif energies.by_rest:
+            update_diagonal(program, energies.by_rest, energies.parts, index, axis)
+        else:
+            update_diagonal(program, *axis_energies(program, y, unit, axis), index, axis)
+
+
+def _update(program: Program, buffers: tuple[str, str]) -> None:
+    momentum = as_operand(program, program.momentum, math.prod(program.form.sizes), buffers[1], program.trailing)
+    update, energies, _ = _precondition(program, momentum, _factors_as_operands(program), buffers)
+    descend(program, update, energies)
+
+
+def step_program(form: Form) -> Program:
+    """Return the launches that step parameters of this form, but for the rare balancing of their factors."""
+    program = Program(form)
+    sample = program.operand("sample", math.prod(form.sizes)) if form.fit else None
+    blend(program, sample)
+    if sample is None:
+        _update(program, ("result", "spare"))
+    elif form.fit_first:
+        _fit(program, sample)
+        _update(program, ("result", "sample"))
+    else:
+        _update(program, ("result", "spare"))
+        _fit(program, sample)
+    return program

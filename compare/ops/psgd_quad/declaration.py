@@ -7,9 +7,9 @@ import torch
 
 from torch_impl import PSGDQuad
 
-from ...declare import Benchmark, Case, Draw, Inputs, Sharding, optimizer_op
+from ...declare import Case, Draw, Inputs, Sharding, optimizer_op
 from ..naming import BF16, FP32, named
-from .bench import peers, work
+from .bench import BENCHMARKS, GPT2_BLOCK
 from .draws import PSGDRandomness
 from .inputs import Shapes, psgd_inputs, whitening
 from .plain import EagerPSGD
@@ -30,7 +30,7 @@ _SHAPES: dict[str, Shapes] = {
     "three-axes": [(3, 4, 5)],
     "convolution": [(16, 8, 3, 3)],
 }
-_GPT2_BLOCK = [(768, 2304), (768, 768), (768, 3072), (3072, 768)]
+_NARROW: Inputs = {"preconditioner_dtype": BF16}
 _SKIPPING: Inputs = {"preconditioner_update_probability": 0.7}
 _CLIPPED: Inputs = {"preconditioner_init_scale": 3.0, "grad_clip_max_amps": (1.5, 2.5), "betaL": 0.5, "damping": 0.05}
 _FIT_LAST: Inputs = {
@@ -55,18 +55,12 @@ PSGD_QUAD = optimizer_op(
     read_state=read_state,
     state_flaws=state_flaws,
     not_for_update=NOT_FOR_UPDATE,
+    matmul_dtype=lambda options: options["preconditioner_dtype"],
     axes=dict.fromkeys(["update", "momentum", *(f"Q{axis}" for axis in range(8))], ("row", "column")),
     replay=REPLAY,
     own_kernel=True,
     plain=EagerPSGD,
-    benchmarks=[
-        Benchmark(
-            _case("gpt2-small", dtype, psgd_inputs(_GPT2_BLOCK * 12, 2), tf32=tf32, gpu_gib=54),
-            work,
-            peers(_case("gpt2-block", dtype, psgd_inputs(_GPT2_BLOCK, 2), tf32=tf32, gpu_gib=12)),
-        )
-        for dtype, tf32 in ((BF16, False), (FP32, True))
-    ],
+    benchmarks=BENCHMARKS,
     cases=(
         _case("clipped", FP32, psgd_inputs(_SMALL, 6, momentum=0.7, **_CLIPPED), quick=True),
         _case("skipped-updates", BF16, psgd_inputs(_SMALL, 6, **_SKIPPING), "determinism", quick=True),
@@ -92,8 +86,14 @@ PSGD_QUAD = optimizer_op(
         _case("one-huge-in-a-batch", FP32, psgd_inputs(_SMALL[2:], 2, last=1e12), quick=True),
         *(_case("drift-200-steps", dtype, psgd_inputs([(40, 5)], 200, **_SKIPPING)) for dtype in (FP32, BF16)),
         *(_case("whitening", dtype, whitening) for dtype in (FP32, BF16)),
-        *(_case("gpt2-block", dtype, psgd_inputs(_GPT2_BLOCK, 4), "determinism", gpu_gib=12) for dtype in (FP32, BF16)),
-        _case("gpt2-block", FP32, psgd_inputs(_GPT2_BLOCK, 4), tf32=True, gpu_gib=12),
+        *(_case("gpt2-block", dtype, psgd_inputs(GPT2_BLOCK, 4), "determinism", gpu_gib=12) for dtype in (FP32, BF16)),
+        _case("gpt2-block", FP32, psgd_inputs(GPT2_BLOCK, 4), tf32=True, gpu_gib=12),
+        _case("bf16-factors", FP32, psgd_inputs(_SMALL[1:3], 3, **_NARROW), "determinism", quick=True),
+        _case("fp32-factors", BF16, psgd_inputs(_SMALL[1:3], 4, preconditioner_dtype=FP32, **_FIT_LAST)),
+        _case("gpt2-mlp-bf16-factors", FP32, psgd_inputs(GPT2_BLOCK[3:], 3, **_NARROW), gpu_gib=6),
+        # Its short last axis is moved to the front, and the Gram matrix of that axis is summed in slabs.
+        _case("short-last-axis", FP32, psgd_inputs([(16, 72, 2)], 2), quick=True),
+        _case("stacked-experts", BF16, psgd_inputs([(3, 264, 328)], 3), "determinism", gpu_gib=2),
         SPACE,
     ),
     sharding=(

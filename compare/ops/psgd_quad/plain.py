@@ -33,18 +33,18 @@ def _start(param: Tensor, group: Options) -> _State:
         moment = torch.stack([p.grad.double().pow(4).mean() for p in group["params"]]).max().item()
         scale = (moment + group["damping"] ** 4) ** -0.125
     sizes = [n for n in param.shape if n != 1]
-    Qs = []
+    Qs, dtype = [], group["preconditioner_dtype"] or param.dtype
     for n in sizes:
         is_dense = n <= group["preconditioner_max_size"] and n * n <= group["preconditioner_max_skew"] * param.numel()
         Qs.append(param.new_ones(n).diag() if is_dense else param.new_ones(n))
     Qs = Qs or [param.new_ones(1)]
     Ls = [param.new_zeros((), dtype=torch.float32) for _ in Qs]
-    return _State(param.new_zeros(sizes or [1]), [Q * scale ** (1 / len(Qs)) for Q in Qs], Ls)
+    return _State(param.new_zeros(sizes or [1]), [Q.to(dtype) * scale ** (1 / len(Qs)) for Q in Qs], Ls)
 
 
 def _precondition(X: Tensor, Qs: Sequence[Tensor]) -> Tensor:
     for axis, Q in enumerate(Qs):
-        X = X.movedim(axis, -1)
+        X = X.movedim(axis, -1).to(Q.dtype)
         X = (X @ Q.T @ Q if Q.ndim == 2 else X * Q * Q).movedim(-1, axis)
     return X
 
@@ -65,7 +65,7 @@ def _norm_bound(A: Tensor, probes: int) -> Tensor:
 def _fit(sample: Tensor, state: _State, group: Options, probes: int) -> None:
     """Update the state's factors and their bounds in place."""
     _, Qs, Ls = state
-    damping = group["damping"] + torch.finfo(sample.dtype).eps * sample.abs()
+    damping = group["damping"] + torch.finfo(Qs[0].dtype).eps * sample.abs()
     Y = _precondition(sample + damping * torch.randn_like(sample), Qs)
     for axis, Q in enumerate(Qs):
         Z = Y.movedim(axis, 0).reshape(len(Q), -1)

@@ -47,10 +47,12 @@ def reference(
     update_preconditioner_first: bool = True,
     whiten_grad: bool = True,
     weight_decay: float = 0.0,
+    preconditioner_dtype: torch.dtype | None = None,
     *,
     machine_eps: float,
     machine_tiny: float,
     marks: jax_ref.Marks = jax_ref.EXACT,
+    matmul_marks: jax_ref.Marks = jax_ref.EXACT,
 ) -> tuple[Callable[..., State], Callable[..., tuple[Array, State]]]:
     """Make `(init, update)` from the options of `PSGDQuad`. `update` takes a `jax_ref.PSGDDraws` as `draws`."""
     options = jax_ref.PSGDOptions(
@@ -66,7 +68,7 @@ def reference(
         update_preconditioner_first=update_preconditioner_first,
         whiten_grad=whiten_grad,
         weight_decay=weight_decay,
-        eps=machine_eps,
+        eps=torch.finfo(preconditioner_dtype).eps if preconditioner_dtype else machine_eps,
         tiny=machine_tiny,
     )
 
@@ -75,11 +77,13 @@ def reference(
 
     def update(grad: Array, state: State, param: Array, *, draws: jax_ref.PSGDDraws) -> tuple[Array, State]:
         # A kernel rounds the scale that its factors start from, and so errs alike in all their entries.
-        gain = jnp.where(state["step"] == 0, marks.stored(jnp.ones(())), 1)
+        gain = jnp.where(state["step"] == 0, matmul_marks.stored(jnp.ones(())), 1)
         Q = tuple(gain * state[f"Q{axis}"] for axis in _factor_axes(state))
         L = tuple(state[f"L{axis}"] for axis in _factor_axes(state))
         before = jax_ref.PSGDState(state["step"], state["momentum"], Q, L)
-        new_param, after = jax_ref.psgd_quad_step(param, grad, before, draws, options, marks=marks)
+        new_param, after = jax_ref.psgd_quad_step(
+            param, grad, before, draws, options, marks=marks, factor_marks=matmul_marks
+        )
         return new_param - param, _by_name(after)
 
     return init, update

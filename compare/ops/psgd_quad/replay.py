@@ -16,7 +16,7 @@ import jax_ref
 from torch_impl import PSGDQuad, interpreter
 from torch_impl.psgd_quad import draws as ours
 from torch_impl.psgd_quad.options import check_options
-from torch_impl.psgd_quad.state import check_saved, factor_count, fourth_moment, initial_state
+from torch_impl.psgd_quad.state import check_saved, entry_dtype, factor_count, fourth_moment, initial_state
 
 from ...budget.stepping.reference import machine_constants
 from ...declare import BaseOp, Findings, Inputs, Kernel, Op, Replay
@@ -60,7 +60,7 @@ def _reference(
     probes = tuple(inputs.get(f"probe{axis}") for axis in range(factor_count(param)))
     draws = jax_ref.PSGDDraws(True, ours.balance_coin(options.pop("seed"), 0, 0), inputs["noise"], probes)
     state = {"step": float(inputs["step"])} | {name: inputs[name] for name in names}
-    _, update = reference(**(options | machine_constants(dtype)), marks=marks)
+    _, update = reference(**(options | machine_constants(dtype)), marks=marks, matmul_marks=marks)
     change, new_state = update(grad, state, 0 * param, draws=draws)
     return -change, *(new_state[name] for name in names)
 
@@ -88,7 +88,13 @@ def _param_and_grad(entries: Entries) -> tuple[Tensor, Tensor]:
     return param, grad
 
 
-def _saved_options(entries: Entries, group: Options) -> Options:
+def _factor_dtype(saved: Entries, param: Tensor) -> torch.dtype | None:
+    """A state that was saved without its group still shows that its factors were narrower than its parameter."""
+    Q = saved.raw("Q0")
+    return torch.bfloat16 if isinstance(Q, Tensor) and Q.dtype == torch.bfloat16 != param.dtype else None
+
+
+def _saved_options(entries: Entries, group: Options, saved: Entries, param: Tensor) -> Options:
     """Each option comes from an entry of its own, or else from the saved group, or else has its default."""
     options = _DEFAULTS | {name: group[name] for name in _DEFAULTS if name in group}
     for name in _DEFAULTS:
@@ -98,6 +104,8 @@ def _saved_options(entries: Entries, group: Options) -> Options:
         if name in ("seed", "grad_clip_max_amps") and key in entries:
             value = entries.raw(key)
             options[name] = value.tolist() if isinstance(value, Tensor) else value
+        elif name == "preconditioner_dtype":
+            options[name] = options[name] or _factor_dtype(saved, param)
         elif found := entries.scalars([key], bool if name in _FLAGS else float):
             options[name] = found[key]
     if entries.is_none("preconditioner_init_scale"):
@@ -106,9 +114,13 @@ def _saved_options(entries: Entries, group: Options) -> Options:
     return options | {"grad_clip_max_amps": tuple(options["grad_clip_max_amps"])}
 
 
-def _saved_state(saved: Entries, param: Tensor) -> tuple[dict[str, Tensor], int]:
+def _state_dtypes(param: Tensor, options: Options) -> dict[str, torch.dtype]:
+    return {name: entry_dtype(param, options, name) for name in state_names(param)}
+
+
+def _saved_state(saved: Entries, param: Tensor, options: Options) -> tuple[dict[str, Tensor], int]:
     """The state's tensors, and its step."""
-    state = {name: saved.tensor(name, torch.float64 if name[0] == "L" else param.dtype) for name in state_names(param)}
+    state = {name: saved.tensor(name, dtype) for name, dtype in _state_dtypes(param, options).items()}
     if "step" not in saved:
         raise BadInput("the state has no step, which sets the momentum's warm-up: add --set step=N")
     check_saved(param, state | {"step": 0}, 0)
@@ -117,7 +129,8 @@ def _saved_state(saved: Entries, param: Tensor) -> tuple[dict[str, Tensor], int]
 
 def _fresh_state(param: Tensor, grad: Tensor, options: Options) -> dict[str, Tensor]:
     scale = options["preconditioner_init_scale"] or (fourth_moment([grad]) + options["damping"] ** 4) ** (-1 / 8)
-    state = initial_state(param, scale, options["preconditioner_max_size"], options["preconditioner_max_skew"])
+    limits = options["preconditioner_max_size"], options["preconditioner_max_skew"]
+    state = initial_state(param, scale, *limits, options["preconditioner_dtype"])
     return {name: x for name, x in state.items() if name != "step"}
 
 
@@ -150,7 +163,7 @@ def _arguments(op: BaseOp, entries: Entries) -> tuple[Op, Inputs]:
     if entries.scalars(["maximize"], bool).get("maximize", group.get("maximize")):
         grad = -grad
         entries.note("grad was negated, since maximize is set")
-    options = _saved_options(entries, group)
+    options = _saved_options(entries, group, saved, param)
 
     awaits_its_scale = options["preconditioner_init_scale"] is None and saved.scalars(["step"], float).get("step") == 0
     fresh = "Q0" not in saved or awaits_its_scale
@@ -158,7 +171,7 @@ def _arguments(op: BaseOp, entries: Entries) -> tuple[Op, Inputs]:
         state, step = _fresh_state(param, grad, options), 0
         entries.note("The dump has no Q0 that has been given a scale, so the step starts from a fresh state.")
     else:
-        state, step = _saved_state(saved, param)
+        state, step = _saved_state(saved, param, options)
 
     names = state_names(param)
     step_op = Op(
@@ -167,13 +180,16 @@ def _arguments(op: BaseOp, entries: Entries) -> tuple[Op, Inputs]:
         reference=functools.partial(_reference, param.dtype),
         cases=[],
         outputs=("update", *(f"new_{name}" for name in names)),
-        output_dtypes={f"new_{name}": torch.float64 for name in names if name[0] == "L"},
+        output_dtypes={"update": param.dtype}
+        | {f"new_{name}": dtype for name, dtype in _state_dtypes(param, options).items()},
         replay=op.replay,
         own_kernel=True,
         fully_marked=True,
         axes=_axes(param, state),
     )
-    inputs = {"param": param, "grad": grad, "step": step, "fresh": fresh, **state}
+    inputs: Inputs = {"param": param, "grad": grad, "step": step, "fresh": fresh, **state}
+    if state["Q0"].itemsize < param.itemsize:  # The first float sets the dtype whose rounding the budget allows.
+        inputs = {"Q0": state["Q0"]} | inputs
     inputs |= _draws(param, state, options["seed"])
     return step_op, inputs | {f"options.{name}": x for name, x in options.items()}
 

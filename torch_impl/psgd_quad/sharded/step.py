@@ -1,27 +1,28 @@
 """One step: choose the owners, and go through rounds of gather, step and scatter."""
 
 from collections import defaultdict
-from collections.abc import Mapping, Sequence
-from typing import Any
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, NamedTuple, cast
 
 import torch
 from torch import Tensor
 
-from ...launch import on_device_of
 from ...meshes import local
-from ..batches import Active, alike, apply_updates, fits, momentum_factor, run_batch
-from ..draws import Key
-from ..elementwise import blend
-from ..state import factor_names, positions_on
-from ..step import State
+from ..active import Active, balance, balances, fits, form_of, momentum_factor, settings_of
+from ..schedule import Launchers, Schedule, addresses_of, records
+from ..state import ParameterState, factor_names
+from ..stepper import States
 from .traffic import Parcel, Post
 
-ROUND_ELEMENTS = 2**25  # An owner takes parameters of about this many elements at once, which bounds its memory.
+if TYPE_CHECKING:
+    from torch.distributed.device_mesh import DeviceMesh
+    from torch.distributed.tensor import DTensor
+
+ROUND_ELEMENTS = 2**26  # An owner takes parameters of about this many elements at once, which bounds its memory.
 _PASSES = 256  # what an element's passes through memory cost, in the time of one multiply-add on tensor cores
-States = Mapping[Tensor, dict[str, Any]]
 
 
-def _cost(p: Tensor, state: Mapping[str, Any]) -> int:
+def _cost(p: Tensor, state: ParameterState) -> int:
     dense = [len(state[name]) for name in factor_names(p, "Q") if state[name].ndim == 2]
     return p.numel() * (_PASSES + sum(dense)) + sum(n**3 for n in dense)
 
@@ -39,68 +40,104 @@ def rounds(costs: Sequence[int], sizes: Sequence[int], ranks: int) -> list[dict[
     return [found[i] for i in sorted(found)]
 
 
-def _advance_momentum(x: Active, state: Mapping[str, Any]) -> None:
-    """On this rank's shard, with the owner's kernel, so that the momentum need not travel back."""
-    momentum, grad = local(state["momentum"]), local(x.grad)
-    if momentum.numel():
-        grad, dense = (-grad if x.group.get("maximize") else grad).contiguous(), momentum.contiguous()
-        with on_device_of(dense):
-            blend(grad[None], dense[None], momentum_factor(x, state), None, 0.0, True, Key(0, 0, dense))
-        momentum.copy_(dense)
+class _Job(NamedTuple):
+    """One parameter in a round."""
+
+    x: Active
+    state: ParameterState
+    owner: int
+    grad: Parcel
+    momentum: Parcel
+    factors: list[Parcel]
 
 
-def _round(post: Post, jobs: Sequence[tuple[Active, int]], states: States) -> None:
-    like = local(jobs[0][0].p)
-    wholes: dict[tuple[int, str], Tensor] = {}  # by position and name, of what this rank owns
+def _job(x: Active, state: ParameterState, owner: int, post: Post) -> _Job:
+    def parcel(shard: "DTensor") -> Parcel:
+        part = shard.to_local()
+        whole = part.new_empty(shard.shape) if owner == post.members.own else None
+        return Parcel(part, shard.shape, shard.placements, owner, whole)
 
-    def stacked(members: Sequence[Active], name: str, shape: Sequence[int]) -> Tensor:
-        batch = like.new_empty((len(members), *shape))
-        wholes.update({(x.position, name): row for x, row in zip(members, batch, strict=True)})
-        return batch
+    factors = [parcel(state[name]) for name in factor_names(x.p, "Q")]
+    return _Job(x, state, owner, parcel(cast("DTensor", x.grad)), parcel(state["momentum"]), factors)
 
-    def parcel(x: Active, owner: int, name: str, shard: Any, part: Tensor | None = None) -> Parcel:
-        part = local(shard) if part is None else part
-        return Parcel(part, shard.shape, shard.placements, owner, wholes.get((x.position, name)))
 
-    batches = []
-    for members in alike([x for x, owner in jobs if owner == post.members.own], states):
-        p = members[0].p
-        factors = [stacked(members, name, states[p][name].shape) for name in factor_names(p, "Q")]
-        bounds = [torch.stack([states[x.p][name] for x in members]) for name in factor_names(p, "L")]
-        state = State(stacked(members, "momentum", p.shape), factors, bounds)
-        batches.append((members, stacked(members, "grad", p.shape), state))
-    kept = [parcel(x, owner, n, states[x.p][n]) for x, owner in jobs for n in ("momentum", *factor_names(x.p, "Q"))]
-    post.gather([*(parcel(x, owner, "grad", x.grad) for x, owner in jobs), *kept])
+def _whole(parcel: Parcel) -> Tensor:
+    assert parcel.whole is not None
+    return parcel.whole
 
-    for members, grads, state in batches:
-        b, positions = momentum_factor(members[0], states[members[0].p]), [x.position for x in members]
-        results = {"update": run_batch(members, grads, state, positions_on(like, positions), b)}
-        for name, batch in (results | dict(zip(factor_names(members[0].p, "L"), state.L, strict=True))).items():
-            wholes.update({(position, name): row for position, row in zip(positions, batch, strict=True)})
 
-    fitted = [(x, owner) for x, owner in jobs if fits(x.group)]
-    updates = [parcel(x, owner, "update", x.p, torch.empty_like(local(x.p))) for x, owner in jobs]
-    post.scatter(
-        [*updates, *(parcel(x, owner, n, states[x.p][n]) for x, owner in fitted for n in factor_names(x.p, "Q"))]
+def step_owned(jobs: Sequence[_Job], launchers: Launchers) -> list[Tensor]:
+    """Step the gathered states, and return the updates: each is what a parameter of zeros becomes at a rate of -1."""
+    if not jobs:
+        return []
+    updates, tensors, settings = [], [], []
+    for x, state, _, grad, momentum, factors in jobs:
+        # The gradient is read before the update is written, so its memory serves for both.
+        updates.append(_whole(grad) if x.grad.dtype == x.p.dtype else torch.zeros_like(_whole(momentum)))
+        bounds = [state[name] for name in factor_names(x.p, "L")]
+        tensors += [updates[-1], *map(_whole, (grad, momentum, *factors)), *bounds]
+        settings.append(settings_of(x.position, state["step"], x.group)._replace(kept_share=0.0, lr=-1.0))
+    schedule = Schedule([form_of(job.x, job.state) for job in jobs], tensors, launchers)
+    schedule.run(tensors, addresses_of(tensors), records(settings))
+    for job in jobs:
+        if balances(job.x):
+            balance([_whole(Q) for Q in job.factors])
+    return updates
+
+
+def _share_bounds(post: Post, fitted: Sequence[_Job]) -> None:
+    owners, bounds = zip(
+        *((job.owner, job.state[name]) for job in fitted for name in factor_names(job.x.p, "L")), strict=True
     )
-    if places := [(x, name) for x, _ in fitted for name in factor_names(x.p, "L")]:
-        zero = like.new_zeros((), dtype=torch.float64)
-        shared = torch.stack([wholes.get((x.position, name), zero) for x, name in places])
-        post.members.all_reduce(shared)
-        torch._foreach_copy_([states[x.p][name] for x, name in places], shared.unbind())
-    for (x, _), update in zip(jobs, updates, strict=True):
-        _advance_momentum(x, states[x.p])
-        apply_updates([local(x.p)], [update.part], x.group)
-        torch.autograd.graph.increment_version(x.p)
+    zero = torch.zeros_like(bounds[0])
+    shared = torch.stack([L if owner == post.members.own else zero for owner, L in zip(owners, bounds, strict=True)])
+    post.members.all_reduce(shared)
+    torch._foreach_copy_(bounds, shared.unbind())
 
 
-def step_sharded(active: Sequence[Active], states: States) -> None:
+def _step_shards(jobs: Sequence[_Job], updates: Sequence[Tensor]) -> None:
+    """Step this rank's shards of the parameters. It advances those of the momentum too, which need not travel back."""
+    alike: dict[tuple[int, int], list[int]] = defaultdict(list)
+    for i, job in enumerate(jobs):
+        alike[id(job.x.group), job.state["step"]].append(i)
+    for (_, step), indices in alike.items():
+        group, params = jobs[indices[0]].x.group, [local(jobs[i].x.p) for i in indices]
+        grads = [jobs[i].grad.part.to(jobs[i].x.p.dtype) for i in indices]
+        targets = torch._foreach_neg(grads) if group.get("maximize") else grads
+        torch._foreach_lerp_([jobs[i].momentum.part for i in indices], targets, 1 - momentum_factor(step, group))
+        lr = float(group["lr"])
+        if group["weight_decay"]:
+            torch._foreach_mul_(params, 1 - lr * float(group["weight_decay"]))
+        torch._foreach_add_(params, [updates[i] for i in indices], alpha=-lr)
+    torch.autograd.graph.increment_version([job.x.p for job in jobs])
+
+
+def _round(post: Post, jobs: Sequence[_Job], launchers: Launchers) -> None:
+    post.gather([parcel for job in jobs for parcel in (job.grad, job.momentum, *job.factors)])
+    wholes = iter(step_owned([job for job in jobs if job.owner == post.members.own], launchers))
+    updates = [
+        job.grad._replace(
+            part=job.momentum.part.new_empty(job.momentum.part.shape),
+            whole=next(wholes) if job.owner == post.members.own else None,
+        )
+        for job in jobs
+    ]
+    fitted = [job for job in jobs if fits(job.x.group)]
+    post.scatter([*updates, *(Q for job in fitted for Q in job.factors)])
+    if fitted:
+        _share_bounds(post, fitted)
+    _step_shards(jobs, [update.part for update in updates])
+
+
+def step_sharded(active: Sequence[Active], states: States, launchers: Launchers) -> None:
     """Step DTensor parameters, whose gradients are placed as they are."""
-    together: dict[tuple[Any, torch.dtype], list[Active]] = defaultdict(list)
+    together: dict[DeviceMesh, list[Active]] = defaultdict(list)
     for x in active:
-        together[x.p.device_mesh, x.p.dtype].append(x)  # type: ignore[attr-defined]
-    for (mesh, _), members in together.items():
+        together[cast("DTensor", x.p).device_mesh].append(x)
+    for mesh, members in together.items():
         post = Post(mesh)
         costs, sizes = [_cost(x.p, states[x.p]) for x in members], [x.p.numel() for x in members]
         for owners in rounds(costs, sizes, post.members.count):
-            _round(post, [(members[job], owner) for job, owner in owners.items()], states)
+            _round(
+                post, [_job(members[i], states[members[i].p], owner, post) for i, owner in owners.items()], launchers
+            )

@@ -1,4 +1,4 @@
-"""Bringing the shards of many tensors to their owners, and back, with one all-to-all each way."""
+"""Bringing the shards of many tensors to their owners, and back, with one all-to-all each way for each dtype."""
 
 import functools
 import math
@@ -35,8 +35,13 @@ def _shard(
     return part, math.prod(sizes_of(part))
 
 
+def _by_dtype(parcels: Sequence[Parcel]) -> list[list[Parcel]]:
+    dtypes = dict.fromkeys(x.part.dtype for x in parcels)
+    return [[x for x in parcels if x.part.dtype == dtype] for dtype in dtypes]
+
+
 class Post:
-    """The traffic on one mesh. Every member lists the same parcels in the same order, and all have one dtype."""
+    """The traffic on one mesh. Every member lists the same parcels in the same order."""
 
     def __init__(self, mesh: "DeviceMesh") -> None:
         self.members, self._shape = Members(mesh), tuple(mesh.shape)
@@ -91,8 +96,10 @@ class Post:
 
     def gather(self, parcels: Sequence[Parcel]) -> None:
         """Fill each `whole`."""
-        self._exchange(parcels, to_owners=True)
+        for alike in _by_dtype(parcels):
+            self._exchange(alike, to_owners=True)
 
     def scatter(self, parcels: Sequence[Parcel]) -> None:
         """Fill each `part`."""
-        self._exchange(parcels, to_owners=False)
+        for alike in _by_dtype(parcels):
+            self._exchange(alike, to_owners=False)
