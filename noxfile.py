@@ -35,6 +35,7 @@ TESTS = [
     "cuda-bindings==13.0.3",
 ]
 FLA = ["fla-core==0.6.0", "einops==0.8.2"]
+FLA_TO_TIME = ["fla-core==0.6.2", "einops==0.8.2"]
 # The tests run other people's kernels and models beside ours.
 PEERS = [*FLA, "transformers==5.17.0", "peft==0.22.0", "liger-kernel==0.8.7", "torchax==0.0.13"]
 LINT = ["ruff==0.17.8", "clang-format==23.1.5", "mypy==2.5.0", NOX, TESTS[0]]
@@ -98,7 +99,7 @@ def gpu_compare(session: nox.Session) -> None:
 def gpu_bench(session: nox.Session) -> None:
     """Time every kernel beside its peers. Extra arguments go to `kerntwin bench`."""
     _require_gpu(session)
-    _run(session, _python(session, *GPU, *FLA), "compare", "bench")
+    _run(session, _python(session, *GPU, *FLA_TO_TIME), "compare", "bench")
 
 
 @nox.session(python=ON_GPU or None)

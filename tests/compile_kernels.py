@@ -20,8 +20,7 @@ import torch_impl
 from torch_impl import interpreter, launch
 from torch_impl.kda.compose import compose
 from torch_impl.kda.paths import forcing
-from torch_impl.kda.routes import SCANS
-from torch_impl.kda.scan import NARROW_SCAN, ONE_SCAN
+from torch_impl.kda.walks import NARROW_SCAN, ONE_SCAN, SEGMENTED_SCANS, TWO_SCANS
 from torch_impl.plan import Plan
 
 SHARED_BYTES = {80: 166_912, 86: 101_376, 89: 101_376, 90: 232_448, 100: 232_448}
@@ -85,7 +84,7 @@ def kda_in_scaled_fp16():
         mock.patch("torch_impl.kda.hopper.refusals.device_refusal", return_value=None),
         mock.patch.object(Plan, "launch_cuda"),
     ):
-        kda(torch.float16, 128, True, [NARROW_SCAN])
+        kda(torch.float16, 128, True, [NARROW_SCAN, SEGMENTED_SCANS])
 
 
 def kda_on_a_middle_rank(dtype, K, V):
@@ -116,7 +115,7 @@ def psgd(dtype):
 
 
 GROUPS = {
-    "model": lambda: (kda(torch.bfloat16, 128, True, SCANS), moe(torch.bfloat16, 8), psgd(torch.bfloat16)),
+    "model": lambda: (kda(torch.bfloat16, 128, True, TWO_SCANS), moe(torch.bfloat16, 8), psgd(torch.bfloat16)),
     "scaled": kda_in_scaled_fp16,
     "widest": lambda: kda(torch.float32, 256, True),
     "largest": lambda: (kda(torch.bfloat16, 256, True), moe(torch.bfloat16, 128)),

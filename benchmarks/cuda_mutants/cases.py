@@ -17,12 +17,19 @@ from compare.row import Kind, Row
 from tests.emulator import emulating, sources
 from torch_impl import nvrtc
 from torch_impl.kda.paths import forcing
-from torch_impl.kda.routes import FUSED_128, RELAYS
+from torch_impl.kda.routes import FUSED_128, RELAYS, SEGMENTED
 
 from .isolation import Check, first_bad_row
 
-# These cases are cut down too far to choose a cluster by their size.
-RELAYED = {"long-pool": RELAYS[0], "long-steep-ragged-bf16": RELAYS[0], "long-given-48-heads-bf16": RELAYS[2]}
+# These cases are cut down too far to choose their path by their size.
+FORCED = {
+    "long-pool": RELAYS[0],
+    "long-steep-ragged-bf16": RELAYS[0],
+    "long-given-48-heads-bf16": RELAYS[2],
+    "long-packed-bf16": SEGMENTED,
+    "segments-lasting-bf16": SEGMENTED,
+    "segments-model-fp16": SEGMENTED,
+}
 
 
 def _cases() -> Iterator[tuple[Op, Case]]:
@@ -38,12 +45,23 @@ def _cases() -> Iterator[tuple[Op, Case]]:
     yield KDA_CHUNK, dataclasses.replace(long, draw=cut)
     given = KDA_CHUNK.case("long-given-48-heads-bf16")  # Its fp32 gate leaves room for fewer desks.
     yield KDA_CHUNK, dataclasses.replace(given, draw=dataclasses.replace(given.draw, T=200, H=1, B=1))
+    for op, name, sizes in (
+        (KDA_PREFILL, "long-packed-bf16", {"T": 560, "lengths": (390, 20, 130)}),
+        (KDA_CHUNK, "segments-lasting-bf16", {"T": 390, "H": 2}),
+        (KDA_CHUNK, "segments-model-fp16", {"T": 270, "H": 1, "B": 2}),
+    ):
+        case = op.case(name)
+        if op is KDA_PREFILL:
+            draw = dataclasses.replace(case.draw, tokens=dataclasses.replace(case.draw.tokens, **sizes))
+        else:
+            draw = dataclasses.replace(case.draw, **sizes)
+        yield op, dataclasses.replace(case, draw=draw, gradients=False)
 
 
 def _failed_row(trial: FunctionTrial, backward: bool) -> Row | None:
     paths = [FUSED_128] if "configs" in trial.case.checks else []
-    if trial.case.name in RELAYED:
-        paths = [RELAYED[trial.case.name]]
+    if trial.case.name in FORCED:
+        paths = [FORCED[trial.case.name]]
     with forcing(*paths):
         run = trial.run(poison=True, backward=backward)
     if run.backward_failure:

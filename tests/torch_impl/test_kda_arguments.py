@@ -172,7 +172,7 @@ def test_the_solve_takes_fla_cores_hints_and_its_precision(draw):
 def test_a_forced_path_that_cannot_take_a_call_says_why(inputs):
     with forcing(routes.FUSED_64), pytest.raises(NotImplementedError, match=r"fused-64 .* must all be torch\.bfloat16"):
         chunk_kda(**inputs)
-    assert KDA_CHUNK.path(inputs) == "chunkwise: triton-chunks, narrow-scan; backward: triton-chunks, narrow-scan"
+    assert KDA_CHUNK.path(inputs) == "chunkwise, triton-chunks, narrow-scan; backward: triton-chunks, narrow-scan"
 
 
 def test_the_gate_forces_every_path_and_reports_those_that_refuse():

@@ -15,11 +15,13 @@ from sass import disassemble
 
 import compare
 from compare.ops.kda.inputs import KdaInputs
+from compare.ops.kda.pools import PoolInputs
 from torch_impl import chunk_kda, nvrtc
 from torch_impl.kda.hopper import refusals
 from torch_impl.kda.paths import forcing
-from torch_impl.kda.routes import CHUNKWISE, FUSED_128, RELAYS, TRITON_CHUNKS
-from torch_impl.plan import Plan
+from torch_impl.kda.routes import CHUNKWISE, FUSED_128, RELAYS, SEGMENTED, TRITON_CHUNKS, backward_route, forward_route
+from torch_impl.kda.validate import validate
+from torch_impl.kda.walks import SEGMENTED_SCANS
 
 BF16 = torch.bfloat16
 TOKENS = ("q", "k", "v", "g", "beta")
@@ -184,24 +186,58 @@ def test_the_wide_forward_starts_with_all_the_registers_that_its_warps_trade(lau
 
 
 @pytest.mark.parametrize(
-    ("B", "T", "H", "dtype", "first", "cluster"),
+    ("B", "T", "H", "dtype", "forward", "scans"),
     [
-        (1, 2047, 32, BF16, "forward", 1),
-        (1, 2048, 20, BF16, "relay", 5),
-        (1, 2048, 32, BF16, "relay", 3),
-        (2, 2048, 33, BF16, "relay", 2),
-        (1, 2048, 67, BF16, "forward", 1),
-        (1, 2047, 32, torch.float16, "forward", 1),
-        (1, 2048, 32, torch.float16, "prepare", 1),
-        (2, 2048, 32, torch.float16, "forward", 1),
+        (1, 511, 4, BF16, "fused-64", "narrow-scan"),
+        (2, 1024, 8, BF16, "relay-3-to-2x64", "narrow-scan"),
+        (1, 2048, 4, BF16, "segmented", "paired-scans"),
+        (1, 16384, 8, BF16, "segmented", "segmented-scans"),
+        (1, 8192, 12, BF16, "segmented", "paired-scans"),
+        (1, 2048, 20, BF16, "relay-3-to-2x64", "paired-scans"),
+        (1, 2047, 32, BF16, "fused-64", "narrow-scan"),
+        (1, 8192, 32, BF16, "relay-2-to-1x128", "paired-scans"),
+        (2, 2048, 33, BF16, "relay-1-to-1x128", "wide-scan"),
+        (1, 2048, 67, BF16, "fused-128", "wide-scan"),
+        (1, 8192, 4, torch.float16, "segmented", "segmented-scans"),
+        (1, 2047, 32, torch.float16, "fused-64", "narrow-scan"),
+        (1, 2048, 32, torch.float16, "chunkwise", "paired-scans"),
+        (2, 2048, 32, torch.float16, "fused-64", "wide-scan"),
     ],
 )
-def test_only_a_few_long_sequences_leave_the_usual_forward(launched, device, B, T, H, dtype, first, cluster):
+def test_each_size_takes_the_path_that_is_fastest_on_an_h100(launched, device, B, T, H, dtype, forward, scans):
     q = torch.zeros(1, 1, 1, 128, dtype=dtype, device=device).expand(B, T, H, -1)
     fused = dict.fromkeys(("use_qk_l2norm_in_kernel", "use_gate_in_kernel", "use_beta_sigmoid_in_kernel"), True)
-    with mock.patch.object(Plan, "launch"), mock.patch.object(Plan, "launch_cuda") as planned:
-        chunk_kda(q, q, q, q, q[..., 0], A_log=torch.zeros(H, device=device), **fused)
-    assert [(call.args[0].source.stem, call.args[0].cluster) for call in planned.call_args_list] == [(first, cluster)]
+    p = validate(q=q, k=q, v=q, g=q, beta=q[..., 0], A_log=torch.zeros(H, device=device), **fused)
+    assert (forward_route(p)[0], backward_route(p)) == (forward, ("cuda-chunks", scans))
+
+
+@pytest.mark.parametrize(
+    ("inputs", "dtype"),
+    [
+        (KdaInputs("lasting", 560, 1, 64, 64, lengths=(390, 0, 20, 130), fresh=(3,)), BF16),
+        pytest.param(KdaInputs("lasting", 390, 1, 128, 128, B=2, v_first=True), BF16, marks=pytest.mark.slow),
+        pytest.param(KdaInputs("steep", 270, 1, 128, 256, state=False), BF16, marks=pytest.mark.slow),
+        pytest.param(KdaInputs("model", 390, 1, 64, 64, group=2), torch.float16, marks=pytest.mark.slow),
+    ],
+    ids=["ragged", "batch", "steep-V256", "fp16"],
+)
+def test_segments_pass_the_gate_in_both_passes(launched, inputs, dtype):
+    """Each has a segment in the middle, whose M is composed in both directions."""
+    with forcing(SEGMENTED, SEGMENTED_SCANS):
+        compare.assert_matches(one_case("kda_chunk", inputs, dtype))
+    passes = [dict(call.args[0].kernel.defines).get("PASS") for call in launched]
+    assert [x for x in passes if x is not None][:3] == [1, 2, 1]  # the maps, the replay, and the backward's maps
+
+
+def test_segments_update_a_pool_in_place(launched, draw, device):
+    """The first segment reads the slot that the last one writes."""
+    tokens = KdaInputs("lasting", 450, 1, 64, 64, lengths=(0, 300, 140, 5))
+    ours, plain = (on(device, PoolInputs(tokens, 4, (2, 2, -1, 0), out=True)(draw(BF16))) for _ in range(2))
+    with forcing(SEGMENTED):
+        o, pool = chunk_kda(**ours)
+    expected, expected_pool = chunk_kda(**plain)
+    assert max(relative_error(o, expected), relative_error(pool[2], expected_pool[2])) < 0.01
+    assert torch.equal(pool[[0, 1, 3]], expected_pool[[0, 1, 3]]) and not o[:, 300:440].any() and not o[:, 445:].any()
 
 
 @pytest.mark.parametrize(
@@ -274,7 +310,7 @@ def test_after_a_failed_compile_the_triton_kernels_run_with_a_warning(launched, 
     assert names(launched) == ([] if broken == "forward.cu" else ["forward"])
 
 
-@pytest.mark.parametrize("path", [RELAYS[0], FUSED_128, CHUNKWISE], ids=lambda path: path.name)
+@pytest.mark.parametrize("path", [SEGMENTED, RELAYS[0], FUSED_128, CHUNKWISE], ids=lambda path: path.name)
 def test_a_fresh_sequence_reads_no_state_and_an_empty_one_writes_none(launched, draw, device, path):
     inputs = on(device, KdaInputs("model", 20, 1, 128, 128, lengths=(17, 0, 3), fresh=(0, 1))(draw(BF16)))
     pool, has_initial_state = inputs["initial_state"], inputs.pop("has_initial_state")

@@ -19,8 +19,8 @@ from .prepare import FOR_FORWARD, prepare
 from .problem import Problem
 from .routes import with_chunk_kernels
 from .runs import forward, gradients, planner, run
-from .scan import scan_map, scan_outputs
 from .validate import check_tensors
+from .walks import scan_map, scan_outputs
 
 _INPUTS = Problem._fields.index("initial_state")  # Those before it have gradients.
 

@@ -10,12 +10,12 @@ from .grad_inputs import grad_inputs_kernel
 from .grad_keys import grad_keys_kernel
 from .grad_values import grad_values_kernel
 from .padding import token_output
-from .prepare import FOR_BACKWARD, prepare
+from .prepare import FOR_BACKWARD, Prepared, prepare
 from .problem import Problem
 from .scaled import shares_kernel
-from .scan import Walk, scan_both_ways, scan_map_back
 from .sequences import Chunks
 from .tilings import tiling
+from .walks import Walk, scan_both_ways, scan_map_back
 
 
 def _grad_gate(p: Problem, chunks: Chunks, dG: Array) -> tuple[Array, Array]:
@@ -50,13 +50,61 @@ def _grad_inputs(p: Problem, chunks: Chunks, dq_heads: Array, dk_heads: Array, d
     return [dq, dk, dbeta]
 
 
-def _shares(p: Problem, ahead: Walk, back: Walk) -> Array | None:
-    if not p.scaled:
-        return None
+def _shares(p: Problem, ahead: Walk, back: Walk) -> Array:
     chunks, HV, V, _ = ahead.states.shape
     shares = p.q.new_empty((chunks, HV, 4, V + 2), dtype=torch.float32)
     p.plan.launch(shares_kernel, chunks * HV, ahead.units, back.units, shares, V=V, ALL_V=tile_for(V), num_warps=1)
     return shares
+
+
+def _grad_values(
+    p: Problem, chunks: Chunks, x: Prepared, ahead: Walk, back: Walk, do: Array, dv: Array, parts: int
+) -> list[Array]:
+    """Fill in dv. Return dR, dAqk, dAkk and room for the parts of dbeta, of which the last is filled in."""
+    (_, T, _, HV, _, V), C, tile = p.sizes, chunks.size, tiling(p).grad_values
+    dR, dbeta_parts = p.scratch(chunks, V), p.scratch(chunks, parts, torch.float32)
+    dAqk, dAkk = (p.scratch(chunks, C, p.unbounded) for _ in range(2))
+    p.plan.launch(
+        grad_values_kernel, chunks.slots * HV,
+        strided(p.v), strided(do), x.scalars, x.Akk, x.inverse, ahead.D, back.D, ahead.units, back.units,
+        dR, dv, dAqk, dAkk, dbeta_parts, chunks.table, chunks.sequences, T, HV,
+        V=V, C=C, PARTS=parts, PRECISION=p.precision, BV=tile_for(V, tile.values), **tile.options,
+    )  # fmt: skip
+    return [dR, dAqk, dAkk, dbeta_parts]
+
+
+def _chunks_in_cuda(
+    p: Problem, chunks: Chunks, x: Prepared, ahead: Walk, back: Walk, do: Array, d_final: Array | None, dv: Array
+) -> list[Array]:
+    blocks = {"states": ahead.states, "d_states": back.states, "D": ahead.D, "scalars": x.scalars, "decay": x.decay}
+    if hopper.grad_keys_solves(p):
+        blocks |= {"dR": back.D, "inverse": x.inverse, "Akk": x.Akk}
+    else:
+        dR, dAqk, dAkk, dbeta = _grad_values(p, chunks, x, ahead, back, do, dv, parts=1)
+        blocks |= {"dR": dR, "dAqk": dAqk, "dAkk": dAkk, "dbeta_so_far": dbeta}
+    if p.scaled:
+        blocks |= {"units": ahead.units, "d_units": back.units, "shares": _shares(p, ahead, back)}
+    return hopper.grad_keys(p, chunks, do, d_final, dv, blocks)
+
+
+def _chunks_in_triton(
+    p: Problem, chunks: Chunks, x: Prepared, ahead: Walk, back: Walk, do: Array, d_final: Array | None, dv: Array
+) -> list[Array]:
+    (_, T, H, HV, K, V), tile = p.sizes, tiling(p).grad_keys
+    slices = ceil_div(K, BK := tile_for(K, tile.keys))
+    dR, dAqk, dAkk, dbeta_parts = _grad_values(p, chunks, x, ahead, back, do, dv, parts=slices + 1)
+    dq_heads, dk_heads, dG = (p.scratch(chunks, K, torch.float32) for _ in range(3))
+    p.plan.launch(
+        grad_keys_kernel, chunks.slots * HV * slices,
+        strided(p.q), strided(p.k), strided(do), p.state_view(p.initial_state), p.state_view(d_final),
+        x.scalars, x.decay, x.gates, x.halvings, ahead.states, back.states, ahead.D, dR, dAqk, dAkk,
+        dq_heads, dk_heads, dG, dbeta_parts, chunks.table, chunks.sequences, T, HV,
+        GROUP=HV // H, K=K, V=V, C=chunks.size, BK=BK, BV=tile_for(V, tile.values), PARTS=slices + 1,
+        PRECISION=p.precision, **tile.options,
+    )  # fmt: skip
+    dg, gate_sums = _grad_gate(p, chunks, dG)
+    dq, dk, dbeta = _grad_inputs(p, chunks, dq_heads, dk_heads, dbeta_parts)
+    return [dq, dk, dg, dbeta, gate_sums]
 
 
 def backward(p: Problem, do: Array, d_final: Array | None, sent: Array | None = None) -> list[Array]:
@@ -64,41 +112,12 @@ def backward(p: Problem, do: Array, d_final: Array | None, sent: Array | None = 
 
     With `sent`, the result of `scan_map_back` goes there, and the plan pauses before it reads `d_final`.
     """
-    (_, T, H, HV, K, V), chunks = p.sizes, p.chunks()
-    values, keys, fused = tiling(p).grad_values, tiling(p).grad_keys, p.cuda_chunks
-    C, BK, single = chunks.size, tile_for(K, keys.keys), torch.float32
-    slices = 0 if fused else ceil_div(K, BK)
-    where = (chunks.table, chunks.sequences, T, HV)
-    shared = {"V": V, "C": C, "PARTS": slices + 1, "PRECISION": p.precision}
-
+    chunks = p.chunks()
     x = prepare(p, chunks, FOR_BACKWARD)
     if sent is not None:
         scan_map_back(p, chunks, x, do, sent)
         p.plan.pause()
     ahead, back, d_initial = scan_both_ways(p, chunks, x, do, d_final)
-
-    dR, dv = p.scratch(chunks, V), token_output(p.v, chunks)
-    dAqk, dAkk = (p.scratch(chunks, C, p.unbounded) for _ in range(2))
-    dbeta_parts = p.scratch(chunks, slices + 1, single)
-    p.plan.launch(
-        grad_values_kernel, chunks.slots * HV,
-        strided(p.v), strided(do), x.scalars, x.Akk, x.inverse, ahead.D, back.D, ahead.units, back.units,
-        dR, dv, dAqk, dAkk, dbeta_parts, *where, **shared, BV=tile_for(V, values.values), **values.options,
-    )  # fmt: skip
-    blocks = {"states": ahead.states, "d_states": back.states, "D": ahead.D, "dR": dR, "dAqk": dAqk, "dAkk": dAkk}
-
-    if fused:
-        blocks |= {"scalars": x.scalars, "decay": x.decay, "dbeta_so_far": dbeta_parts}
-        blocks |= {"units": ahead.units, "d_units": back.units, "shares": _shares(p, ahead, back)}
-        dq, dk, dg, dbeta, gate_sums = hopper.grad_keys(p, chunks, do, d_final, blocks)
-    else:
-        dq_heads, dk_heads, dG = (p.scratch(chunks, K, single) for _ in range(3))
-        p.plan.launch(
-            grad_keys_kernel, chunks.slots * HV * slices,
-            strided(p.q), strided(p.k), strided(do), p.state_view(p.initial_state), p.state_view(d_final),
-            x.scalars, x.decay, x.gates, x.halvings, *blocks.values(), dq_heads, dk_heads, dG, dbeta_parts, *where,
-            GROUP=HV // H, K=K, BK=BK, BV=tile_for(V, keys.values), **shared, **keys.options,
-        )  # fmt: skip
-        dg, gate_sums = _grad_gate(p, chunks, dG)
-        dq, dk, dbeta = _grad_inputs(p, chunks, dq_heads, dk_heads, dbeta_parts)
+    dv, in_chunks = token_output(p.v, chunks), _chunks_in_cuda if p.cuda_chunks else _chunks_in_triton
+    dq, dk, dg, dbeta, gate_sums = in_chunks(p, chunks, x, ahead, back, do, d_final, dv)
     return [dq, dk, dv, dg, dbeta, *_grad_parameters(p, gate_sums), d_initial]

@@ -35,7 +35,7 @@ class CPContext:
 
 
 def part_of(bounds: Sequence[int], rank: int, ranks: int) -> tuple[list[int], int, int, int]:
-    """A rank's own bounds, and then the three counts of `CPContext`."""
+    """Return a rank's own bounds, and then the three counts of `CPContext`."""
     length, rest = divmod(bounds[-1], ranks)
     if rest or not length:
         raise ValueError(
@@ -56,16 +56,23 @@ def build_cp_context(
     use_tf32x3_affine_chain: bool = True,
     layout: str = "contiguous",
 ) -> CPContext:
-    """The `cp_context` of `chunk_kda`. It communicates nothing, and one serves all layers.
+    """Build the `cp_context` of `chunk_kda`. It communicates nothing, and one serves all layers.
 
     Args:
         cu_seqlens: [N + 1] bounds of the whole pack, the same on every rank. Rank r holds the r-th of equal,
             contiguous parts of its tokens.
-        group: a process group, or a DeviceMesh of one dimension. None is the default group.
-        conv1d_kernel_size: only kept in the context, for a convolution that reads it.
-        cu_seqlens_cpu: the same values on the host, so that reading them does not wait for the GPU.
-        use_tf32x3_affine_chain: ignored. The ranks' maps are always composed in tf32x3, which is as accurate as fp32.
+        group: A process group, or a DeviceMesh of one dimension. None is the default group.
+        conv1d_kernel_size: It is only kept in the context, for a convolution that reads it.
+        cu_seqlens_cpu: The same values on the host, so that reading them does not wait for the GPU.
+        use_tf32x3_affine_chain: It is ignored, since the maps are always composed with the accuracy of fp32.
         layout: fla-core's "zigzag" is refused.
+
+    Returns:
+        This rank's view of the pack, with the fields of fla-core's context.
+
+    Example:
+        >>> context = torch_impl.build_cp_context(torch.tensor([0, 3000, 8192], device="cuda"))
+        >>> o, _ = torch_impl.chunk_kda(q, k, v, g, beta, cp_context=context)  # on this rank's tokens
     """
     if layout != "contiguous":
         raise NotImplementedError(f'layout: expected "contiguous", got {layout!r}')

@@ -1,5 +1,7 @@
 """Per-token results of a pack. No other kernel writes the tokens that lie in no sequence, and they must be zero."""
 
+import math
+
 import torch
 import triton
 import triton.language as tl
@@ -26,7 +28,7 @@ def clear_padding(out: Array, chunks: Chunks) -> None:
     if chunks.table is not None and out.numel():
         programs, T = min(ceil_div(out.numel(), _BLOCK), card(out.device).multiprocessors), out.shape[1]
         out.plan.launch(
-            padding_kernel, programs, out, chunks.table, chunks.sequences, T, out.numel() // T, BLOCK=_BLOCK
+            padding_kernel, programs, out, chunks.table, chunks.sequences, T, math.prod(out.shape[2:]), BLOCK=_BLOCK
         )
 
 

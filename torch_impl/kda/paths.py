@@ -42,7 +42,7 @@ def forcing(*paths: Path) -> Iterator[None]:
 
 def choose(paths: Sequence[SomePath], p: Problem) -> SomePath:
     """Return the one of `paths` that was forced last, or else the first that takes the problem and is fast on it."""
-    for name in reversed(_forced):
+    for name in reversed((*_forced, *p.paths)):
         for path in paths:
             if path.name != name:
                 continue

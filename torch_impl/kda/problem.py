@@ -35,6 +35,7 @@ class Problem(NamedTuple):
     out: Array | None = None  # [B, T, HV, V]
     in_place: bool = False  # the final state overwrites the initial one
     cuda_chunks: bool = False  # whether the CUDA kernels work inside its chunks, which routes.py decides
+    paths: tuple[str, ...] = ()  # the names of paths that it must take
 
     @staticmethod
     def of(tensors: Sequence[Any], options: Sequence[Any]) -> "Problem":
@@ -67,10 +68,14 @@ class Problem(NamedTuple):
     def sequences(self) -> int:
         return self.q.shape[0] if self.cu_seqlens is None else self.cu_seqlens.shape[0] - 1
 
+    def averages(self, tokens: int) -> bool:
+        """Whether its sequences have at least this many tokens on average."""
+        return self.q.shape[0] * self.q.shape[1] >= tokens * max(self.sequences, 1)
+
     @property
     def long_sequences(self) -> bool:
         """Whether the walk over a sequence takes long enough to be worth more launches."""
-        return self.q.shape[0] * self.q.shape[1] >= 2048 * max(self.sequences, 1)
+        return self.averages(2048)
 
     def fits_the_card(self, slices: int) -> bool:
         """Whether the card has a multiprocessor for each sequence, head and slice."""

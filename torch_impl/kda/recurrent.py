@@ -119,7 +119,7 @@ def recurrent(p: Problem) -> tuple[Array, Array]:
     o, final, BV = p.output(p.v.dtype), p.final_state(), tile_for(V, 32)
     per_token = p.slots is not None and p.slots.ndim == 2
     p.plan.launch(
-        recurrent_kernel, (N + (p.cu_seqlens is not None)) * HV * ceil_div(V, BV),
+        recurrent_kernel, (N if p.cu_seqlens is None else N + 1) * HV * ceil_div(V, BV),
         strided(p.q), strided(p.k), strided(p.v), strided(p.beta), *p.gate_arguments, p.state_view(p.initial_state),
         p.state_view(final), o, p.cu_seqlens, *pool_arguments(p), p.accepted, p.has_initial_state, p.scale, N, T, HV,
         GROUP=HV // H, K=K, V=V, ALL_K=tile_for(K), BV=BV, L2NORM=p.l2norm, GATE=p.gate, BETA_MAX=p.beta_max,

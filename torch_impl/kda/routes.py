@@ -14,7 +14,7 @@ from . import hopper
 from .paths import Path, choose
 from .prepare import FOR_FORWARD, prepare
 from .problem import Problem
-from .scan import ONE_SCAN, TWO_SCANS, scan_outputs
+from .walks import BOTH_WAYS, ONE_SCAN, scan_outputs
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -25,7 +25,7 @@ class Forward(Path):
 CUDA_CHUNKS = Path(name="cuda-chunks", refusal=hopper.chunks_refusal)
 TRITON_CHUNKS = Path(name="triton-chunks")
 CHUNK_KERNELS = (CUDA_CHUNKS, TRITON_CHUNKS)
-SCANS = TWO_SCANS
+SCANS = BOTH_WAYS
 
 
 def with_chunk_kernels(p: Problem) -> Problem:
@@ -48,11 +48,21 @@ def _chunkwise_is_fast(p: Problem) -> bool:
     return few_and_long and p.sizes[4] == 128 and not hopper.chunks_refusal(p)
 
 
+def _segments_are_fast(p: Problem) -> bool:
+    """The slowdowns were timed on an H100, against the path that the call would take otherwise."""
+    K, V = p.sizes[4:]
+    if K != V or p.q.dtype != torch.bfloat16:
+        return hopper.segments_save_time(p, slowdown=7)
+    if K == 64:
+        return hopper.segments_save_time(p, slowdown=3)
+    return hopper.segments_save_time(p, slowdown=6 if hopper.all_run_at_once(hopper.CLUSTERS[0], p) else 4)
+
+
 def _relay(cluster: hopper.Cluster) -> Forward:
     return Forward(
         name=f"relay-{cluster.senders}-to-{cluster.receivers}x{cluster.width}",
         refusal=functools.partial(hopper.forward_refusal, values=cluster.values, dtypes=(torch.bfloat16,)),
-        is_fast=lambda p: p.long_sequences and hopper.all_run_at_once(cluster, p),
+        is_fast=lambda p: p.averages(cluster.shortest) and hopper.all_run_at_once(cluster, p),
         launch=functools.partial(hopper.relay, cluster=cluster),
     )
 
@@ -67,11 +77,14 @@ def _fused(width: int, is_fast: Callable[[Problem], bool]) -> Forward:
 
 
 RELAYS = tuple(map(_relay, hopper.CLUSTERS))
+SEGMENTED = Forward(
+    name="segmented", refusal=hopper.forward_refusal, is_fast=_segments_are_fast, launch=hopper.segmented
+)
 CHUNKWISE = Forward(name="chunkwise", is_fast=_chunkwise_is_fast, launch=_chunkwise)
 # Each slice of V prepares every block again, so slices are narrow only while wide ones leave the card idle.
 FUSED_128 = _fused(128, lambda p: not p.fits_the_card(slices=p.sizes[5] // 64))
 FUSED_64 = _fused(64, lambda p: True)
-FORWARDS = (*RELAYS, CHUNKWISE, FUSED_128, FUSED_64)
+FORWARDS = (SEGMENTED, *RELAYS, CHUNKWISE, FUSED_128, FUSED_64)
 PATHS = {path.name: path for path in (*FORWARDS, *CHUNK_KERNELS, *SCANS)}
 
 
@@ -80,12 +93,14 @@ def forward(p: Problem) -> tuple[Array, Array]:
     return choose(FORWARDS, p).launch(p)
 
 
-def route(p: Problem, backward: bool) -> str:
-    """Name the paths that a checked problem takes, as in "fused-64; backward: cuda-chunks, narrow-scan"."""
+def forward_route(p: Problem) -> tuple[str, ...]:
+    """Return the names of the paths that a checked problem takes in its forward."""
     first = choose(FORWARDS, p)
+    if first is not CHUNKWISE:
+        return (first.name,)
+    return first.name, choose(CHUNK_KERNELS, p).name, choose(ONE_SCAN, with_chunk_kernels(p)).name
 
-    def chunkwise(scans: tuple[Path, ...]) -> str:
-        return f"{choose(CHUNK_KERNELS, p).name}, {choose(scans, with_chunk_kernels(p)).name}"
 
-    name = f"{first.name}: {chunkwise(ONE_SCAN)}" if first is CHUNKWISE else first.name
-    return f"{name}; backward: {chunkwise(TWO_SCANS)}" if backward else name
+def backward_route(p: Problem) -> tuple[str, ...]:
+    """Return the names of the paths that a checked problem takes in its backward."""
+    return choose(CHUNK_KERNELS, p).name, choose(BOTH_WAYS, with_chunk_kernels(p)).name

@@ -1,5 +1,6 @@
 """Running a `Problem` on real tensors: find its plan, check what only its values show, and launch."""
 
+import contextlib
 import functools
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -7,11 +8,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .. import nvrtc
 from ..arguments import INTEGERS, expect, first_overlap, refuse_overlap, refuse_self_overlap
 from ..launch import aligned
 from ..plan import Plan, Planner, plan_for
 from . import routes
+from .ahead import lengths_change, routes_at_any_length
 from .backward import backward
 from .paths import forced
 from .problem import Problem
@@ -25,22 +26,13 @@ def planner(launcher: Callable[..., Sequence[Any]], chunked: bool = True) -> Pla
 
     @functools.wraps(launcher)
     def plan(buffers: Sequence[Any], options: Any) -> Sequence[Any]:
-        p = Problem.of(buffers, options[0])
+        p = Problem.of(buffers, options[0])._replace(paths=options[1])
         check_tensors(p, chunked)
         if p.in_place:
             refuse_self_overlap("initial_state", p.initial_state)
         return launcher(p, *buffers[len(p.tensors) :])
 
     return plan
-
-
-def _plan(planned: Planner, p: Problem, tensors: Sequence[Tensor | None]) -> Plan:
-    """A plan builds its CUDA kernels before it runs any. After a build has failed, the paths that need one refuse."""
-    options = (p.options, forced())
-    try:
-        return plan_for(planned, tensors, options)
-    except nvrtc.BuildError:
-        return plan_for(planned, tensors, options)
 
 
 _FORWARD = {True: planner(routes.forward), False: planner(recurrent, chunked=False)}
@@ -50,6 +42,23 @@ _READ_DENSELY = list(map(_NAMES.tensors.index, ("A_log", "dt_bias", "cu_seqlens"
 _PUBLIC_NAMES = {"slots": "ssm_state_indices", "accepted": "num_accepted_tokens"}
 _BESIDE_THE_POOL = [_PUBLIC_NAMES.get(name, name) for name in _NAMES.tensors if name != "initial_state"]
 _POOL = _NAMES.tensors.index("initial_state")
+# The axes that count tokens or sequences, so that a new length needs no new plan. The backward has do and d_final too.
+_BY_TOKEN = ("q", "k", "v", "g", "beta", "out")
+_BY_SEQUENCE = ("initial_state", "cu_seqlens", "slots", "accepted", "has_initial_state")
+_AXES = dict.fromkeys(_BY_TOKEN, (0, 1)) | dict.fromkeys(_BY_SEQUENCE, (0,))
+_LENGTHS = {_NAMES.tensors.index(name): axes for name, axes in _AXES.items()}
+_LENGTHS_OF_BACKWARD = _LENGTHS | {len(_NAMES.tensors): (0, 1), len(_NAMES.tensors) + 1: (0,)}
+_ROUTES = {_FORWARD[True]: routes.forward_route, _BACKWARD: routes.backward_route}
+
+
+def _plan(planned: Planner, p: Problem, tensors: Sequence[Tensor | None]) -> Plan:
+    varying, paths = _LENGTHS_OF_BACKWARD if planned is _BACKWARD else _LENGTHS, forced()
+    plan = plan_for(planned, tensors, (p.options, paths), varying)
+    if planned in _ROUTES and p.q.is_cuda and not paths and lengths_change(planned, plan, p):
+        for route in routes_at_any_length(p, _ROUTES[planned]):
+            with contextlib.suppress(NotImplementedError):  # After a failed build, a CUDA path refuses.
+                plan_for(planned, tensors, (p.options, route), varying)
+    return plan
 
 
 def _tensors(p: Problem) -> list[Any]:

@@ -54,15 +54,17 @@ class Chunks(NamedTuple):
     sequences: int
     slots: int  # With packing this is an upper bound, since the true count is known on the device only.
     table: Array | None  # int64: [N+1] first tokens, [N+1] first chunks, [slots] sequence of each chunk (N: unused)
+    each: int = 0  # the chunks of each sequence, if there is no table
 
 
-@triton.jit(do_not_specialize=["N", "T", "size", "slots"])
+@triton.jit(do_not_specialize=["N", "T", "size", "at_least", "slots"])
 def table_kernel(
     cu_seqlens: tl.tensor,
     table: tl.tensor,
     N: tl.tensor,
     T: tl.tensor,
     size: tl.tensor,
+    at_least: tl.tensor,
     slots: tl.tensor,
     BLOCK: tl.constexpr,
 ):
@@ -78,7 +80,8 @@ def table_kernel(
         bound = tl.minimum(tl.maximum(given, reached), T).to(tl.int32)
         before = tl.max(tl.where(j[None, :] < j[:, None], bound[None, :], reached), 1)
         bound = tl.maximum(bound, before)
-        first = chunks + tl.cumsum(tl.where(i > 0, tl.cdiv(bound - before, size), 0), 0)
+        counts = tl.maximum(tl.cdiv(bound - before, size), at_least)
+        first = chunks + tl.cumsum(tl.where((i > 0) & (i <= N), counts, 0), 0)
         owner += tl.sum(((first[None, :] <= slot[:, None]) & (i[None, :] <= N)).to(tl.int32), 1)
         reached, chunks = tl.max(bound, 0), tl.max(first, 0)
         if tl.program_id(0) == 0:
@@ -87,13 +90,17 @@ def table_kernel(
     tl.store(table + 2 * (N + 1) + slot, owner, mask=slot < slots)
 
 
-def plan_chunks(batch: int, tokens: int, size: int, cu_seqlens: Array | None) -> Chunks:
+def plan_chunks(batch: int, tokens: int, size: int, cu_seqlens: Array | None, at_least: int = 0) -> Chunks:
+    """Plan the table of the chunks. With `at_least=1`, an empty sequence has one too."""
     if cu_seqlens is None:
-        return Chunks(size, batch, batch * ceil_div(tokens, size), None)
+        each = ceil_div(tokens, size) if tokens else at_least
+        return Chunks(size, batch, batch * each, None, each)
     N = cu_seqlens.shape[0] - 1
-    slots = (tokens + N * (size - 1)) // size
+    slots = (tokens + N * (size - 1 + at_least)) // size
     table = cu_seqlens.new_empty((2 * (N + 1) + slots,), dtype=torch.int64)
-    cu_seqlens.plan.launch(table_kernel, slots // 128 + 1, cu_seqlens, table, N, tokens, size, slots, BLOCK=128)
+    cu_seqlens.plan.launch(
+        table_kernel, slots // 128 + 1, cu_seqlens, table, N, tokens, size, at_least, slots, BLOCK=128
+    )
     return Chunks(size, N, slots, table)
 
 
@@ -129,6 +136,27 @@ def locate_sequence(i_seq: tl.tensor, table: tl.tensor, N: tl.tensor, T: tl.tens
         length = tl.load(table + i_seq + 1) - start
         first = tl.load(table + N + 1 + i_seq)
     return i_batch, start, length, first
+
+
+@triton.jit
+def locate_segment(i_segment: tl.tensor, table: tl.tensor, N: tl.tensor, each: tl.tensor):
+    """Return a segment's sequence, and how many segments of that lie before it and after it: under 0 if unused."""
+    if table is None:
+        i_seq, earlier = i_segment // each, i_segment % each
+        later = each - 1 - earlier
+    else:
+        i_seq = tl.minimum(tl.load(table + 2 * (N + 1) + i_segment), N - 1)
+        earlier = i_segment - tl.load(table + N + 1 + i_seq)
+        later = tl.load(table + N + 2 + i_seq) - 1 - i_segment
+    return i_seq, earlier, later
+
+
+@triton.jit
+def cut_to_segment(sequence: tl.tuple, earlier: tl.tensor, size: tl.tensor, C: tl.constexpr):
+    """What `locate_sequence` gives, for one of the sequence's segments of `size` tokens."""
+    i_batch, start, length, first = sequence
+    before = earlier * size
+    return i_batch, start + before, tl.minimum(length - before, size), first + before // C
 
 
 @triton.jit

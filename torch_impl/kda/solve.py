@@ -80,7 +80,7 @@ def _solve_tril(
     if as_fine_as_fp32:
         precision = "tf32x3"
     tensors = (A, None if cu_seqlens is None else cu_seqlens.contiguous())
-    return plan_for(_plan, tensors, (output_dtype, precision)).run(tensors)[0]
+    return plan_for(_plan, tensors, (output_dtype, precision), varying={0: (0, 1), 1: (0,)}).run(tensors)[0]
 
 
 @_solve_tril.register_fake
@@ -124,7 +124,7 @@ def solve_tril(
     method: str | None = None,
     use_graph: bool = False,
 ) -> Tensor:
-    """(I + A)^-1 for every chunk and head.
+    """Return (I + A)^-1 for every chunk and head.
 
     Args:
         A: [B, T, H, C] with C in 16, 32 or 64. Each run of C tokens holds the rows of one strictly lower block. What
@@ -140,7 +140,7 @@ def solve_tril(
         The inverses in A's layout. There is no backward.
 
     Example:
-        >>> inverse = solve_tril(torch.randn(1, 128, 2, 64, device="cuda") / 64)
+        >>> inverse = torch_impl.solve_tril(torch.randn(1, 128, 2, 64, device="cuda") / 64)
     """
     validate(A, cu_seqlens, output_dtype)
     if chunk_indices is not None and not isinstance(chunk_indices, Tensor):

@@ -12,9 +12,9 @@ from .prepare import FOR_BACKWARD, FOR_TRACE, prepare
 from .problem import Problem
 from .routes import with_chunk_kernels
 from .runs import planner, run
-from .scan import scan_outputs, scan_states
 from .sequences import by_token, chunk_counts
 from .validate import check_tensors, problem_of, validate
+from .walks import scan_outputs, scan_states
 
 _KEYWORDS = inspect.signature(problem_of).parameters
 _BLOCKS = ("q_in", "k_in", "k_out", "Aqk", "Akk", "inverse", "W", "U")
@@ -45,8 +45,17 @@ def _states(p: Problem) -> tuple[Any, ...]:
 def chunk_kda_stages(q: Tensor, k: Tensor, v: Tensor, g: Tensor, beta: Tensor, **options: Any) -> dict[str, Tensor]:
     """Run `chunk_kda`'s forward stage by stage, as its backward does, and return what each stage produced, by name.
 
-    `decay` and `states` have one row per chunk, [chunks, HV, ...]; `final_state` is as `chunk_kda` returns it; the
-    rest are [B, T, HV, ...]. The last axis of `Akk` is the chunk size that the kernels chose.
+    Args:
+        q, k, v, g, beta: As in `chunk_kda`.
+        options: The keywords of `chunk_kda`, except those for serving.
+
+    Returns:
+        The tensors by name. `decay` and `states` have one row for each chunk, [chunks, HV, ...], and `final_state` is
+        as `chunk_kda` returns it. The rest are [B, T, HV, ...]. The last axis of `Akk` is the kernels' chunk size.
+
+    Example:
+        >>> q, k, v, g = (torch.randn(1, 100, 2, 64, device="cuda") / 8 for _ in range(4))
+        >>> inverse = torch_impl.chunk_kda_stages(q, k, v, -g.abs(), torch.rand(1, 100, 2, device="cuda"))["inverse"]
     """
     known = {name: x for name, x in options.items() if name in _KEYWORDS}
     ignore("chunk_kda_stages", {name: x for name, x in options.items() if name not in known})

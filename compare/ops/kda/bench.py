@@ -1,16 +1,20 @@
 """The KDA benchmarks."""
 
+import dataclasses
+import random
+
 import torch
 from torch import Tensor
 
 from ...declare import Benchmark, Case, Inputs
-from ..naming import BF16, FP16, named
+from ..naming import BF16, FP16, FP32, named
 from . import peers
 from .inputs import KdaInputs
 from .replay import V_FIRST
 
 _REGIMES = {"softplus": "model", "bounded": "bounded", "steep": "steep", "given": "plain"}
 _PACK = (2900, 47, 1300, 1, 640, 2048, 193, 1063)
+_FEW_HEADS = ((2, 1024, 8), (1, 2048, 4), (1, 4096, 8), (1, 8192, 12), (1, 16384, 4), (1, 16384, 8))
 _LAST_HEAD = {"head": slice(-1, None), "head*key": slice(-128, None)}
 
 
@@ -27,17 +31,18 @@ def _chunk(
 ) -> Benchmark:
     name = named(f"{gate}-{'ragged' if pack else f'B{B}'}-T{T}-H{H}", BF16, False)
     inputs = KdaInputs(_REGIMES[gate], T, H, 128, 128, B=B, lengths=pack, state=False)
-    scaling = T > 32768  # These show how time and memory grow. The reference has room for one head of them.
-    case = Case(name, inputs, BF16, gradients=backward, gpu_gib=gib, window=_LAST_HEAD if scaling else {})
+    very_long = T > 32768  # The reference has room for one head of these.
+    case = Case(name, inputs, BF16, gradients=backward, gpu_gib=gib, window=_LAST_HEAD if very_long else {})
     first_call = (gate, B, T, H) == ("softplus", 1, 8192, 32) and not pack
-    return Benchmark(case, _work, [] if scaling else [peers.FLA_CHUNK], first_call)
+    return Benchmark(case, _work, [peers.FLA_CHUNK] if T * H <= 2**20 else [], first_call)
 
 
 def _prefill(B: int, T: int, H: int, gib: float, packed: bool = False, forgetful: bool = False) -> Benchmark:
     """B sequences of T tokens, in the one form that the two strongest peers take. cuDNN's gains from a fast decay."""
     sizes: Inputs = {"T": B * T, "lengths": (T,) * B} if packed else {"T": T, "B": B}
     inputs = KdaInputs("forgetful" if forgetful else "bounded", H=H, K=128, V=128, v_first=True, **sizes)
-    name = named(f"prefill-{'packed' if packed else 'B'}{B}-T{T}-H{H}{'-forgetful' * forgetful}", BF16)
+    suffix = "-forgetful" if forgetful else ""
+    name = named(f"prefill-{'packed' if packed else 'B'}{B}-T{T}-H{H}{suffix}", BF16)
     case = Case(name, inputs, BF16, gradients=False, gpu_gib=gib, axes=V_FIRST)
     return Benchmark(case, _work, [peers.FLASHKDA, peers.CUDNN])
 
@@ -49,10 +54,19 @@ def _unfused(B: int, T: int, H: int, gib: float) -> Benchmark:
     return Benchmark(case, _work, [peers.CUDNN_TRAINING])
 
 
-def _other(dtype: torch.dtype, B: int, T: int, H: int, K: int, V: int, gib: float) -> Benchmark:
-    inputs = KdaInputs("model", T, H, K, V, B=B, state=False)
-    case = Case(named(f"softplus-B{B}-T{T}-H{H}-K{K}-V{V}", dtype), inputs, dtype, gpu_gib=gib)
+def _other(dtype: torch.dtype, B: int, T: int, H: int, K: int, V: int, gib: float, group: int = 1) -> Benchmark:
+    inputs = KdaInputs("model", T, H, K, V, B=B, group=group, state=False)
+    heads = f"H{H}" if group == 1 else f"H{H}-HV{H * group}"
+    case = Case(named(f"softplus-B{B}-T{T}-{heads}-K{K}-V{V}", dtype), inputs, dtype, gpu_gib=gib)
     return Benchmark(case, _work, [peers.FLA_CHUNK])
+
+
+def _changing_lengths() -> Benchmark:
+    """Packs of one to six sequences, as a training or a server has them. No two are alike."""
+    generator, first = random.Random(0), KdaInputs("model", 2048, 32, 128, 128, lengths=(700, 1348))
+    packs = [tuple(generator.randint(30, 1000) for _ in range(generator.randint(1, 6))) for _ in range(24)]
+    others = [dataclasses.replace(first, T=sum(lengths), lengths=lengths) for lengths in packs]
+    return Benchmark(Case(named("changing-lengths-H32", BF16), first, BF16, gpu_gib=6), _work, other_lengths=others)
 
 
 CHUNK = [
@@ -75,6 +89,15 @@ CHUNK = [
     _other(FP16, 1, 8192, 32, 128, 128, 16),
     _other(BF16, 4, 4096, 16, 64, 64, 10),
     _other(BF16, 1, 8192, 16, 128, 256, 16),
+    _other(BF16, 4, 4096, 16, 96, 96, 16),
+    _other(BF16, 1, 8192, 8, 256, 256, 16),
+    _other(BF16, 1, 8192, 8, 128, 128, 16, group=4),
+    _other(FP32, 1, 8192, 16, 128, 128, 12),
+    _chunk("softplus", 1, 8192, 16, 30, pack=_PACK),
+    # A rank has few heads under tensor parallelism.
+    *(_chunk("bounded", *shape, 8) for shape in _FEW_HEADS),
+    _chunk("softplus", 1, 65536, 4, 8),
+    _changing_lengths(),
     _unfused(1, 8192, 32, 16),
     _unfused(4, 4096, 32, 30),
     _prefill(1, 8192, 32, 10),

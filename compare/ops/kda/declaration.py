@@ -33,6 +33,7 @@ AXES = {
     "states": ("chunk", "head", "key", "value"),
 }
 _RAGGED = (200, 1, 0, 64, 63, 129)
+_STAGES_UNLESS_FP16 = {BF16: ("stages",), FP16: (), FP32: ("stages",)}
 _FAR_END = {"batch": slice(-1, None)}
 
 
@@ -59,7 +60,7 @@ _BOTH = (
     _quick("steep-T75", FP16, X("steep", 75, 2, 16, 16, group=2)),
     _quick("unnormed-batch", FP32, X("unnormed", 33, 1, 16, 16, B=2, state=False, scale=0.7), "tangent"),
     *(
-        _case(f"{regime}-ragged", dtype, X(regime, 470, 4, 128, 128, lengths=_RAGGED), *(["stages"] * (dtype != FP16)))
+        _case(f"{regime}-ragged", dtype, X(regime, 470, 4, 128, 128, lengths=_RAGGED), *_STAGES_UNLESS_FP16[dtype])
         for regime in ("model", "bounded", "repeated", "decay5", "steep", "unnormed")
         for dtype in DTYPES
     ),
@@ -162,11 +163,16 @@ KDA_CHUNK = Op(
             "tuned-past-2-GiB", BF16, X("plain", 128, 32, 128, 128, B=2049, state=False), gpu_gib=44, window=_FAR_END
         ),
         _case("kimi-linear-T32768", BF16, X("model", 32768, 32, 128, 128), gpu_gib=54),
-        # A few long sequences have a forward of their own there, in one form for each number of heads.
+        # There, a few long sequences are cut into segments, or are each given several multiprocessors.
+        _case("segments-lasting", BF16, X("lasting", 2600, 4, 128, 128), "determinism", gpu_gib=3),
+        _case("segments-ragged", BF16, X("model", 8192, 1, 128, 128, group=2, lengths=(6000, 0, 2100)), gpu_gib=4),
+        _case("segments-model", FP16, X("model", 2600, 2, 128, 128), gpu_gib=2),
         *(
             _case(f"long-{name}", BF16, inputs, "determinism", gradients=False, gpu_gib=gib)
             for name, inputs, gib in (
                 ("steep-ragged", X("steep", 6200, 1, 128, 128, group=2, lengths=(4133, 0, 2050)), 2),
+                ("relayed-ragged", X("steep", 1900, 1, 128, 128, group=2, lengths=(1333, 0, 550)), 1),
+                ("K64-48-heads", X("bounded", 2049, 48, 64, 64, v_first=True), 3),
                 ("given-48-heads", X("plain", 2050, 24, 128, 128, B=2), 6),
                 ("K64", X("bounded", 2049, 4, 64, 64, v_first=True), 2),
             )

@@ -22,7 +22,8 @@ class KdaInputs:
         spike       a slow gate bounded at -100, which one token of the last head saturates in its last channels
         saturated   the same bound, with exp(A_log) at and past the end of fp32: the gate's true gradients are zero
         repeated    nearly identical keys, beta near 1 and slow decay: an inverse by repeated squaring fails here
-        expanding   the same, but beta comes as it is, from 3 to 6: the inverse soon outgrows fp16
+        lasting     the same, with a log decay of about -1e-4: the initial state lasts for thousands of tokens
+        expanding   as repeated, but beta comes as it is, from 3 to 6: the inverse soon outgrows fp16
         decay5      a constant log decay of -5: the gate's gradient is small beside the terms that could form it
         bend        a slow softplus gate whose inputs lie about 0, where a fit to softplus errs most
         steep       gates 100 times the usual: any exponent that can be positive overflows
@@ -100,10 +101,12 @@ class KdaInputs:
         elif self.regime == "saturated":
             made["A_log"] = torch.linspace(87.5, 89, HV, device=made["A_log"].device)
             made |= {"dt_bias": made["dt_bias"] / 3, "lower_bound": -100.0}
-        elif self.regime in ("repeated", "expanding"):
+        elif self.regime in ("repeated", "lasting", "expanding"):
             made["k"] = draw.normal(self.B, 1, self.H, self.K) + 0.02 * inputs["k"]
             made["beta"] = draw.uniform(*gates[:3], low=3, high=6)
             made |= self._constant_gate(draw.uniform(*gates, low=-4.6, high=-3.5), made)  # log decay -0.03 to -0.01
+            if self.regime == "lasting":
+                made["dt_bias"] -= 5
         elif self.regime == "decay5":
             made |= self._constant_gate(torch.full_like(made["g"], 5.0), made)
         elif self.regime == "bend":

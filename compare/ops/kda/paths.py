@@ -7,6 +7,7 @@ from contextlib import AbstractContextManager
 from torch_impl.kda import routes
 from torch_impl.kda.paths import Path, forcing
 from torch_impl.kda.validate import validate
+from torch_impl.kda.walks import SEGMENTED_SCANS
 
 from ...declare import Inputs
 
@@ -15,6 +16,8 @@ def configs(scans: Sequence[Path]) -> dict[str, Callable[[], AbstractContextMana
     """Return a config for each forward in one pass, and for the chunkwise form with each of its kernels and scans."""
     one_pass = [(path,) for path in routes.FORWARDS if path is not routes.CHUNKWISE]
     chunkwise = [(routes.CHUNKWISE, kernels, scan) for kernels in routes.CHUNK_KERNELS for scan in scans]
+    # The segmented scans need CUDA too, so they never follow the Triton kernels unless they are forced.
+    chunkwise = [paths for paths in chunkwise if paths[1:] != (routes.TRITON_CHUNKS, SEGMENTED_SCANS)]
     return {
         ", ".join(path.name for path in paths): functools.partial(forcing, *paths) for paths in one_pass + chunkwise
     }
@@ -23,4 +26,5 @@ def configs(scans: Sequence[Path]) -> dict[str, Callable[[], AbstractContextMana
 def path(inputs: Inputs) -> str:
     """Name the paths that `chunk_kda` takes on these inputs. A call that serves has no backward."""
     p = validate(**inputs)
-    return routes.route(p, backward=not p.serving)
+    forward = ", ".join(routes.forward_route(p))
+    return forward if p.serving else f"{forward}; backward: {', '.join(routes.backward_route(p))}"

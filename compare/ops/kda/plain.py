@@ -71,7 +71,9 @@ def _kda(step: Step, *tokens: Tensor, **o: Any) -> tuple[Tensor, Tensor | None]:
     outputs, finals = [], []
     for S, *piece in zip(states, *pieces, strict=True):
         parts = [piece[2][:, :0].to(tokens[0 if step is _all_at_once else 2].dtype)]
-        for chunk in zip(*(x.split(_CHUNK, 1) for x in piece), strict=True) if piece[0].shape[1] else ():
+        for chunk in zip(*(x.split(_CHUNK, 1) for x in piece), strict=True):
+            if chunk[0].shape[1] == 0:  # An empty sequence is split into one empty chunk.
+                break
             part, S = checkpoint(_activated, step, o, S, *chunk, use_reentrant=False, preserve_rng_state=False)
             parts.append(part)
         outputs.append(torch.cat(parts, 1))

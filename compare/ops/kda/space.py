@@ -46,7 +46,7 @@ def _gate(draw: Draw, c: Choice, shape: tuple[int, ...]) -> Inputs:
     if not c["use_gate_in_kernel"]:
         if regime == "saturated-gate":
             decay[:, 1::4, :, ::3] = -5 if c["safe_gate"] else -100
-        return {"g": decay * (regime != "no-decay")}
+        return {"g": 0 * decay if regime == "no-decay" else decay}
     A_log, dt_bias = draw.uniform(HV, low=-0.5, high=2, dtype=FP32), draw.uniform(HV * K, low=-3, high=1, dtype=FP32)
     rate = A_log.exp()[:, None] if c["A_log"] else 1
     raw = (decay / bound).logit(1e-6) / rate if bound else (-decay / rate).expm1().log()
@@ -59,7 +59,8 @@ def _gate(draw: Draw, c: Choice, shape: tuple[int, ...]) -> Inputs:
 
 def _beta(draw: Draw, c: Choice, shape: tuple[int, ...]) -> Tensor:
     top = 0.5 if c["allow_neg_eigval"] and c["regime"] == "repeated-keys" else 1
-    beta = draw.uniform(*shape, low=0.95 * top * (c["regime"] == "repeated-keys"), high=0.998 * top, dtype=FP32)
+    low = 0.95 * top if c["regime"] == "repeated-keys" else 0.0
+    beta = draw.uniform(*shape, low=low, high=0.998 * top, dtype=FP32)
     if c["regime"] == "beta-at-its-bounds":
         beta[:, ::3], beta[:, 1::3] = 0, 1
     return (beta.logit().clamp(-100, 100) if c["use_beta_sigmoid_in_kernel"] else beta).to(draw.dtype)
@@ -67,7 +68,8 @@ def _beta(draw: Draw, c: Choice, shape: tuple[int, ...]) -> Tensor:
 
 def _inputs(draw: Draw, **c: Any) -> Inputs:
     B, T, H, K, V, regime = (c[name] for name in ("B", "T", "H", "K", "V", "regime"))
-    HV, size, unread = H * c["group"], extreme(regime, draw.dtype), 3 * (regime == "nan-past-the-end")
+    HV, size = H * c["group"], extreme(regime, draw.dtype)
+    unread = 3 if regime == "nan-past-the-end" else 0
     q, k, v = draw.normal(B, T + unread, H, K), draw.normal(B, T + unread, H, K), draw.normal(B, T + unread, HV, V)
     if regime == "repeated-keys":
         k = draw.normal(B, 1, H, K) + 0.02 * k

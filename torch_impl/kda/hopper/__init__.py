@@ -1,10 +1,11 @@
 """CUDA kernels that each fuse several of the Triton ones, for the heads of real models on Hopper."""
 
 from .clusters import CLUSTERS, Cluster, all_run_at_once
-from .launch import forward, grad_keys, prepare, relay
+from .launch import forward, grad_keys, grad_keys_solves, prepare, relay
 from .refusals import chunks_refusal, forward_refusal
+from .segments import segment_states, segmented, segments_save_time
 
 __all__ = [
-    "CLUSTERS", "Cluster", "all_run_at_once", "chunks_refusal", "forward", "forward_refusal", "grad_keys", "prepare",
-    "relay",
+    "CLUSTERS", "Cluster", "all_run_at_once", "chunks_refusal", "forward", "forward_refusal", "grad_keys",
+    "grad_keys_solves", "prepare", "relay", "segment_states", "segmented", "segments_save_time",
 ]  # fmt: skip

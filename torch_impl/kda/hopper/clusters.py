@@ -12,6 +12,7 @@ class Cluster(NamedTuple):
     senders: int
     receivers: int
     width: int  # of each receiver's slice of V
+    shortest: int = 2048  # the average length from which it is faster than forward.cu
 
     @property
     def programs(self) -> int:
@@ -23,7 +24,7 @@ class Cluster(NamedTuple):
 
 
 # The fastest first. One sender keeps up with a receiver of 128, except under a steep gate.
-CLUSTERS = (Cluster(3, 2, 64), Cluster(2, 1, 128), Cluster(1, 1, 128), Cluster(1, 1, 64))
+CLUSTERS = (Cluster(3, 2, 64, shortest=512), Cluster(2, 1, 128), Cluster(1, 1, 128), Cluster(1, 1, 64))
 _GROUPS = 8  # at most, of multiprocessors. They come in pairs, and a group's number differs from card to card.
 
 

@@ -1,16 +1,19 @@
 // The whole forward in one pass over memory, with no scratch. A program takes one sequence, one head and a slice of V,
 // in blocks of 16 tokens. Producer warps take the blocks in turn, and each prepares its own in a stage of shared
-// memory. Four consumer warps hold the state, and go from stage to stage.
+// memory. Consumer warps hold the state, and go from stage to stage.
+//
+// The same program serves both passes over the segments of a long sequence. The first has no outputs, and reads no q.
 #include "forward_consumer.cuh"
 #include "forward_prefetch.cuh"
 #include "forward_producer.cuh"
 #include "forward_step.cuh"
 
-constexpr int CONSUMERS = 4, ROWS = SLICE / 16 / CONSUMERS;
+constexpr int CONSUMERS = SLICE > 128 ? 8 : 4, ROWS = SLICE / 16 / CONSUMERS;
 constexpr bool WIDE = SLICE * D > 8192;  // The state then needs more than an even share of the registers.
+constexpr int CONSUMER_REGISTERS = CONSUMERS == 8 ? 184 : 200, PRODUCER_REGISTERS = CONSUMERS == 8 ? 136 : 152;
 
 // With more stages than producers, a producer need not wait for the consumers to take the block that it just made.
-constexpr int STAGES = FITTING<Stage, 32>, PRODUCERS = FITTING<Stage, 8>;
+constexpr int STAGES = FITTING<Stage, 32>, PRODUCERS = FITTING<Stage, THREADS / 32 - CONSUMERS>;
 struct Shared {
   Stage stages[STAGES];
   float dt_bias[D];
@@ -29,14 +32,14 @@ DEVICE void produce(const Arguments& args, const Sequence& c, Shared& s, int war
     Stage& stage = s.stages[block % STAGES];
     const int round = block / STAGES, first = 16 * block, count = c.length - first;
     const Rows done = c.values(args.o, first - 16 * STAGES);  // the stage's block of the round before
-    if (done.count <= 0) return;
+    if ((OUTPUTS ? done.count : count) <= 0) return;
     if (round) wait_for(stage.empty, round - 1);
     if (count > 0) producer.start_copies(stage, first);
-    if (round) store_rows<32, 16>(done, stage.v, 0);
+    if (OUTPUTS && round) store_rows<32, 16>(done, stage.v, 0);
     if (count <= 0) continue;
     producer.load_strengths(first);
     sync_warp();
-    start_loading<32, 16>(stage.v, 0, c.values(args.p.v, first));
+    if (!c.carries(0)) start_loading<32, 16>(stage.v, 0, c.values(args.p.v, first));
     end_copy_group();
     prefetch_keys(args.p, c, first + 16 * PRODUCERS);
     finish_copies<1>();
@@ -58,11 +61,11 @@ KERNEL(THREADS, 1) forward(const Arguments args) {
   sync_block();
   const int warp = uniform(threadIdx.x / 32);
   if (warp < CONSUMERS) {
-    if (WIDE) take_registers<200>();
+    if (WIDE) take_registers<CONSUMER_REGISTERS>();
     consume<ROWS, step_alone<ROWS>>(args, c, s.stages, warp);
   } else {
-    if (WIDE) give_registers<152>();
-    if (warp == LAST && c.length <= 16 * (LAST - CONSUMERS)) prefetch_start(args, blockIdx.x + AHEAD);
+    if (WIDE) give_registers<PRODUCER_REGISTERS>();
+    if (PASS == WHOLE && warp == LAST && c.length <= 16 * (LAST - CONSUMERS)) prefetch_start(args, blockIdx.x + AHEAD);
     if (warp - CONSUMERS < PRODUCERS) produce(args, c, s, warp - CONSUMERS);
   }
 }

@@ -5,11 +5,11 @@
 // Of the block that starts at token `first`.
 DEVICE void prefetch_keys(const Problem& p, const Sequence& c, int first) {
   prefetch_rows<GATE_BYTES>(c.tokens(p.g, c.head, first));
-  prefetch_rows<2 * D>(c.tokens(p.q, c.key_head, first));
+  if (OUTPUTS) prefetch_rows<2 * D>(c.tokens(p.q, c.key_head, first));
   prefetch_rows<2 * D>(c.tokens(p.k, c.key_head, first));
 }
 DEVICE void prefetch_values(const Problem& p, const Sequence& c, int first) {
-  prefetch_rows<2 * SLICE>(c.values(p.v, first));
+  if (!c.carries(0)) prefetch_rows<2 * SLICE_OF_V>(c.values(p.v, first));
 }
 
 // What another program reads first: two blocks, and its state.

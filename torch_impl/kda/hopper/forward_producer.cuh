@@ -9,10 +9,11 @@ DEVICE void solve_block(const Problem& p, Prepared& stage, Scores& scores, const
   float row_factor[2];
   EACH(h, 2) {
     const auto norm = [&](float share) { return p.l2norm ? inverse_root(sum_over_columns(share) + 1e-6f) : 1; };
-    const float q_norm = norm(scores.q_squares[h]), k_norm = norm(scores.k_squares[h]);
+    const float q_norm = OUTPUTS ? norm(scores.q_squares[h]) : 1, k_norm = norm(scores.k_squares[h]);
     const float strength = k_norm * write_strength(p, raw_strength[h]);
     const int row = row_of(2 * h);
-    stage.q_factor[row] = float(p.scale) * q_norm / LIFTED, stage.k_factor[row] = k_norm / LIFTED;
+    if (OUTPUTS) stage.q_factor[row] = float(p.scale) * q_norm / LIFTED;
+    stage.k_factor[row] = k_norm / LIFTED;
     stage.strength[row] = strength;
     row_factor[h] = k_norm * strength;
   }
@@ -22,7 +23,7 @@ DEVICE void solve_block(const Problem& p, Prepared& stage, Scores& scores, const
     at<float>(A.rows[row_of(e)], column_of(e)) = scores.kk[e] * row_factor[half_holding(e)];
     scores.qk[e] = column_of(e) <= row_of(e) ? scores.qk[e] * LIFTED : 0;
   }
-  Operand(scores.qk).store(stage.small.Aqk, 0, 0);
+  if (OUTPUTS) Operand(scores.qk).store(stage.small.Aqk, 0, 0);
   sync_warp();
   invert_diagonal(A, 0, [&](float x) { return x * stage.strength[lane()]; });
   sync_warp();
@@ -41,7 +42,7 @@ struct Producer {
   // The copies are one group. `first` is the block's first token.
   DEVICE void start_copies(Prepared& stage, int first) const {
     start_loading<32, 16>(stage.g, 0, c.tokens(p.g, c.head, first));
-    start_loading<32, 16>(stage.kq[0], 16, c.tokens(p.q, c.key_head, first));
+    if (OUTPUTS) start_loading<32, 16>(stage.kq[0], 16, c.tokens(p.q, c.key_head, first));
     start_loading<32, 16>(stage.kq[0], 0, c.tokens(p.k, c.key_head, first));
     end_copy_group();
   }

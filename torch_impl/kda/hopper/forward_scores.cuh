@@ -84,16 +84,18 @@ struct Scores {
   }
 
   DEVICE void add(const Gates& g, int left, bool steep) {
-    const Block q = block_of<QKV_DTYPE>(load_matrices(stage.kq->down(16, left)));
+    const Block q = block_of<QKV_DTYPE>(OUTPUTS ? load_matrices(stage.kq->down(16, left)) : Words{});
     const Block k = block_of<QKV_DTYPE>(load_matrices(stage.kq->down(0, left)));
     EACH(e, 8) q_squares[half_holding(e)] += q[e] * q[e], k_squares[half_holding(e)] += k[e] * k[e];
     const Block L = g.summed(LIFT, [](int i, int j) { return j <= i; }), decay = powers(L);
     const Operand q_rows = decayed(q, decay), k_rows = decayed(k, decay);
-    q_rows.store(stage.kq, 16, left), k_rows.store(stage.kq, 0, left);
+    if (OUTPUTS) q_rows.store(stage.kq, 16, left);
+    k_rows.store(stage.kq, 0, left);
     if (steep) return add_by_halves(g, q, k, left);
     Block columns, to_end;
     EACH(e, 8) columns[e] = k[e] * two_to(-L[e]), to_end[e] = from_lane(decay[e | 2], 28 + lane() % 4);
-    add_product(qk, q_rows, Operand(columns)), add_product(kk, k_rows, Operand(columns));
+    if (OUTPUTS) add_product(qk, q_rows, Operand(columns));
+    add_product(kk, k_rows, Operand(columns));
     store_k_out(decayed(columns, to_end), left);
   }
   DEVICE void store_k_out(const Operand& x, u32 left) { store_transpose(x, stage.k_out, left % 32, left / 32 * 16); }
@@ -103,14 +105,16 @@ struct Scores {
     store_k_out(decayed(k, powers(g.summed(0, [](int i, int j) { return j > i; }))), left);
     float own[2] = {};
     EACH(e, 8) own[half_holding(e)] += q[e] * k[e];
-    EACH(h, 2) own[h] = sum_over_columns(own[h]);
+    if (OUTPUTS)
+      EACH(h, 2) own[h] = sum_over_columns(own[h]);
     EACH(e, 8) qk[e] += row_of(e) == column_of(e) ? own[half_holding(e)] : 0;
     EACH(level, 4) {
       const auto to_middle = [=](int i, int j) { return (i ^ j) >> level == 0 && (j <= i) == (i >> level & 1); };
       const Block decay = powers(g.summed(0, to_middle));
       const Operand keys = decayed(k, decay);
       Block with_q, with_k;
-      add_product(with_q, decayed(q, decay), keys), add_product(with_k, keys, keys);
+      if (OUTPUTS) add_product(with_q, decayed(q, decay), keys);
+      add_product(with_k, keys, keys);
       EACH(e, 8)
         if ((row_of(e) ^ column_of(e)) >> level == 1) qk[e] += with_q[e], kk[e] += with_k[e];
     }

@@ -26,20 +26,6 @@ DEVICE void Warp::sum_gates() {
   }
 }
 
-// The blocks whose products sum over V, for D of its channels from `first` on.
-DEVICE void Warp::start_loading_values(int first) const {
-  start_loading<THREADS, D>(s.S, 0, c.scratch(args.states, 2 * D, VALUES).from(first));
-  start_loading<THREADS, D>(s.dS, 0, c.scratch(args.d_states, 2 * D, VALUES).from(first));
-  start_loading<THREADS, C>(s.d_o, 0, c.tokens(args.d_o, c.head).right_of(first));
-  start_loading<THREADS, C>(s.dR, 0, c.scratch(args.dR, 2 * VALUES).right_of(first));
-  start_loading<THREADS, C>(s.rows_D, 0, c.scratch(args.D, 2 * VALUES).right_of(first));
-  end_copy_group();
-  if (!HALF) return;
-  const int sum = threadIdx.x / (D / 2), pair = threadIdx.x % (D / 2);
-  const auto x = at<Vec<float, 2>>(shares(sum) + first, pair);
-  s.shares[sum][pair] = pair_fp16(x[0], x[1]);
-}
-
 // In a short sequence S . dS is most of ddt_bias, and rounded states would be most of its error.
 DEVICE float Warp::exact_state_product(int key, int first) const {
   const auto value = [&](State<FP32> exact, bool use, Tile<2 * C>& rounded, const float* units, int v) {
@@ -54,27 +40,48 @@ DEVICE float Warp::exact_state_product(int key, int first) const {
   return sum_over_columns(sum);
 }
 
-// q_in reads the state, k_in recalls from it, k_out writes to it and the chunk's decay scales it.
-// This adds the gradient of q_in to dq, that of k_in, negated and without beta, to dk, and that of k_out to dG.
-DEVICE void Warp::through_state(int first, float* state_product) {
+// The products of `through_state`. Both return S dS^T, of which only the diagonal counts.
+DEVICE Block Warp::state_products() {
+  Words S[D / 16], dS[D / 16];
+  Block d_decay;
+  EACH(j, D / 16) {
+    S[j] = load_transposed(s.S.across(16 * j, left)), dS[j] = load_transposed(s.dS.across(16 * j, left));
+    d_decay.add_row_products<BF16>(S[j], dS[j]);
+  }
+  EACH(j, D / 16) pin(S[j]), pin(dS[j]);
+  pin(d_decay.x), pin_all(dq), pin_all(dk), pin_all(dG), begin_products();
+  EACH(j, D / 16) {
+    start_products(dq, S[j], s.d_o, 16 * j), start_products(dk, S[j], s.dR, 16 * j);
+    start_products(dG, dS[j], s.rows_D, 16 * j);
+  }
+  end_products();
+  finish_products(), pin_all(dq), pin_all(dk), pin_all(dG);
+  return d_decay;
+}
+DEVICE Block Warp::state_products_in_units() {
   Block d_decay;
   UNROLLED(2)
   for (int v = 0; v < D; v += 16) {
     const Words S = load_transposed(s.S.across(v, left)), dS = load_transposed(s.dS.across(v, left));
     const auto in = [&](int sum, Words x) {  // the sum's own unit
-      if (HALF)
-        EACH(w, 4) x[w] = multiply_pairs_fp16(x[w], s.shares[sum][(v + column_of(2 * w)) / 2]);
+      EACH(w, 4) x[w] = multiply_pairs_fp16(x[w], s.shares[sum][(v + column_of(2 * w)) / 2]);
       return x;
     };
     const Words for_do = in(S_DO, S), for_dR = in(S_DR, S), for_D = in(DS_D, dS);
-    d_decay.add_row_products<QKV_DTYPE>(in(S_DS, S), dS);
+    d_decay.add_row_products<FP16>(in(S_DS, S), dS);
     EACH(b, BLOCKS) {
-      dq[b].add_product<QKV_DTYPE>(for_do, load_matrices(s.d_o.across(16 * b, v)));
-      dk[b].add_product<QKV_DTYPE>(for_dR, load_matrices(s.dR.across(16 * b, v)));
-      dG[b].add_product<QKV_DTYPE>(for_D, load_matrices(s.rows_D.across(16 * b, v)));
+      dq[b].add_product<FP16>(for_do, load_matrices(s.d_o.across(16 * b, v)));
+      dk[b].add_product<FP16>(for_dR, load_matrices(s.dR.across(16 * b, v)));
+      dG[b].add_product<FP16>(for_D, load_matrices(s.rows_D.across(16 * b, v)));
     }
   }
-  if (HALF) d_decay = d_decay * shares(S_DS)[VALUES];
+  return d_decay * shares(S_DS)[VALUES];
+}
+
+// q_in reads the state, k_in recalls from it, k_out writes to it and the chunk's decay scales it.
+// This adds the gradient of q_in to dq, that of k_in, negated and without beta, to dk, and that of k_out to dG.
+DEVICE void Warp::through_state(int first, float* state_product) {
+  const Block d_decay = HALF ? state_products_in_units() : state_products();
   const bool exact = (c.opens && args.initial.numbers.data) || (c.closes && args.d_final.numbers.data);
   EACH(h, 2) state_product[h] += exact ? exact_state_product(channel(h), first) : d_decay.diagonal(h);
   sync_warp();
@@ -83,6 +90,16 @@ DEVICE void Warp::through_state(int first, float* state_product) {
 DEVICE void Warp::leave_units() {
   EACH(b, BLOCKS) {
     dq[b] = dq[b] * shares(S_DO)[VALUES], dk[b] = dk[b] * shares(S_DR)[VALUES], dG[b] = dG[b] * shares(DS_D)[VALUES];
+  }
+}
+
+// ptxas puts off a value until its use, even where its operands then spill. This loop never runs, but needs the block's
+// values to be finished, which halves the spills.
+DEVICE void Warp::settle(int b) {
+  UNROLLED(1)
+  for (i64 never = p.T; never < 0; ++never) {
+    const ScoreGradients any(s.dAqk, 0, 0);
+    add_product(dq[b], q_rows[b], any), add_product(dk[b], k_rows[b], any), add_product(dG[b], k_columns[b], any);
   }
 }
 
@@ -124,7 +141,8 @@ DEVICE void Warp::through_decays() {
     }
     q_rows[b] = Decayed(q), k_rows[b] = Decayed(k), k_columns[b] = Decayed(columns);
     set_aside(s.S, b, decay), set_aside(s.dS, b, growth);
-    if (b % 2) share(BETA, b - 1, dbeta + 4 * (b - 1));
+    if (b % 2) share(BETA, b - 1, dbeta + 4 * (b - 1), SOLVES);
+    settle(b);
   }
   EACH(h, 2) dG_last[h] += sum_over_columns(through_out[h]);
 }

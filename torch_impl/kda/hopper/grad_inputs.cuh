@@ -42,7 +42,8 @@ DEVICE void Warp::share_for_norm(int which, Tile<C>& tile, const Block* gradient
 }
 
 // A thread adds up the warps' shares of one sum for one token.
-DEVICE void gather(const Arguments& args, const Chunk& c, Shared& s, int which, float raw_strength, float dbeta) {
+DEVICE void gather(const Arguments& args, Shared& s, int which) {
+  const Chunk& c = s.chunk;
   const Problem& p = args.p;
   const int token = threadIdx.x % C;
   if (which > K) return;
@@ -50,8 +51,9 @@ DEVICE void gather(const Arguments& args, const Chunk& c, Shared& s, int which, 
   EACH(w, WARPS) sum += s.partial[which][w][token];
   const float factor = s.factors[which][token];
   if (which == BETA) {
-    const float slope = p.beta_max ? factor * sigmoid(-raw_strength) : 1;
-    if (token < c.count) args.dbeta.set((c.batch * p.T + c.first + token) * p.HV + c.head, (sum + dbeta) * slope);
+    const float slope = p.beta_max ? factor * sigmoid(-s.raw_strength[token]) : 1;
+    const float dbeta = sum + s.along[BETA][token];
+    if (token < c.count) args.dbeta.set((c.batch * p.T + c.first + token) * p.HV + c.head, dbeta * slope);
   } else {
     const float inverse_norm = which == Q && p.scale != 0 ? factor / float(p.scale) : factor;
     s.along[which][token] = p.l2norm ? sum * inverse_norm * inverse_norm * factor : 0;

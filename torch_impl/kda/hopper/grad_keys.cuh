@@ -2,15 +2,22 @@
 #pragma once
 #include "frames.cuh"
 #include "grad_operands.cuh"
+#include "panels.cuh"
+
+// Whether the kernel itself goes back through the solve. With several slices of V, that is slower than grad_values.py.
+constexpr bool SOLVES = !HALF && VALUES == D;
 
 struct Arguments {
   Problem p;
   const i64* table;
-  View d_o, dq, dk, dg;  // dq and dk have a head for each value head
+  View d_o, dq, dk, dv, dg;  // dq and dk have a head for each value head
   Numbers<BETA_DTYPE> dbeta;
   State<FP32> initial, d_final;
-  char *states, *d_states, *D, *dR, *dAqk, *dAkk;  // The last two come mirrored about the diagonal.
-  float *scalars, *decay, *dbeta_so_far;
+  char *states, *d_states, *D, *dR;  // If it SOLVES, dR comes as dD.
+  float *scalars, *decay;
+  char *inverse, *Akk;              // if it SOLVES
+  char *dAqk, *dAkk;                // if it does not, mirrored about the diagonal
+  float* dbeta_so_far;              // likewise
   float *units, *d_units, *shares;  // for fp16 inputs: see scaled.py
   float* gate_sums;
 };
@@ -20,18 +27,29 @@ constexpr int TURNS = 4 * C / THREADS;  // in which the threads go over four num
 enum { BETA, Q, K, DIAGONAL };
 enum { S_DO, S_DR, DS_D, S_DS };  // the sums over V
 struct Shared {
-  Tile<C> q, k, d_o, dR, rows_D;
+  Panel<D, C> d_o, dR, rows_D;
+  Tile<C> q, k;
   Tile<C, GATE_BYTES> g;  // and then dg
   Tile<2 * C> S, dS;      // D rows of each, and room for what `set_aside` keeps
   Tile<C, SCORE_BYTES> dAqk, dAkk;
   float factors[4][C];         // beta, the factors that scale q and k, and the diagonal of dAqk
   float partial[3][WARPS][C];  // a warp's share of dbeta, of q . dq and of k . dk
-  float along[3][C];           // the multiples of raw q and k that the norm takes off their gradients
+  float along[3][C];           // dbeta so far, and the multiples of raw q and k that the norm takes off their gradients
+  float raw_strength[C];
+  Chunk chunk;  // Registers are too short to keep it from the loads to the stores.
   u32 shares[4][HALF ? D / 2 : 1];
 };
 static_assert(sizeof(Shared) <= SHARED_BYTES);
 
 DEVICE int token_of(int e) { return e % 2 + e / 4 * 2; }  // which of a lane's four
+
+// A row of blocks += x y^T, for 16 columns of y from `left` on. See `start_product`.
+DEVICE void start_products(Block* row, Words x, const Panel<D, C>& y, int left) {
+  EACH(h, 2) start_product(row[2 * h].x, row[2 * h + 1].x, x, y.columns(left, 32 * h));
+}
+DEVICE void pin_all(Block* row) {
+  EACH(b, BLOCKS) pin(row[b].x);
+}
 
 struct Warp {
   const Arguments& args;
@@ -65,9 +83,11 @@ struct Warp {
   }
 
   // Store x [2][token] of blocks b and b + 1, which a lane has summed over its two channels, as sums over the warp's.
-  DEVICE void share(int which, int b, float* x) const {
+  DEVICE void share(int which, int b, float* x, bool adds = false) const {
     const int mine = lane() / 4;
-    s.partial[which][left / 16][16 * (b + mine / 4) + column_of(mine % 2 + (mine & 2) * 2)] = sum_across_lanes<8, 4>(x);
+    const int token = 16 * (b + mine / 4) + column_of(mine % 2 + (mine & 2) * 2);
+    float& sum = s.partial[which][left / 16][token];
+    sum = sum_across_lanes<8, 4>(x) + (adds ? sum : 0);
   }
 
   // Registers are short, and the warp's own columns of the states are free once it has multiplied them.
@@ -80,13 +100,23 @@ struct Warp {
     return {x[0], x[1], x[2], x[3], y[0], y[1], y[2], y[3]};
   }
 
+  // grad_loading.cuh
+  DEVICE void begin_with_the_solve(float* state_product);
+  DEVICE void start_loading_values(int first) const;
+  DEVICE void begin_after_the_solve(float* state_product);
+
+  // grad_values.cuh
+  DEVICE void through_inverse();
+
   // grad_decays.cuh
   DEVICE Block running_sums(int b, float* total) const;
   DEVICE void sum_gates();
-  DEVICE void start_loading_values(int first) const;
   DEVICE float exact_state_product(int key, int first) const;
+  DEVICE Block state_products();
+  DEVICE Block state_products_in_units();
   DEVICE void through_state(int first, float* state_product);
   DEVICE void leave_units();
+  DEVICE void settle(int b);
   DEVICE void through_decays();
 
   // grad_scores.cuh

@@ -17,6 +17,7 @@ from .clusters import Cluster
 Fields = dict[str, Any]
 _GATES = ("given", "softplus", "bounded")
 _DTYPES = (None, torch.float32, torch.bfloat16, torch.float16)
+_WHOLE, _MAPS, _REPLAY = range(3)  # as in forward_sequence.cuh
 FOLDER = Path(__file__).parent
 _FORWARD = nvrtc.Kernel(FOLDER / "forward.cu", threads=384, shared_bytes=226 * 1024)
 
@@ -56,31 +57,53 @@ def _indices(x: Array | None) -> Fields:
     return {"data": x, "stride": 0 if x is None else x.stride()[0], "wide": x is not None and x.dtype == torch.int64}
 
 
-def _one_pass(kernel: nvrtc.Kernel, programs_a_head: int, p: Problem, **defines: int) -> tuple[Array, Array]:
-    o, final = p.output(p.q.dtype), p.final_state()
-    own = {
-        "o": _view(o), "initial": _state(p, p.initial_state), "final": _state(p, final),
+def _walk(kernel: nvrtc.Kernel, programs_a_head: int, p: Problem, final: Array, own: Fields, **defines: int) -> None:
+    """Launch forward.cu or relay.cu. Only those states count towards the build that its pass reads or writes."""
+    initial = None if defines["PASS"] == _REPLAY else p.initial_state
+    fields = {
+        "o": own.pop("o"), "initial": _state(p, initial), "final": _state(p, final),
         "cu_seqlens": _indices(p.cu_seqlens), "slots": _indices(p.slots), "has_initial_state": p.has_initial_state,
-        "pool_size": pool_arguments(p)[2], "in_place": p.in_place,
+        "pool_size": pool_arguments(p)[2], "in_place": p.in_place, **own,
     }  # fmt: skip
-    defines |= _dtypes(INITIAL=final if p.initial_state is None else p.initial_state, FINAL=final)
-    states = [x if p.state_v_first else x.mT for x in (p.initial_state, final) if x is not None and x.ndim == 4]
-    defines["KEYS_ADJACENT"] = int(bool(states) and all(map(aligned, states)))
-    heads = (p.sequences + (p.cu_seqlens is not None)) * p.sizes[3]
-    _launch(kernel, heads * programs_a_head, p, own, **defines)
+    states = [x for x in (initial, final) if x is not None and x.ndim == 4]
+    for name, x in (("INITIAL", initial), ("FINAL", final)):
+        defines[f"{name}_DTYPE"] = _DTYPES.index(torch.float32 if x is None else x.dtype)
+    defines["KEYS_ADJACENT"] = int(bool(states) and all(aligned(x if p.state_v_first else x.mT) for x in states))
+    _launch(kernel, p.sizes[3] * programs_a_head, p, fields, **defines)
+
+
+def _with_outputs(
+    kernel: nvrtc.Kernel, runs: int, programs_a_run: int, p: Problem, own: Fields, **defines: int
+) -> tuple[Array, Array]:
+    o, final = p.output(p.q.dtype), p.final_state()
+    if p.cu_seqlens is not None:
+        runs += 1  # It clears the outputs after the last sequence.
+    _walk(kernel, runs * programs_a_run, p, final, {"o": _view(o), **own}, **defines)
     return o, final
 
 
 def forward(p: Problem, width: int) -> tuple[Array, Array]:
     """Return o and the final state, from programs that each take `width` channels of V."""
-    return _one_pass(_FORWARD, p.sizes[5] // width, p, SLICE=width)
+    return _with_outputs(_FORWARD, p.sequences, p.sizes[5] // width, p, {}, PASS=_WHOLE, SLICE=width)
 
 
 def relay(p: Problem, cluster: Cluster) -> tuple[Array, Array]:
     """Return o and the final state, from clusters of programs."""
     kernel = _FORWARD._replace(source=FOLDER / "relay.cu", cluster=cluster.programs)
-    programs = p.sizes[5] // cluster.values * cluster.programs
-    return _one_pass(kernel, programs, p, SLICE=cluster.width, RECEIVERS=cluster.receivers)
+    programs, defines = p.sizes[5] // cluster.values * cluster.programs, {"RECEIVERS": cluster.receivers}
+    return _with_outputs(kernel, p.sequences, programs, p, {}, PASS=_WHOLE, SLICE=cluster.width, **defines)
+
+
+def find_maps(p: Problem, segments: Fields, width: int) -> None:
+    """Fill in the segments' maps, with programs that each take `width` columns of B beside M."""
+    own, (K, V) = {"o": _view(p.v), "segments": segments}, p.sizes[4:]  # Nothing is written to that o.
+    _walk(_FORWARD, segments["count"] * ((K + V) // width), p, None, own, PASS=_MAPS, SLICE=width)
+
+
+def replay(p: Problem, segments: Fields, width: int) -> tuple[Array, Array]:
+    """Return o and the final state, once the segments' maps have been composed."""
+    own = {"segments": segments}
+    return _with_outputs(_FORWARD, segments["count"], p.sizes[5] // width, p, own, PASS=_REPLAY, SLICE=width)
 
 
 def prepare(p: Problem, chunks: Chunks, x: Any, keep: int) -> None:
@@ -92,16 +115,27 @@ def prepare(p: Problem, chunks: Chunks, x: Any, keep: int) -> None:
     )
 
 
-def grad_keys(p: Problem, chunks: Chunks, do: Array, d_final: Array | None, blocks: Fields) -> list[Array]:
-    """dq and dk with a head for each value head, dg, dbeta and each chunk's gate sums."""
+_BLOCKS = (
+    "states", "d_states", "D", "dR", "scalars", "decay", "inverse", "Akk", "dAqk", "dAkk", "dbeta_so_far", "units",
+    "d_units", "shares",
+)  # fmt: skip
+
+
+def grad_keys_solves(p: Problem) -> bool:
+    """Return whether grad_keys.cu also does the work of grad_values.py, and fills in dv."""
+    return not p.scaled and p.sizes[4] == p.sizes[5]
+
+
+def grad_keys(p: Problem, chunks: Chunks, do: Array, d_final: Array | None, dv: Array, blocks: Fields) -> list[Array]:
+    """Return dq and dk with a head for each value head, dg, dbeta and each chunk's gate sums."""
+    _, _, _, HV, K, _ = p.sizes
     dq, dk = (token_output(p.g, chunks, p.q.dtype) for _ in "qk")
     dg, dbeta, gate_sums = token_output(p.g, chunks), token_output(p.beta, chunks), p.new_gate_sums(chunks)
     own = {
-        "table": chunks.table, "d_o": _view(do), "dq": _view(dq), "dk": _view(dk), "dg": _view(dg),
+        "table": chunks.table, "d_o": _view(do), "dq": _view(dq), "dk": _view(dk), "dv": _view(dv), "dg": _view(dg),
         "dbeta": {"data": dbeta}, "initial": _state(p, p.initial_state), "d_final": _state(p, d_final),
-        **blocks, "gate_sums": gate_sums,
+        **{name: blocks.get(name) for name in _BLOCKS}, "gate_sums": gate_sums,
     }  # fmt: skip
-    _, _, _, HV, K, _ = p.sizes
-    shared_bytes = ({64: 113, 128: 200}[K] + 16 * p.scaled) * 1024 + (p.g.element_size() - 2) * chunks.size * K
+    shared_bytes = (216 if p.scaled else {64: 113, 128: 200}[K]) * 1024 + (p.g.element_size() - 2) * chunks.size * K
     _launch(nvrtc.Kernel(FOLDER / "grad_keys.cu", 2 * K, shared_bytes), chunks.slots * HV, p, own)
     return [dq, dk, dg, dbeta, gate_sums]

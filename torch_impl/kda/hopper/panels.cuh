@@ -2,12 +2,12 @@
 #pragma once
 #include "tiles.cuh"
 
-// 32 rows, in strips of 64 16-bit columns. Each row of a strip has its eight pieces in an order of its own, so that
+// Rows in strips of 64 16-bit columns. Each row of a strip has its eight pieces in an order of its own, so that
 // eight rows cover all banks. The hardware calls this a 128-byte swizzle.
-template <int COLUMNS>
+template <int COLUMNS, int ROWS = 32>
 struct alignas(1024) Panel {
   static constexpr int PIECES = COLUMNS / 8;
-  Words pieces[COLUMNS / 64][32][8];
+  Words pieces[COLUMNS / 64][ROWS][8];
 
   // These three are as a tile's.
   DEVICE void* piece(u32 row, u32 index) { return &pieces[index / 8][row][(index ^ row) % 8]; }
@@ -15,6 +15,8 @@ struct alignas(1024) Panel {
   DEVICE void* across(u32 row, u32 column) {
     return piece(row + lane() % 8 + lane() / 16 * 8, column / 8 + lane() / 8 % 2);
   }
-  // For `start_product`: 16 columns of all rows.
-  DEVICE u32 columns(int left) const { return piece_number(this) + left / 64 * 256 + left % 64 / 8; }
+  // For `start_product`: 16 columns of 32 rows.
+  DEVICE u32 columns(int left, int top = 0) const {
+    return piece_number(this) + (left / 64 * ROWS + top) * 8 + left % 64 / 8;
+  }
 };

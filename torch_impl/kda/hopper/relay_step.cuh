@@ -4,7 +4,7 @@
 
 static_assert(QKV_DTYPE == BF16);
 
-DEVICE void step_together(Block (&rows)[1][D / 16], int top, Stage& stage) {
+DEVICE void step_together(Block (&rows)[1][D / 16], int top, Stage& stage, bool) {
   Block* const S = rows[0];
   void* const values = stage.v.across(0, top);
   Block surprise = block_of<BF16>(load_transposed(values)), recalled, o, written;
