@@ -58,30 +58,31 @@ DEVICE Block Warp::state_products() {
   finish_products(), pin_all(dq), pin_all(dk), pin_all(dG);
   return d_decay;
 }
-DEVICE Block Warp::state_products_in_units() {
+DEVICE Block Warp::state_products_alone() {
   Block d_decay;
   UNROLLED(2)
   for (int v = 0; v < D; v += 16) {
     const Words S = load_transposed(s.S.across(v, left)), dS = load_transposed(s.dS.across(v, left));
     const auto in = [&](int sum, Words x) {  // the sum's own unit
-      EACH(w, 4) x[w] = multiply_pairs_fp16(x[w], s.shares[sum][(v + column_of(2 * w)) / 2]);
+      if (HALF)
+        EACH(w, 4) x[w] = multiply_pairs_fp16(x[w], s.shares[sum][(v + column_of(2 * w)) / 2]);
       return x;
     };
     const Words for_do = in(S_DO, S), for_dR = in(S_DR, S), for_D = in(DS_D, dS);
-    d_decay.add_row_products<FP16>(in(S_DS, S), dS);
+    d_decay.add_row_products<QKV_DTYPE>(in(S_DS, S), dS);
     EACH(b, BLOCKS) {
-      dq[b].add_product<FP16>(for_do, load_matrices(s.d_o.across(16 * b, v)));
-      dk[b].add_product<FP16>(for_dR, load_matrices(s.dR.across(16 * b, v)));
-      dG[b].add_product<FP16>(for_D, load_matrices(s.rows_D.across(16 * b, v)));
+      dq[b].add_product<QKV_DTYPE>(for_do, load_matrices(s.d_o.across(16 * b, v)));
+      dk[b].add_product<QKV_DTYPE>(for_dR, load_matrices(s.dR.across(16 * b, v)));
+      dG[b].add_product<QKV_DTYPE>(for_D, load_matrices(s.rows_D.across(16 * b, v)));
     }
   }
-  return d_decay * shares(S_DS)[VALUES];
+  return HALF ? d_decay * shares(S_DS)[VALUES] : d_decay;
 }
 
 // q_in reads the state, k_in recalls from it, k_out writes to it and the chunk's decay scales it.
 // This adds the gradient of q_in to dq, that of k_in, negated and without beta, to dk, and that of k_out to dG.
 DEVICE void Warp::through_state(int first, float* state_product) {
-  const Block d_decay = HALF ? state_products_in_units() : state_products();
+  const Block d_decay = WGMMA ? state_products() : state_products_alone();
   const bool exact = (c.opens && args.initial.numbers.data) || (c.closes && args.d_final.numbers.data);
   EACH(h, 2) state_product[h] += exact ? exact_state_product(channel(h), first) : d_decay.diagonal(h);
   sync_warp();

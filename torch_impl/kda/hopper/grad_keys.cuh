@@ -4,8 +4,9 @@
 #include "grad_operands.cuh"
 #include "panels.cuh"
 
+constexpr bool WGMMA = !HALF && D == 128;  // whether four warps make the sums over V together
 // Whether the kernel itself goes back through the solve. With several slices of V, that is slower than grad_values.py.
-constexpr bool SOLVES = !HALF && VALUES == D;
+constexpr bool SOLVES = WGMMA && VALUES == D;
 
 struct Arguments {
   Problem p;
@@ -113,7 +114,7 @@ struct Warp {
   DEVICE void sum_gates();
   DEVICE float exact_state_product(int key, int first) const;
   DEVICE Block state_products();
-  DEVICE Block state_products_in_units();
+  DEVICE Block state_products_alone();
   DEVICE void through_state(int first, float* state_product);
   DEVICE void leave_units();
   DEVICE void settle(int b);

@@ -112,13 +112,13 @@ DEVICE void Warp::begin_after_the_solve(float* state_product) {
   start_loading<THREADS, C>(s.dAqk, 0, c.scratch(args.dAqk, SCORE_BYTES));
   start_loading<THREADS, C>(s.dAkk, 0, c.scratch(args.dAkk, SCORE_BYTES));
   end_copy_group();
-  await_tiles<1, !HALF>();
+  await_tiles<1, WGMMA>();
   UNROLLED(1)
   for (int first = 0; first < VALUES; first += D) {
     if (first) {
       sync_block();
       start_loading_values(first);
-      await_tiles<0, !HALF>();
+      await_tiles<0, WGMMA>();
     }
     through_state(first, state_product);
   }

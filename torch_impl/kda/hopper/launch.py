@@ -123,7 +123,7 @@ _BLOCKS = (
 
 def grad_keys_solves(p: Problem) -> bool:
     """Return whether grad_keys.cu also does the work of grad_values.py, and fills in dv."""
-    return not p.scaled and p.sizes[4] == p.sizes[5]
+    return not p.scaled and p.sizes[4] == p.sizes[5] == 128
 
 
 def grad_keys(p: Problem, chunks: Chunks, do: Array, d_final: Array | None, dv: Array, blocks: Fields) -> list[Array]:
