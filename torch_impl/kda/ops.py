@@ -103,7 +103,7 @@ refuse_backward(recurrent_op, "fused_recurrent_kda is for decoding and has no ba
 def _with_zeroed_states(p: Problem) -> Problem:
     """Apply `has_initial_state` in torch, which then also gives the states that are not read a gradient of zero."""
     state = p.initial_state
-    if state is not None:
+    if state is not None and p.has_initial_state is not None:
         state = torch.where(p.has_initial_state[:, None, None, None], state, 0)
     return p._replace(initial_state=state, has_initial_state=None)
 

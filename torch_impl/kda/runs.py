@@ -88,9 +88,8 @@ def run(
     return plan.run(tensors, meanwhile)
 
 
-def _writes_out_directly(p: Problem) -> bool:
+def _writes_out_directly(p: Problem, out: Tensor) -> bool:
     """Whether the kernels can write o to `out`. They need it dense, and read their inputs while they write."""
-    out: Tensor = p.out
     return out.is_contiguous() and out.data_ptr() % 16 == 0 and first_overlap(out, p.tensors[:-1]) is None
 
 
@@ -100,7 +99,7 @@ def forward(p: Problem, on_host: Tensor | None, chunked: bool) -> tuple[Tensor, 
         others = p.tensors[:_POOL] + p.tensors[_POOL + 1 :]
         if first_overlap(p.initial_state, others) is not None:
             refuse_overlap("initial_state", p.initial_state, dict(zip(_BESIDE_THE_POOL, others, strict=True)))
-    if p.out is None or _writes_out_directly(p):
+    if p.out is None or _writes_out_directly(p, p.out):
         o, final = run(_FORWARD[chunked], p, on_host)
         return o, final
     check_tensors(p, chunked)

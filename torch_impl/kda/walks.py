@@ -172,8 +172,8 @@ def _both_ways_in_segments(
     scan.launch(scan_back_kernel, x, strided(do), *ends, None, None, None, segments=segments, task="maps")
     plan_composition(back_maps, segments, backwards=True)
     back, d_initial = Walk.new(p, chunks, None if p.scaled else x.U), p.new_state(p.initial_state is not None)
-    ends = (strided(back_maps.added), p.state_view(d_initial))
-    scan.launch(scan_back_kernel, x, strided(do), *ends, *scan.results(back), segments=segments)
+    first_and_last = (strided(back_maps.added), p.state_view(d_initial))
+    scan.launch(scan_back_kernel, x, strided(do), *first_and_last, *scan.results(back), segments=segments)
     return ahead, back, d_initial
 
 
