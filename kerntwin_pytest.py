@@ -43,7 +43,9 @@ def pytest_addoption(parser: pytest.Parser) -> None:
 
 
 def pytest_configure(config: pytest.Config) -> None:
-    marker = "kerntwin(op, kernel=None, forward_only=False, where=None, ranks=None): one test for each case of the op"
+    marker = (
+        "kerntwin(op, kernel=None, forward_only=False, precision=None, where=None, ranks=None): a test for each case"
+    )
     config.addinivalue_line("markers", marker)
 
 

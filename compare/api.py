@@ -21,6 +21,7 @@ def verify(
     seed: int = 0,
     strict: bool = False,
     forward_only: bool = False,
+    precision: str | None = None,
     where: Mapping[str, object] | None = None,
     ranks: int | None = None,
 ) -> Report:
@@ -35,6 +36,7 @@ def verify(
         seed: With a case's name, it decides that case's inputs.
         strict: Whether the report is not ok if any row could not be judged.
         forward_only: Whether to ask for no gradient, since the kernel has no backward.
+        precision: The level that every case declares. "eager" is for a fused kernel that rounds its steps to 16 bits.
         where: Values for some dimensions of the op's `Space`. Only generated cases are then run.
         ranks: Only the sharded cases are run, on this many processes.
 
@@ -55,6 +57,7 @@ def verify(
         seed=seed,
         strict=strict,
         forward_only=forward_only,
+        precision=precision,
         where=as_pins(where),
         ranks=ranks,
     )

@@ -172,6 +172,11 @@ _where = click.option(
     help="Pin a size, the dtype or an option of the generated cases.",
 )
 _forward_only = click.option("--forward-only", is_flag=True, help="The kernel has no backward: ask for no gradient.")
+_precision = click.option(
+    "--precision",
+    type=click.Choice(["fused", "eager"]),
+    help="The level of every case.  [default: eager only where the kernel is seen to compute in 16 bits]",
+)
 
 
 def _take_request(op: str, options: dict[str, Any], starts_ranks: bool = True) -> "RunRequest":
@@ -215,6 +220,7 @@ def list_ops(ops: tuple[str, ...]) -> None:
 @click.option("--shard", callback=_shard, metavar="I/N", help="Run part I of N. `kerntwin merge` joins the JSON files.")
 @_strict
 @_forward_only
+@_precision
 @_where
 @click.option("--sanitize", is_flag=True, help="Run each small case again under compute-sanitizer.")
 @click.option("--ranks", type=click.IntRange(1), help="Judge the sharded cases, on this many ranks.")
@@ -245,6 +251,7 @@ def run(ops: tuple[str, ...], op: str | None, shard: tuple[int, int] | None, **o
 @_seed
 @_where
 @_forward_only
+@_precision
 @click.option("--save", type=Path, metavar="FILE", help="Save the smallest failing case as a dump.")
 @_jobs
 @_timeout

@@ -18,7 +18,7 @@ from .row import Row
 
 
 class _Suite:
-    """All the cases of one marked test. Two rules of the verdict reach across them, so that one case may need others.
+    """All the cases of one marked test. Some rules of the verdict reach across them, so that one case may need others.
 
     A case that is judged for another's sake is not judged again when its own test comes. Under xdist it may be, since
     that test may come in another process.
@@ -46,6 +46,10 @@ class _Suite:
     def first_row(self, is_wanted: Callable[[Row], bool]) -> Row | None:
         """Such a row of any of the cases."""
         return next(filter(is_wanted, self._all_rows()), None)
+
+    def judges(self, result: str) -> bool:
+        """Whether any of the cases shows this result to be right or wrong."""
+        return self.first_row(lambda row: row.is_about_a_result and row.decides and row.result == result) is not None
 
     def report(self, case: Case) -> Report:
         """One case's part of the report that `verify` would give on them all."""
@@ -82,10 +86,14 @@ class GateCase:
         self.judged.append("not" if report.unjudged else "partial" if report.partial else "whole")
         if report.ok:
             return report
-        may_skip = not (self._suite.request.strict or report.failures or any(row.is_trouble for row in report.rows))
-        if may_skip and self._suite.first_row(lambda row: row.decides):
+        suite, unjudged_here = self._suite, report.never_judged.get(self.op.name, [])
+        if suite.request.strict or report.failures or any(row.is_trouble for row in report.rows):
+            pytest.fail(as_text(report), pytrace=False)
+        if not (suite.first_row(lambda row: row.decides) and all(map(suite.judges, unjudged_here))):
+            pytest.fail(as_text(report), pytrace=False)
+        if report.unjudged:
             pytest.skip("; ".join(about_the_cases(report)))
-        pytest.fail(as_text(report), pytrace=False)
+        return report
 
 
 def gate_cases(
@@ -93,6 +101,7 @@ def gate_cases(
     op: BaseOp | str,
     kernel: Kernel | str | None = None,
     forward_only: bool = False,
+    precision: str | None = None,
     where: Mapping[str, object] | None = None,
     ranks: int | None = None,
 ) -> list[GateCase]:
@@ -105,6 +114,7 @@ def gate_cases(
         seed=option.kerntwin_seed,
         strict=option.kerntwin_strict,
         forward_only=forward_only,
+        precision=precision,
         where=as_pins(where),
         ranks=ranks,
     )

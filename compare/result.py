@@ -126,6 +126,17 @@ class Report:
         judged = {row.op for row in self.rows if row.decides}
         return [op for op in self.ops if op not in judged]
 
+    @property
+    def never_judged(self) -> dict[str, list[str]]:
+        """By op: the results and gradients that are inconclusive in every case. One part of a split run cannot tell."""
+        about_results = [row for row in self.rows if row.is_about_a_result and not self.run.get("shard")]
+        judged = {(row.op, row.result) for row in about_results if row.decides}
+        found: dict[str, list[str]] = {}
+        for op, result in dict.fromkeys((row.op, row.result) for row in about_results if row.kind is Kind.TOO_NOISY):
+            if (op, result) not in judged:
+                found.setdefault(op, []).append(result)
+        return found
+
     def coverage(self, op: str | None = None) -> Coverage:
         cases = by_case(row for row in self.rows if op in (None, row.op)).values()
         judged = [rows for rows in cases if any(row.decides for row in rows)]
@@ -144,7 +155,8 @@ class Report:
         # A shard may get no case, as long as the run that it is a part of has some.
         empty = not (self.ops or (self.run.get("shard") and self.run.get("expected", True)))
         cut_short = self.interrupted or any(row.is_trouble for row in self.rows)
-        return 3 if self.unjudged or empty or cut_short or (self.run.get("strict") and self.partial) else 0
+        lacks_a_verdict = self.unjudged or self.never_judged or empty or cut_short
+        return 3 if lacks_a_verdict or (self.run.get("strict") and self.partial) else 0
 
     @property
     def ok(self) -> bool:

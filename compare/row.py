@@ -10,7 +10,18 @@ from .errors import describe, is_out_of_room, origin
 Status = Literal["pass", "fail", "inconclusive", "unsupported", "info"]
 _DECISIVE = ("accuracy", "gradients", "trajectory", "convergence", "shards", "mutant", "recorded")
 # The first reports of schema 1 lack these fields.
-_STORED_WHEN_SET = ("kind", "location", "traceback", "precision", "explanation", "choice", "refused", "path")
+_STORED_WHEN_SET = (
+    "kind",
+    "location",
+    "traceback",
+    "precision",
+    "explanation",
+    "choice",
+    "refused",
+    "path",
+    "sensitivity",
+    "dtype",
+)
 
 
 class Kind(enum.StrEnum):
@@ -78,6 +89,9 @@ class Row:
         choice: The values that a generated case was judged with, by dimension.
         refused: The values that it was to have, but which the kernel refused.
         path: The code path that the op's own kernel took, if it has several.
+        sensitivity: Of a pass: the smallest relative error in the result's scale that would have failed. It is 0 for
+            a result that must be exact.
+        dtype: The case's working dtype, such as "bf16".
 
     Example:
         >>> row = compare.verify("matmul", torch.matmul, pattern="usual-fp32").rows[0]
@@ -111,6 +125,18 @@ class Row:
     choice: dict[str, str] | None = None
     refused: dict[str, str] | None = None
     path: str | None = None
+    sensitivity: float | None = None
+    dtype: str | None = None
+
+    @property
+    def result(self) -> str:
+        """Which result it is about. An optimizer's rows, such as p0.update and p1.update, are about the same one."""
+        return self.tensor.rpartition(".")[2] if self.check == "trajectory" else self.tensor
+
+    @property
+    def is_about_a_result(self) -> bool:
+        """Whether it holds an output, a gradient or an optimizer's update to its budget."""
+        return self.check in ("accuracy", "gradients") or (self.check == "trajectory" and self.result == "update")
 
     @property
     def decides(self) -> bool:

@@ -14,6 +14,7 @@ class RunInfo(TypedDict, total=False):
     kernel: str | None
     strict: bool
     forward_only: bool
+    precision: str
     where: dict[str, str]
     ranks: int
     asked: list[str]  # The ops that were named, or else all. A pattern may leave some of them without a case.

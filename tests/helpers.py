@@ -52,3 +52,15 @@ def python(*args, cwd=ROOT, **env):
     return subprocess.run(
         [sys.executable, *map(str, args)], cwd=cwd, env=merged, capture_output=True, text=True, timeout=1200
     )
+
+
+def judged(kernel, reference, draw, dtype=torch.bfloat16, differentiable=(), seed=0, fields=None, **case):
+    """The report on one case of a new op, without the further checks. `fields` are more of the op's."""
+    cases = [compare.Case("case", draw, dtype, **{"checks": ()} | case)]
+    op = compare.Op("op", kernel, reference, cases, differentiable=differentiable, **fields or {})
+    return compare.verify(op, seed=seed)
+
+
+def fused(function, dtype=torch.bfloat16):
+    """As an honest fused kernel: it computes in fp32, and rounds its result."""
+    return lambda *inputs: function(*(x.float() if x.is_floating_point() else x for x in inputs)).to(dtype)

@@ -1,23 +1,36 @@
-"""What would explain a result that is over its budget: coarser rounding of some kind, or else other maths."""
+"""What would explain a result that is over its budget: coarser rounding of some kind, or else other maths.
 
-import functools
-from collections.abc import Callable, Iterator, Mapping
+An engineer who reads that rounding explains a failure will loosen the gate. So a rounding is named only if the error
+has its size, and also falls anew when the inputs move.
+"""
+
+import enum
+from collections.abc import Iterator
 
 import torch
 from torch import Tensor
 
-from ..declare import Inputs
-from ..declare.aliases import copied, overwrite
 from ..declare.drawn import DrawnCall
-from .bridge import to_torch
-from .models import Traced
+from .models import RoundingModel, Traced
+from .moved import FOR_8_BITS, FOR_11_BITS, Errors, MovedCopies, Moves, RunKernel, kernel_error, stacked
 from .noise import half_ulp_of
 from .oracle import Oracle
 from .traced.rounding import Level
+from .verdict import Verdict
 
 _NAMES = {torch.float16: "fp16", torch.bfloat16: "bf16"}
-_NUDGE = 2.0**-5  # several ulps of bf16, so that every rounding falls anew
 _FEWEST_FOR_A_FACTOR = 32  # Any few numbers are nearly a multiple of any others.
+_COPIES, _MOST_ELEMENTS = 4, 2**24
+# Shares of the squared error that stays: at most that of a rounding, and at least that of the maths
+_OF_ROUNDING, _OF_MATHS = 0.35, 0.6
+_OF_TRUNCATION = 0.95  # Tensor cores truncate to tf32. The mean of that error stays, and about a sixth falls anew.
+_DECLARE_IT = 'The kernel is not seen to round so. If it does on purpose, declare precision="eager"'
+
+
+class _Behaviour(enum.Enum):
+    FALLS_ANEW = enum.auto()
+    STAYS = enum.auto()
+    UNCLEAR = enum.auto()
 
 
 def _coarser(level: Level, has_products: bool) -> Iterator[tuple[Level, str]]:
@@ -38,61 +51,83 @@ def _dot(a: Tensor, b: Tensor) -> Tensor:
     return (a.double() * b.double()).nan_to_num(0, 0, 0).sum()
 
 
-def _correlation(a: Tensor, b: Tensor) -> float:
-    return float(_dot(a, b) / (_dot(a, a) * _dot(b, b)).sqrt())
+def _fits(verdict: Verdict, level: Level) -> bool:
+    """A wide budget also holds errors that its rounding does not explain, such as far smaller ones."""
+    if verdict.status != "pass":
+        return False
+    a_rounding = half_ulp_of(level.working, level.tf32) / 8
+    return verdict.figures["budget_used"] >= 0.1 or (verdict.figures["relative_error"] or 0) >= a_rounding
+
+
+def _share_that_stays(errors: Errors) -> float:
+    return (errors.staying() / errors.total) ** 2 if errors.total else 0
 
 
 class Explainer:
-    def __init__(self, drawn: DrawnCall, oracle: Oracle, run: Callable[[Inputs], Mapping[str, Tensor]]) -> None:
-        """`run` gives the kernel's results on other inputs."""
-        self._drawn, self._oracle, self._run = drawn, oracle, run
+    """It explains the failures of one kernel on one case. `run` calls that kernel on other inputs."""
 
-    def __call__(self, name: str, got: Tensor) -> str:
-        oracle, truth = self._oracle, self._oracle.truths[name]
-        got = got.to(truth.device)
-        failed, factor = oracle.models[-1], float(_dot(got, truth) / _dot(truth, truth))
+    def __init__(self, drawn: DrawnCall, oracle: Oracle, run: RunKernel) -> None:
+        self._drawn, self._oracle, self._run = drawn, oracle, run
+        self._copies: dict[Moves, MovedCopies] = {}
+
+    def __call__(self, label: str, got: Tensor, failed: RoundingModel) -> str:
+        """A sentence on the result `got`, which is over the budget of the model `failed`."""
+        oracle, truth = self._oracle, self._oracle.truths[label]
+        got, failed = got.to(truth.device), failed.on(oracle.problem)
+        factor = float(_dot(got, truth) / _dot(truth, truth))
         if got.numel() >= _FEWEST_FOR_A_FACTOR and abs(factor) > 0.01:
-            if oracle.judge_at(failed, name, got.double() / factor).status == "pass":
+            if oracle.judge_at(failed, label, got.double() / factor).status == "pass":
                 return f"the maths differs: the result is about {1 + float(f'{factor - 1:.2g}'):.9g} times the truth"
         with oracle.tracing():
             has_products = Traced(oracle.problem, failed.level).program.has_products
+        conclusion = "no rounding explains it, so the maths differs"
         for level, what in _coarser(failed.level, has_products):
             model = Traced(oracle.problem, level)
-            verdict = oracle.judge_at(model, name, got)
-            # A wide budget also holds errors that its rounding does not explain, such as far smaller ones.
-            one_rounding = half_ulp_of(level.working, level.tf32) / 8
-            if verdict.status == "pass" and (
-                verdict.figures["budget_used"] >= 0.1 or verdict.figures["relative_error"] >= one_rounding
-            ):
-                if level.tf32 or not self._is_smooth(name, got, model):  # tf32 is truncated, so its error is smooth.
-                    return f"it would be within the budget if {what}"
-        return "no rounding explains it, so the maths differs"
+            if not _fits(oracle.judge_at(model, label, got), level):
+                continue
+            behaviour = self._behaviour(label, got, failed, model)
+            if behaviour is _Behaviour.FALLS_ANEW:
+                sentence = f"it would be within the budget if {what}"
+                could_have_earned_it = failed.name in ("fused", "chunked") and not self._drawn.case.precision
+                return f"{sentence}. {_DECLARE_IT}" if level.eager and could_have_earned_it else sentence
+            if behaviour is _Behaviour.UNCLEAR:
+                return f"its cause cannot be told: the maths may differ, though the error is as large as if {what}"
+            conclusion = "the error stays when the inputs move, so the maths differs"
+        return conclusion
 
-    @functools.cached_property
-    def _nudged(self) -> tuple[dict[str, Tensor], Mapping[str, Tensor]]:
-        """Slightly smaller inputs, and the kernel's results on them."""
-        draw, call = self._drawn.draw("nudges"), self._drawn.call
-        tensors = copied(call.tensors)
-        floats = [path for path, x in tensors.items() if x.is_floating_point()]
-        for path in floats:
-            x = call.tensors[path]
-            overwrite(tensors[path], x.float() * draw.uniform(*x.shape, low=1 - _NUDGE, dtype=torch.float32))
-        nudged = {path: tensors[path].clone() for path in floats}
-        return nudged, self._run(call.with_tensors(tensors))
+    def _behaviour(self, label: str, got: Tensor, failed: RoundingModel, candidate: Traced) -> _Behaviour:
+        """What the error does when the inputs move by a few ulps of the candidate's dtype, where it is too large."""
+        oracle = self._oracle
+        if self._drawn.case.window or sum(x.numel() for x in oracle.truths.values()) > _MOST_ELEMENTS:
+            return _Behaviour.UNCLEAR
+        moves = FOR_8_BITS if candidate.level.working is torch.bfloat16 else FOR_11_BITS
+        if moves not in self._copies:
+            self._copies[moves] = MovedCopies(self._drawn, oracle, self._run, moves)
+        copies, is_bad = self._copies[moves], self._bad_elements(label, got, failed)
+        kernel, model, own = (
+            Errors(each.errors[:, is_bad], each.truths[:, is_bad])
+            for each in (
+                copies.of_the_kernel(label, _COPIES),
+                copies.of_the_model(candidate, label, _COPIES),
+                stacked([kernel_error(got, oracle.truths[label])]),
+            )
+        )
+        # If the truth itself changes wholly, then so would an error of the maths.
+        truth_stays = _share_that_stays(Errors(kernel.truths, kernel.truths))
+        if not (copies.anything_moves and truth_stays > 0.5 and own.total / 4 < kernel.total < 4 * own.total):
+            return _Behaviour.UNCLEAR
+        stays = _share_that_stays(kernel) / truth_stays
+        if candidate.level.tf32 and not failed.level.tf32:
+            return _Behaviour.FALLS_ANEW if stays < _OF_TRUNCATION else _Behaviour.STAYS
+        if stays < _OF_ROUNDING:
+            return _Behaviour.FALLS_ANEW
+        if stays > _OF_MATHS and _share_that_stays(model) < _OF_ROUNDING:
+            return _Behaviour.STAYS
+        return _Behaviour.UNCLEAR
 
-    def _is_smooth(self, name: str, got: Tensor, model: Traced) -> bool:
-        """Whether the error stays when the inputs change a little, as one in the maths does and the noise does not."""
-        if self._drawn.case.window or name not in self._nudged[1]:
-            return False
-        inputs, results = self._nudged
-        arrays = model.problem.arrays | {key: self._oracle.array(x) for key, x in inputs.items()}
-        kernel, noise = [], []
-        with self._oracle.tracing():
-            for each, result in (
-                (model, got),
-                (model._replace(problem=model.problem._replace(arrays=arrays)), results[name]),
-            ):
-                truth = to_torch(each.truth()[name])
-                kernel.append(result.to(truth) - truth)
-                noise.append(to_torch(next(each.noisy(1))[name]) - truth)
-        return _correlation(*kernel) > 0.8 and _correlation(*noise) < 0.5
+    def _bad_elements(self, label: str, got: Tensor, failed: RoundingModel) -> Tensor:
+        """A flat mask of the tiles that are over their budget, or of everything if only the whole is."""
+        tiles = self._oracle.judge_at(failed, label, got).tiles
+        if tiles is None or not got.ndim or not (tiles > 1).any():
+            return torch.ones(got.numel(), dtype=torch.bool, device=got.device)
+        return (self._oracle.tiling(label).per_index(tiles, got.ndim) > 1).flatten()

@@ -1,5 +1,6 @@
 """Where the noise goes: at the points that a reference marks, or at those that its jaxpr shows."""
 
+import dataclasses
 import functools
 import hashlib
 from collections.abc import Callable, Iterator
@@ -11,9 +12,9 @@ import torch
 
 from . import disk_cache
 from .bridge import lent
-from .noise import Noise, noise_draws
+from .noise import ALL_BITS, Noise, bits_lacking_in, noise_draws
 from .reference import Arrays, Reference, epoch
-from .traced.program import Dtypes, Program
+from .traced.program import Dtypes, Program, Scores
 from .traced.rounding import Level
 
 _COMPILED_KEPT = 32
@@ -29,12 +30,15 @@ class Problem(NamedTuple):
     wanted: tuple[str, ...]  # the inputs whose gradients are results too
     dtypes: Dtypes
     seed: int
+    orders: Arrays | None = None  # How the kernel has ranked, where that is not as the truth does: see `Program`.
 
     def seeds(self, count: int, purpose: int = 0) -> list[np.uint32]:
         return list(np.random.SeedSequence([self.seed, purpose]).generate_state(count))
 
     def digest(self) -> str | None:
-        """Of all but the reference. None if the inputs are so large that hashing them would take seconds."""
+        """A hash of everything but the reference. None if the inputs are so large that it would take seconds."""
+        if self.orders:
+            return None
         dtypes, hashed = (dict(self.dtypes.inputs), dict(self.dtypes.results)), hashlib.sha256()
         groups = list(zip((self.arrays, self.cotangents), dtypes, strict=True))
         if sum(x.size * own[name].itemsize for arrays, own in groups for name, x in arrays.items()) > _MOST_HASHED:
@@ -80,16 +84,25 @@ class RoundingModel(Protocol):
 
     @property
     def name(self) -> str | None:
-        """That of the level of precision which it stands for, if it has levels."""
+        """The name of the level of precision that it stands for, if it has levels."""
+
+    def on(self, problem: Problem) -> "RoundingModel":
+        """The same model on other inputs."""
 
     def truth(self) -> Arrays:
-        """The outputs, and the gradient of x as "dx"."""
+        """The outputs and the gradients, by label."""
 
     def noisy(self, count: int) -> Iterator[Arrays]:
-        """The same, each time with other noise wherever an honest kernel must round."""
+        """The results, each time with other noise wherever an honest kernel must round."""
+
+    def steady(self) -> Arrays:
+        """One noisy run, in which a value that moves by less than an ulp on other inputs keeps its noise."""
 
     def tied(self, count: int, rankings: bool = True) -> Iterator[Arrays]:
-        """The same without noise, each time with near ties falling another way. Empty if `noisy` covers those."""
+        """The results without noise, each time with near ties falling another way. Empty if `noisy` covers those."""
+
+    def scores(self, count: int) -> Iterator[dict[str, Scores]]:
+        """For each result that is the ids of a ranking: what is ranked, each time with other noise."""
 
     def unmodelled(self) -> list[str]:
         """The primitives whose rounding it can only guess at."""
@@ -108,21 +121,33 @@ class Marked(NamedTuple):
         named = reference.named(reference.kernel_form)
         return named and repr(("marked", named, self.level, reference.op.fully_marked))
 
+    def on(self, problem: Problem) -> "Marked":
+        return self._replace(problem=problem)
+
     def truth(self) -> Arrays:
-        p = self.problem
-        return _compiled(p.reference, p.reference.op.reference, p.wanted)(p.arrays, p.cotangents)
+        problem = self.problem
+        run = _compiled(problem.reference, problem.reference.op.reference, problem.wanted)
+        return run(problem.arrays, problem.cotangents)
+
+    def _with_marks(self, marks: Noise, seed: np.uint32) -> Arrays:
+        problem, form = self.problem, self.problem.reference.kernel_form
+        args = (problem.arrays, problem.cotangents, marks)
+        if problem.reference.op.fully_marked or not problem.wanted:
+            return _compiled(problem.reference, form, problem.wanted)(*args)
+        return problem.program(form, marks).with_saved_outputs(self.level, seed, *args)
 
     def noisy(self, count: int) -> Iterator[Arrays]:
-        p, form = self.problem, self.problem.reference.kernel_form
-        for marks, seed in zip(
-            noise_draws(p.seed, count, self.level.working, self.level.tf32), p.seeds(count), strict=True
-        ):
-            if p.reference.op.fully_marked or not p.wanted:
-                yield _compiled(p.reference, form, p.wanted)(p.arrays, p.cotangents, marks)
-            else:
-                yield p.program(form, marks).with_saved_outputs(self.level, seed, p.arrays, p.cotangents, marks)
+        marks = noise_draws(self.problem.seed, count, self.level.working, self.level.tf32)
+        return map(self._with_marks, marks, self.problem.seeds(count))
+
+    def steady(self) -> Arrays:
+        (marks,) = noise_draws(self.problem.seed, 1, self.level.working, self.level.tf32)
+        return self._with_marks(dataclasses.replace(marks, hashed_bits=~marks.low_bits), *self.problem.seeds(1))
 
     def tied(self, count: int, rankings: bool = True) -> Iterator[Arrays]:
+        return iter(())
+
+    def scores(self, count: int) -> Iterator[dict[str, Scores]]:
         return iter(())
 
     def unmodelled(self) -> list[str]:
@@ -130,6 +155,8 @@ class Marked(NamedTuple):
 
 
 class Traced(NamedTuple):
+    """The rules of `traced/` say where a kernel rounds. With `chunked`, they are applied to the op's chunked form."""
+
     problem: Problem
     level: Level
     chunked: bool = False
@@ -152,30 +179,57 @@ class Traced(NamedTuple):
     def program(self) -> Program:
         return self.problem.program(self._form)
 
+    @property
+    def _args(self) -> tuple[Arrays, Arrays]:
+        return self.problem.arrays, self.problem.cotangents
+
+    def on(self, problem: Problem) -> "Traced":
+        return self._replace(problem=problem)
+
     def truth(self) -> Arrays:
-        p = self.problem
-        return p.program(p.reference.op.reference).exact(p.arrays, p.cotangents)
+        return self.problem.program(self.problem.reference.op.reference).exact(*self._args, orders=self.problem.orders)
+
+    def copies(self) -> Arrays:
+        """For each result that may hold elements of the inputs as they are: a mask of those."""
+        program = self.program
+        return program.copies(*self._args, orders=self.problem.orders) if program.may_be_copies else {}
 
     def noisy(self, count: int) -> Iterator[Arrays]:
-        p, run = self.problem, self.program.noisy
-        return (run(self.level, seed, p.arrays, p.cotangents) for seed in p.seeds(count))
+        run = functools.partial(self.program.noisy, orders=self.problem.orders, hashed_bits=ALL_BITS)
+        return (run(self.level, seed, *self._args) for seed in self.problem.seeds(count))
+
+    def steady(self) -> Arrays:
+        (seed,), hashed_bits = self.problem.seeds(1), ~bits_lacking_in(self.level.working, self.level.tf32)
+        return self.program.noisy(self.level, seed, *self._args, orders=self.problem.orders, hashed_bits=hashed_bits)
 
     def tied(self, count: int, rankings: bool = True) -> Iterator[Arrays]:
-        p, program = self.problem, self.program
-        seeds = p.seeds(count * program.has_choices, purpose=1)
-        return (program.tied(self.level, rankings, seed, p.arrays, p.cotangents) for seed in seeds)
+        program, orders = self.program, self.problem.orders
+        seeds = self.problem.seeds(count, purpose=1) if program.has_choices else []
+        return (program.tied(self.level, rankings, seed, *self._args, orders=orders) for seed in seeds)
+
+    def scores(self, count: int) -> Iterator[dict[str, Scores]]:
+        run = self.program.scores
+        return (run(self.level, seed, *self._args) for seed in self.problem.seeds(count, purpose=1))
+
+    def with_narrow_constants(self, scalars: bool, tables: bool) -> Arrays:
+        """The results without noise, but with the scalar constants or the tables of them in the working dtype."""
+        return self.program.with_narrow_constants(self.level, scalars, tables, *self._args)
 
     def unmodelled(self) -> list[str]:
         return self.program.unmodelled
 
 
 def models_for(problem: Problem, fused: Level, precision: str | None) -> list[RoundingModel]:
-    """Those that a kernel may meet, the strictest first."""
+    """The models that a kernel may meet, the strictest first. Unless it is declared, the eager one must be earned."""
     if problem.reference.op.has_marks:
         return [Marked(problem, fused)]
     dtypes = (fused.working, *(dtype for _, dtype in problem.dtypes.inputs))
-    differ = any(dtype.is_floating_point and dtype.itemsize < 4 for dtype in dtypes)
+    levels_differ = any(dtype.is_floating_point and dtype.itemsize < 4 for dtype in dtypes)
     eager = Traced(problem, fused._replace(eager=True))
     first = eager if precision == "eager" else Traced(problem, fused)
-    chunked = [first._replace(chunked=True)] if problem.reference.op.chunked else []
-    return [first, *chunked, *([eager] if differ and not precision else [])]
+    models: list[RoundingModel] = [first]
+    if problem.reference.op.chunked:
+        models.append(first._replace(chunked=True))
+    if levels_differ and not precision:
+        models.append(eager)
+    return models

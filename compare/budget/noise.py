@@ -20,11 +20,13 @@ SINGLE = 2.0**-24  # half an ulp of fp32
 SINGLE_STEP = 3  # of those, for one step of fp32 arithmetic: exp, rsqrt and division are good to about 2 ulp
 _SINGLE_TINY = 2.0**-126
 _SHORT = 128  # A sum of one sign with no more terms stays within the noise that it has anyway.
+Bits = np.uint64 | Array  # a mask over the bits of an fp64 value
+ALL_BITS = np.uint64(2**64 - 1)
 _TIE = 8  # Choices that are within this many roundings of a tie can fall either way.
 
 
 def half_ulp_of(dtype: torch.dtype, tf32: bool = False) -> float:
-    """At 1. tf32 has 10 bits after the point, but tensor cores truncate to it, which can cost a whole ulp."""
+    """Half an ulp at 1. For tf32 it is a whole ulp of its 10 bits, since tensor cores truncate to it."""
     return 2.0**-10 if tf32 and dtype == torch.float32 else torch.finfo(dtype).eps / 2
 
 
@@ -39,10 +41,18 @@ def rounding_bound(x: Array, half_ulp: Any, tiny: Any) -> Array:
     return lax.min(lax.abs(x), lax.mul(half_ulp, lax.max(lax.bitcast_convert_type(exponent, jnp.float64), tiny)))
 
 
-def uniform(x: Array, seed: Any, phase: Any = np.uint32(0)) -> Array:  # noqa: B008
-    """From -1 to 1: a hash of the seed, of each fp64 value as fp32 sees it, and of its position."""
+def bits_lacking_in(dtype: torch.dtype, tf32: bool = False) -> np.uint64:
+    """A mask of the bits of an fp64 significand that this dtype does not have."""
+    return np.uint64(max(1, round(2 * half_ulp_of(dtype, tf32) * 2**52)) - 1)
+
+
+def uniform(x: Array, seed: Any, phase: Any = np.uint32(0), hashed_bits: Bits = ALL_BITS) -> Array:  # noqa: B008
+    """A number from -1 to 1 for each value: a hash of the seed, of the value as fp32 sees it, and of its position."""
     seed = lax.add(lax.mul(lax.reshape(lax.iota(jnp.uint32, x.size), x.shape), np.uint32(0x9E3779B1)), seed)
-    h = lax.shift_right_logical(lax.bitcast_convert_type(x, jnp.uint64), np.uint64(29))
+    h = lax.bitcast_convert_type(x, jnp.uint64)
+    if hashed_bits is not ALL_BITS:
+        h = lax.bitwise_and(h, hashed_bits)
+    h = lax.shift_right_logical(h, np.uint64(29))
     h = lax.bitwise_xor(lax.convert_element_type(h, jnp.uint32), seed)
     for multiplier in (0x85EBCA6B, 0xC2B2AE35):
         h = lax.mul(lax.bitwise_xor(h, lax.shift_right_logical(h, np.uint32(15))), np.uint32(multiplier))
@@ -61,6 +71,9 @@ class Noise:
     tiny: Any  # its smallest normal number
     low_bits: Any  # the bits of an fp64 significand that it lacks
     adds_up: Any = False  # whether `alike` differs from `stored`
+    # The bits of a value that decide its noise. With only the working dtype's, a value that moves by less than an ulp
+    # keeps its error, as it does in a kernel.
+    hashed_bits: Any = ALL_BITS
 
     def _error(self, x: Array, terms: int, working: bool, skip_exact: bool = False) -> Array:
         return self._error_of(lax.stop_gradient(x), terms, working, skip_exact)
@@ -76,7 +89,8 @@ class Noise:
                 lacking = lax.bitwise_and(lax.bitcast_convert_type(x, jnp.uint64), self.low_bits)
                 rounding = lax.select(lax.eq(lacking, np.uint64(0)), zeros, rounding)
             bound = lax.add(bound, rounding)
-        return lax.select(lax.is_finite(x), lax.mul(bound, uniform(x, self.seed, phase=self.phase)), zeros)
+        share = uniform(x, self.seed, self.phase, self.hashed_bits if working else ALL_BITS)
+        return lax.select(lax.is_finite(x), lax.mul(bound, share), zeros)
 
     def _on_cotangent(self, x: Array, terms: int, working: bool, skip_exact: bool = False) -> Array:
         @jax.custom_vjp
@@ -141,8 +155,7 @@ class Noise:
 
 def noise_draws(seed: int, count: int, dtype: torch.dtype, tf32: bool = False) -> list[Noise]:
     info = torch.finfo(dtype)
-    half_ulp = half_ulp_of(dtype, tf32)
-    low_bits = np.uint64(max(1, round(2 * half_ulp * 2**52)) - 1)
+    half_ulp, low_bits = half_ulp_of(dtype, tf32), bits_lacking_in(dtype, tf32)
     return [
         Noise(np.uint32(seed % 2**32), np.int32(i), np.uint32(i * 2**32 // count), half_ulp, info.tiny, low_bits)
         for i in range(count)

@@ -3,6 +3,7 @@
 import contextlib
 import copy
 import dataclasses
+import enum
 import functools
 import zlib
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -20,8 +21,9 @@ from ..declare.slots import Slot
 from . import disk_cache
 from .allowance import Allowance
 from .bridge import in_fp64_on, lent, to_jax, to_torch
+from .choice import RankedScores
 from .exact import Exact
-from .models import Problem, RoundingModel, models_for
+from .models import Problem, RoundingModel, Traced, models_for
 from .noise import Noise, noise_draws
 from .reference import Arrays, Constants, Reference, current
 from .ring import Ring, narrow_results
@@ -34,6 +36,13 @@ from .verdict import Budget, Verdict
 
 # The spread of a small tensor needs many noisy runs, and it can afford them.
 _NOISY_RUNS, _NOISY_RUNS_IF_LARGE, _LARGE = 16, 4, 2**22
+
+
+class Evidence(enum.Enum):
+    """What a kernel can be seen to do, by which it earns a wider level."""
+
+    NARROW_MATHS = enum.auto()  # It does arithmetic in 16-bit ATen ops.
+    NARROW_REDUCTION = enum.auto()  # It sums 16-bit tensors over the ranks.
 
 
 def _seed(drawn: Drawn[BaseOp]) -> int:
@@ -76,7 +85,8 @@ class Oracle:
         # JAX gives a gradient the dtype of its input, so such an input is always widened.
         not_widened = set(call.paths_under(drawn.op.not_widened)) - {slot.path for slot in call.gradients.values()}
         self._arrays = {path: self.array(x, path not in not_widened, share) for path, x in tensors.items()}
-        self._allowances: dict[tuple[str | None, Level], Allowance] = {}
+        self._allowances: dict[tuple[object, ...], Allowance] = {}
+        self._followers: list[tuple[dict[str, Tensor], Oracle]] = []  # each with the ids that it follows
         with self.tracing():
             self._reference, shapes = traceable(drawn, constants, self._arrays)
         self.outputs = self._outputs_of(shapes)
@@ -114,18 +124,58 @@ class Oracle:
         with in_fp64_on(self._drawn.judged_on), current(*references):
             yield
 
+    def _on(self, problem: Problem) -> "Oracle":
+        """An oracle of the same case that has another problem, and has computed nothing for that yet."""
+        other = copy.copy(self)
+        for cached in ("of_outputs", "models", "truths", "_copies", "_ranked"):
+            vars(other).pop(cached, None)
+        other.problem, other._allowances, other._followers = problem, {}, []
+        return other
+
     @functools.cached_property
     def of_outputs(self) -> "Oracle":
         """This oracle without the gradients, which are most of the cost of each further model."""
         if not self.problem.wanted:
             return self
-        other, outputs = copy.copy(self), self.outputs.slots
-        dtypes = Dtypes(self.problem.dtypes.inputs, _dtypes(outputs))
-        other.problem = self.problem._replace(cotangents={}, wanted=(), dtypes=dtypes)
-        other.truths = {path: self.truths[path] for path in outputs}
-        other.models = self._models_for(other.problem)
-        other._allowances = {}
+        dtypes = Dtypes(self.problem.dtypes.inputs, _dtypes(self.outputs.slots))
+        other = self._on(self.problem._replace(cotangents={}, wanted=(), dtypes=dtypes))
+        other.truths = {path: self.truths[path] for path in self.outputs.slots}
         return other
+
+    @functools.cached_property
+    def _ranked(self) -> dict[str, RankedScores]:
+        """The true scores behind each result that is the ids of a ranking."""
+        model = self.models[0]
+        with self.tracing():
+            if not (isinstance(model, Traced) and (rankings := model.program.rankings)):
+                return {}
+            found = {}
+            for label, scores in next(model.scores(1)).items():
+                ranking, ids = rankings[label], None if scores.ids is None else to_torch(scores.ids)
+                exact, places = to_torch(scores.exact), to_torch(scores.places)
+                found[label] = RankedScores(
+                    exact, ranking.axis, ranking.largest_first, ids, places, ranking.place_count
+                )
+        return {label: ranked for label, ranked in found.items() if ranked.has_distinct_ids}
+
+    def _ids_that_differ(self, results: Mapping[str, Tensor]) -> dict[str, Tensor]:
+        """Those among these results that are the ids of a ranking, and not the truth's."""
+        integers = {label: x for label, x in results.items() if self.slots[label].exact}
+        differing = {
+            label: x for label, x in integers.items() if (x.to(self.truths[label].device) != self.truths[label]).any()
+        }
+        return {label: x for label, x in differing.items() if label in self._ranked}
+
+    def following(self, run: Mapping[str, Tensor] | None) -> "Oracle":
+        """The oracle for the choices that this run has made. What depends on its ids is judged for those very ids."""
+        if self.problem.orders or not (ids := self._ids_that_differ(run or {})):
+            return self
+        for their_ids, follower in self._followers:
+            if their_ids.keys() == ids.keys() and all(torch.equal(x, their_ids[label]) for label, x in ids.items()):
+                return follower
+        orders = {label: self.array(self._ranked[label].order(x)) for label, x in ids.items()}
+        self._followers.append((ids, self._on(self.problem._replace(orders=orders))))
+        return self._followers[-1][1]
 
     @functools.cached_property
     def cotangents(self) -> dict[str, Tensor]:
@@ -150,18 +200,42 @@ class Oracle:
         dtypes = Dtypes(_dtypes({path: call.inputs[path] for path in self._arrays}), _dtypes(self.slots))
         return Problem(self._reference, self._arrays, cotangents, wanted, dtypes, _seed(drawn))
 
+    def problem_on(self, tensors: Mapping[str, Tensor], cotangents: Mapping[str, Tensor]) -> Problem:
+        """The problem with copies of other values for the inputs and the cotangents."""
+        arrays = {path: self.array(tensors[path], x.dtype == "float64") for path, x in self._arrays.items()}
+        pulled_back = {path: self.array(cotangents[path]) for path in self.problem.cotangents}
+        return self.problem._replace(arrays=arrays, cotangents=pulled_back)
+
     @functools.cached_property
     def models(self) -> list[RoundingModel]:
         """The rounding models that a kernel may meet, the strictest first."""
-        return self._models_for(self.problem)
-
-    def _models_for(self, problem: Problem) -> list[RoundingModel]:
-        drawn, case = self._drawn, self._drawn.case
-        fused = Level(case.dtype, case.tf32, tensor_cores=drawn.on_tensor_cores)
-        models = models_for(problem, fused, case.precision)
+        drawn, case, problem = self._drawn, self._drawn.case, self.problem
+        models = models_for(problem, Level(case.dtype, case.tf32, tensor_cores=drawn.on_tensor_cores), case.precision)
         if case.ranks > 1 and case.precision != "fused" and not drawn.op.own_kernel and narrow_results(problem):
-            models.append(Ring(models[-1], problem, case.ranks))
+            widest = {self.to_earn(model): model for model in models}
+            models += [Ring(model, problem, case.ranks) for model in widest.values()]
         return models
+
+    def to_earn(self, model: RoundingModel) -> Evidence | None:
+        """What a kernel must be seen to do before it may meet this model. None if the model is open to every kernel."""
+        if self._drawn.case.precision == "eager":
+            return None
+        if isinstance(model, Ring):
+            return self.to_earn(model.inner) or Evidence.NARROW_REDUCTION
+        return Evidence.NARROW_MATHS if model.level.eager else None
+
+    @property
+    def widest_open_model(self) -> RoundingModel:
+        """The widest model that needs no earning."""
+        return [model for model in self.models if self.to_earn(model) is None][-1]
+
+    @functools.cached_property
+    def _copies(self) -> dict[str, Tensor]:
+        """For the results that may hold copies of the inputs, a mask of those. Marks do not tell them."""
+        if not isinstance(model := self.models[0], Traced):
+            return {}
+        with self.tracing():
+            return {label: to_torch(mask) for label, mask in model.copies().items()}
 
     @functools.cached_property
     def truths(self) -> dict[str, Tensor]:
@@ -178,9 +252,12 @@ class Oracle:
         return Tiling(self.truths[label].shape, self.slots[label].axes, op.tile, pooled=not op.fully_marked)
 
     def _allowance(self, model: RoundingModel) -> Allowance:
-        if (key := (model.name, model.level)) not in self._allowances:
+        if (key := (model.name, model.level, self.to_earn(model))) not in self._allowances:
+            unordered = [path for path in self.outputs.slots if tree.innermost(path, self._drawn.op.unordered)]
             with self.tracing():
-                self._allowances[key] = Allowance(model, self.truths, self.tiling, self._noisy_runs)
+                self._allowances[key] = Allowance(
+                    model, self.truths, self.tiling, self._noisy_runs, self._copies, unordered
+                )
         return self._allowances[key]
 
     @property
@@ -194,29 +271,57 @@ class Oracle:
         with self.tracing():
             return self.models[0].unmodelled()
 
-    def judge_at(self, model: RoundingModel, label: str, x: Tensor, run: Mapping[str, Tensor] | None = None) -> Verdict:
-        """As `judge`, against one rounding model."""
+    def judge_at(
+        self,
+        model: RoundingModel,
+        label: str,
+        x: Tensor,
+        run: Mapping[str, Tensor] | None = None,
+        ties_of: RoundingModel | None = None,
+    ) -> Verdict:
+        """As `judge`, against one rounding model. With `ties_of`, that other model says which choices are near ties."""
         drawn, allowance = self._drawn, self._allowance(model)
         corner = {axis: part.indices(drawn.axis_size(axis))[0] for axis, part in drawn.case.window.items()}
-        float_dtypes = [dtype for dtype in (x.dtype, self.slots[label].dtype) if dtype.is_floating_point]
-        coarser = max(float_dtypes, key=lambda dtype: torch.finfo(dtype).eps, default=None)
+        if self.slots[label].exact:
+            ranked = self._ranked[label] if self._ids_that_differ({label: x}) else None
+            with self.tracing():
+                return allowance.judge_integers(label, x, corner, ranked)
 
-        def may_rank_otherwise() -> bool:
+        def slack() -> Tensor | None:
             """A gradient gets no room for other rankings if the outputs show that the kernel ranked as the truth."""
+            of_ties = self._allowance(ties_of or model)
             if label in self.outputs.slots or not run:
-                return True
-            return not allowance.kept_rankings({path: run[path] for path in self.outputs.slots})
+                return of_ties.slack(rankings=True).get(label)
+            return of_ties.slack(not of_ties.kept_rankings({path: run[path] for path in self.outputs.slots})).get(label)
 
+        coarser = max((x.dtype, self.slots[label].dtype), key=lambda dtype: torch.finfo(dtype).eps)
         with self.tracing():
-            return allowance.judge(label, x, corner, coarser, may_rank_otherwise)
+            return allowance.judge_floats(label, x, corner, coarser, slack)
 
-    def judge(self, label: str, x: Tensor, run: Mapping[str, Tensor] | None = None) -> Verdict:
-        """The verdict at the strictest level that x meets, or else at the last. `run` has the same call's results."""
-        for model in self.models:
-            verdict = self.judge_at(model, label, x, run)
-            if verdict.status != "fail":
-                break
-        return dataclasses.replace(verdict, figures=verdict.figures | {"precision": model.name})
+    def judge(
+        self,
+        label: str,
+        x: Tensor,
+        run: Mapping[str, Tensor] | None = None,
+        has_earned: Callable[[Evidence, str], bool] | None = None,
+    ) -> Verdict:
+        """The verdict at the strictest level that x meets, or else at the last that it was tried at.
+
+        Args:
+            label: Which result x is.
+            x: The result.
+            run: All the results of the same call.
+            has_earned: Whether the kernel is seen to do this in making the result of that label. Without it, every
+                level is open: nothing can be seen of the kernel that made a dump's results.
+        """
+        oracle = self if self.slots[label].exact else self.following(run)
+        for model in oracle.models:
+            evidence = oracle.to_earn(model)
+            if evidence is None or has_earned is None or has_earned(evidence, label):
+                verdict, tried = oracle.judge_at(model, label, x, run), model
+                if verdict.status != "fail":
+                    break
+        return dataclasses.replace(verdict, figures=verdict.figures | {"precision": tried.name})
 
     def stages(
         self, reference: Callable[..., Any], trace: Mapping[str, Tensor], cotangents: Mapping[str, Tensor]

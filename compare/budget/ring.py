@@ -9,6 +9,7 @@ import torch
 
 from .models import Problem, RoundingModel
 from .reference import Arrays
+from .traced.program import Scores
 from .traced.rounding import Level, anywhere
 
 
@@ -30,6 +31,15 @@ class Ring(NamedTuple):
     @property
     def key(self) -> str | None:
         return self.inner.key and repr(("ring", self.inner.key, self.ranks))
+
+    def on(self, problem: Problem) -> "Ring":
+        return self._replace(inner=self.inner.on(problem), problem=problem)
+
+    def steady(self) -> Arrays:
+        return self.inner.steady()
+
+    def scores(self, count: int) -> Iterator[dict[str, Scores]]:
+        return self.inner.scores(count)
 
     def truth(self) -> Arrays:
         return self.inner.truth()

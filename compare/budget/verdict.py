@@ -1,6 +1,6 @@
 """The verdict: a kernel's error, divided by the error that rounding alone explains.
 
-These constants are the only ones, and they are the same for every op. docs/verdict.md explains them.
+These constants are the same for every op. docs/verdict.md explains them.
 """
 
 import functools
@@ -33,7 +33,7 @@ class Verdict:
 
     @property
     def severity(self) -> tuple[bool, float]:
-        """For picking the worst of several. A share that is not finite is past every other."""
+        """A key for picking the worst of several. A share that is not finite is past every other."""
         used = self.figures.get("budget_used", 0.0)
         return self.status == "fail", math.inf if used is None else used
 
@@ -49,6 +49,11 @@ class _Limits(NamedTuple):
         tiles = torch.where(energy == 0, 0, energy / self.tiles).sqrt()
         whole = torch.where(energy.sum() == 0, 0, energy.sum() / self.whole).sqrt()
         return tiles, float(torch.maximum(tiles.max(), whole))
+
+    def room(self, energy: Tensor, signal: Tensor) -> float:
+        """The multiple of the truth that a further error may be. `energy` and `signal` are squared norms by tile."""
+        of_tiles = ((self.tiles - energy) / signal).where(signal > 0, math.inf).min()
+        return float(torch.minimum(of_tiles, (self.whole - energy.sum()) / signal.sum()).clamp(min=0).sqrt())
 
 
 class Spread(NamedTuple):
@@ -79,12 +84,27 @@ def _widening(variance: Tensor, squared: Tensor, energies: Tensor) -> Tensor:
     return table[(4 * freedom.clamp(1, 2**20).log2()).long()]
 
 
+def _ulp(size: Tensor, dtype: torch.dtype) -> Tensor:
+    info = torch.finfo(dtype)
+    return info.eps * torch.exp2(size.log2().floor()).clamp(min=info.tiny)
+
+
 def _rounding_variance(truth: Tensor, dtype: torch.dtype) -> Tensor:
-    """Of storing a result in `dtype`, after a last fp32 operation that may flush subnormals."""
-    info, size = torch.finfo(dtype), truth.abs()
-    ulp = info.eps * torch.exp2(size.log2().floor()).clamp(min=info.tiny)
-    last = torch.where(size < 2.0**-126, size, size * 2.0**-23)
-    return torch.minimum(size, ulp / math.sqrt(12)).square_() + last.square_()
+    """The variance of a last fp32 operation, which may flush subnormals, and of storing its result in `dtype`.
+
+    Storing in fp8 has none, since `_half_step` takes that rounding out of the error.
+    """
+    size = truth.abs()
+    last = torch.where(size < 2.0**-126, size, size * 2.0**-23).square_()
+    if dtype.itemsize == 1:
+        return last
+    return torch.minimum(size, _ulp(size, dtype) / math.sqrt(12)).square_() + last
+
+
+def _half_step(got: Tensor, truth: Tensor, dtype: torch.dtype) -> Tensor:
+    """How far towards the truth the values reach that round to `got`. Below a power of two, the steps are half."""
+    size = got.abs()
+    return _ulp(torch.where(truth.abs() < size, size * (1 - 2.0**-20), size), dtype) / 2
 
 
 def _beyond(x: Tensor, slack: Tensor | None) -> Tensor:
@@ -94,8 +114,12 @@ def _beyond(x: Tensor, slack: Tensor | None) -> Tensor:
 class Budget:
     """A tensor's truth, and the spread around it of the noisy runs that are added."""
 
-    def __init__(self, truth: Tensor, tiling: Tiling, rounded: bool = False) -> None:
-        """With `rounded`, the noisy runs are eager code's, which have the rounding of the result itself in them."""
+    def __init__(self, truth: Tensor, tiling: Tiling, rounded: bool = False, copies: Tensor | None = None) -> None:
+        """With `rounded`, the noisy runs are eager code's, which have the rounding of the result itself in them.
+
+        `copies` is a mask of the elements that are copied from the inputs. They must be exact, and add no budget.
+        """
+        self._copies = copies
         self.truth, self.tiling, self._rounded = truth, tiling, rounded
         self._finite = truth.isfinite()
         self.spreads: dict[torch.dtype, Spread] = {}  # those that are known, by the dtype of the result
@@ -111,10 +135,20 @@ class Budget:
         self._biases += [self._bias(run - self.truth) for run in noisy] if self._rounded else []
         self._energies.append(self.tiling.sums(squared))
 
+    def _exact_in(self, dtype: torch.dtype) -> Tensor | None:
+        """A mask of the copied elements that `dtype` holds as they are."""
+        if self._copies is None:
+            return None
+        return self._copies & self._finite & (self.truth.to(dtype).double() == self.truth)
+
+    def _budgeted(self, exact: Tensor | None) -> Tensor:
+        """The truth, with zeros in place of the elements that are not finite, or that must be exact."""
+        return torch.where(self._finite if exact is None else self._finite & ~exact, self.truth, 0)
+
     def spread(self, dtype: torch.dtype) -> Spread:
         """Steps 1 and 3, which do not depend on the kernel."""
         if dtype not in self.spreads:
-            truth = torch.where(self._finite, self.truth, 0)
+            truth = self._budgeted(self._exact_in(dtype))
             variance = self._variance(truth, dtype)
             may_overflow = (truth.abs() + WHOLE_LIMIT * variance.sqrt() > torch.finfo(dtype).max).flatten().nonzero()
             norm, limits = self._limits(variance, self.tiling.sums(truth.square()))
@@ -135,33 +169,66 @@ class Budget:
         if got.numel() == 0:
             return Verdict("pass", {"reason": "no elements"})
         sums, dtype = self.tiling.sums, dtype or got.dtype
-        truth = torch.where(self._finite, self.truth, 0)
-        signal = sums(truth.square())
-
         spread, limits, may_overflow, _ = self.spread(dtype)
-        error, mismatched = self._error(got, truth, may_overflow, dtype)
-        error = _beyond(error, slack)
-        energy = sums(error.square())
-        tiles, share = limits.used(energy)
-        if self._rounded and slack is None and (of_bias := self._bias_used(error, signal, dtype)) > share:
-            share = of_bias
-        wrong = int(mismatched.sum())
-        norm = float(signal.sum().sqrt())
-        of_zeros = signal if slack is None else sums(_beyond(truth, slack).square())
-        status, kind, reason = self._decide(wrong, share, spread, zeros_pass=norm > 0 and limits.used(of_zeros)[1] <= 1)
+        error, mismatched = self._error(got, may_overflow, dtype)
+        error, exact = _beyond(error, slack), self._exact_in(dtype)
+        if wrong := int(mismatched.sum()):
+            reason = f"{wrong:,} of {got.numel():,} values differ from the reference in being NaN or infinite"
+            return self._wrong_elements(mismatched, error, Kind.NOT_FINITE, reason, dtype, origin)
+        if exact is not None and (wrong := int((miscopied := exact & (error != 0)).sum())):
+            reason = f"{wrong:,} of the {int(exact.sum()):,} values that are only copied or selected have changed"
+            return self._wrong_elements(miscopied, error, Kind.NOT_EQUAL, reason, dtype, origin)
 
-        if wrong:
-            tiles, share = torch.where(sums(mismatched.double()) > 0, math.inf, tiles), math.inf
+        truth = self._budgeted(exact)
+        signal, energy = sums(truth.square()), sums(error.square())
+        norm = float(signal.sum().sqrt())
+        tiles, share = limits.used(energy)
+        sensitivity = limits.room(energy, signal) if norm > 0 else 0.0
+        if self._rounded and slack is None and norm > 0:
+            bias, bias_limit = abs(self._bias(error)), self._bias_limit(signal, dtype)
+            share, sensitivity = max(share, bias / bias_limit), min(sensitivity, bias + bias_limit)
+        if dtype.itemsize == 1:  # An error shows only once it takes some element to another value.
+            sensitivity = max(sensitivity, torch.finfo(dtype).eps / got.numel())
+        of_half = signal / 4 if slack is None else sums(_beyond(truth / 2, slack).square())
+        status, kind, reason = _decide(share, spread, half_passes=norm > 0 and limits.used(of_half)[1] <= 1)
         figures = {
             "kind": kind,
             "reason": reason or (TOOK_TIES if slack is not None else ""),
-            "relative_error": finite(float(energy.sum().sqrt()) / norm) if norm > 0 and not wrong else None,
-            "max_error": None if wrong else finite(float(error.abs().max())),
+            "relative_error": finite(float(energy.sum().sqrt()) / norm) if norm > 0 else None,
+            "max_error": finite(float(error.abs().max())),
             "relative_spread": finite(spread / norm) if norm > 0 else None,
             "budget_used": finite(share),
-            "worst_tile": self.tiling.coordinates(int(tiles.nan_to_num(0, math.inf).argmax()), origin or {}),
+            "worst_tile": self._worst(tiles, origin),
+            "sensitivity": finite(sensitivity) if status == "pass" else None,
         }
         return Verdict(status, figures, tiles)
+
+    def _worst(self, tiles: Tensor, origin: Mapping[str, int] | None) -> dict[str, list[int]]:
+        return self.tiling.coordinates(int(tiles.nan_to_num(0, math.inf).argmax()), origin or {})
+
+    def _wrong_elements(
+        self,
+        wrong: Tensor,
+        error: Tensor,
+        kind: Kind,
+        reason: str,
+        dtype: torch.dtype,
+        origin: Mapping[str, int] | None,
+    ) -> Verdict:
+        """The failure of a result in which some elements are wrong beyond any budget."""
+        sums, spread = self.tiling.sums, self.spread(dtype)
+        tiles = torch.where(sums(wrong.double()) > 0, math.inf, spread.limits.used(sums(error.square()))[0])
+        norm = float(self._budgeted(self._exact_in(dtype)).norm())
+        figures = {
+            "kind": kind,
+            "reason": reason,
+            "relative_error": None,
+            "max_error": None if kind is Kind.NOT_FINITE else finite(float(error.abs().max())),
+            "relative_spread": finite(spread.norm / norm) if norm > 0 else None,
+            "budget_used": None,
+            "worst_tile": self._worst(tiles, origin),
+        }
+        return Verdict("fail", figures, tiles)
 
     def _variance(self, truth: Tensor, dtype: torch.dtype) -> Tensor:
         """Step 1. What rounding explains, by element: the noisy runs' mean squared error, and the result's own."""
@@ -169,11 +236,12 @@ class Budget:
         noisy, own = self._sum / sum(map(len, self._energies)), _rounding_variance(truth, dtype)
         return torch.maximum(noisy, own) if self._rounded else noisy + own
 
-    def _error(self, got: Tensor, truth: Tensor, may_overflow: Tensor, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
+    def _error(self, got: Tensor, may_overflow: Tensor, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
         """Step 2. The error where both sides are finite, and a mask of where they disagree about being so.
 
         Equal infinities agree, as do NaNs. So does an infinity for a value that the dtype cannot hold.
         """
+        truth = self._budgeted(None)
         got = got.detach().to(truth.device).double()
         largest, past = torch.finfo(dtype).max, got * truth == math.inf
         if dtype.itemsize == 1:  # A cast to fp8 may saturate, and most kinds of it have a NaN but no infinity.
@@ -181,7 +249,10 @@ class Budget:
         overflow = past & past.new_zeros(past.numel()).index_fill_(0, may_overflow, True).view(past.shape)
         agreed = overflow | (~self._finite & ((got == self.truth) | (got.isnan() & self.truth.isnan())))
         mismatched = ~agreed & ~(self._finite & got.isfinite())
-        return torch.where(agreed | mismatched, 0, got - truth), mismatched
+        error = got - truth
+        if dtype.itemsize == 1:  # The result must be the rounding of some value that is within the budget.
+            error = error.sign() * _beyond(error, _half_step(got, truth, dtype))
+        return torch.where(agreed | mismatched, 0, error), mismatched
 
     def _limits(self, variance: Tensor, signal: Tensor) -> tuple[float, _Limits]:
         """Step 3. The spread of the whole tensor, and the limits that follow from it. Step 4 is `_Limits.used`."""
@@ -198,7 +269,7 @@ class Budget:
 
     def _bias(self, error: Tensor) -> float:
         """The part of an error that is a multiple of the truth, as that multiple."""
-        truth = torch.where(self._finite, self.truth, 0)
+        truth = self._budgeted(self._copies)
         return float((torch.where(self._finite, error, 0) * truth).sum() / truth.square().sum())
 
     def _chance_bias(self) -> float:
@@ -206,24 +277,22 @@ class Budget:
             return 0
         return float(_widening_table(len(self._biases))[0]) * math.sqrt(np.mean(np.square(self._biases)))
 
-    def _bias_used(self, error: Tensor, signal: Tensor, dtype: torch.dtype) -> float:
+    def _bias_limit(self, signal: Tensor, dtype: torch.dtype) -> float:
         """Eager code's many roundings give a wide budget. But they average out over a tensor, unlike a wrong scale.
 
         So the bias may be as much as one rounded constant or the spread explains, and what chance adds to that.
         """
         spread = self.spread(dtype)
         steady = max(torch.finfo(dtype).eps / 2, float(spread.norm / signal.sum().sqrt()))
-        return abs(self._bias(error)) / math.hypot(steady, spread.bias)
+        return math.hypot(steady, spread.bias)
 
-    def _decide(self, wrong: int, share: float, spread: float, zeros_pass: bool) -> tuple[Status, Kind | None, str]:
-        """Step 5 fails what is over a limit. Step 6 withholds a pass that all zeros would get too."""
-        if wrong:
-            reason = f"{wrong:,} of {self.truth.numel():,} values differ from the reference in being NaN or infinite"
-            return "fail", Kind.NOT_FINITE, reason
-        if share > 1:
-            return "fail", Kind.OVER_BUDGET, "the error is over its budget" if spread > 0 else "expected exact zeros"
-        if not (math.isfinite(spread) and share <= 1):
-            return "inconclusive", Kind.TOO_NOISY, "rounding alone makes the reference overflow"
-        if zeros_pass:
-            return "inconclusive", Kind.TOO_NOISY, "rounding alone explains so much that all zeros would pass"
-        return "pass", None, ""
+
+def _decide(share: float, spread: float, half_passes: bool) -> tuple[Status, Kind | None, str]:
+    """Step 5 fails what is over a limit. Step 6 withholds a pass that half the truth would get too."""
+    if share > 1:
+        return "fail", Kind.OVER_BUDGET, "the error is over its budget" if spread > 0 else "expected exact zeros"
+    if not (math.isfinite(spread) and share <= 1):
+        return "inconclusive", Kind.TOO_NOISY, "rounding alone makes the reference overflow"
+    if half_passes:
+        return "inconclusive", Kind.TOO_NOISY, "rounding alone explains so much that half the truth would pass"
+    return "pass", None, ""

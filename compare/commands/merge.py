@@ -8,7 +8,19 @@ from ..result import Report, fold, held_to_own_backward
 from ..run_info import RunInfo
 
 # If these differed, the parts would split different lists, or judge different code.
-_SAME = ("asked", "suite", "seed", "pattern", "kernel", "forward_only", "where", "ranks", "commit", "expected")
+_SAME = (
+    "asked",
+    "suite",
+    "seed",
+    "pattern",
+    "kernel",
+    "forward_only",
+    "precision",
+    "where",
+    "ranks",
+    "commit",
+    "expected",
+)
 
 
 def _identity(run: RunInfo) -> Iterator[tuple[str, object]]:

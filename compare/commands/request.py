@@ -29,6 +29,7 @@ class RunRequest:
     seed: int = 0
     strict: bool = False
     forward_only: bool = False
+    precision: str | None = None
     where: Pins = ()
     ranks: int | None = None
     starts_ranks: bool = True  # If not, the op gets none of its sharded cases.
@@ -52,6 +53,8 @@ class RunRequest:
         op = op.where(dict(self.where))
         if self.starts_ranks:
             op = op.on_ranks(self.ranks)
+        if self.precision:
+            op = op.at_precision(self.precision)
         return op.forward_only() if self.forward_only else op
 
     def cases(self, prepared: BaseOp) -> list[Case]:
@@ -65,6 +68,8 @@ class RunRequest:
             flags.append("--strict")
         if self.forward_only:
             flags.append("--forward-only")
+        if self.precision:
+            flags += ["--precision", self.precision]
         for name, value in self.where:
             flags += ["--where", f"{name}={value}"]
         if self.ranks:
@@ -76,6 +81,8 @@ class RunRequest:
         info = RunInfo(suite=self.suite, seed=self.seed, pattern=self.pattern)
         info["kernel"] = self.kernel if isinstance(self.kernel, str) else None
         info["strict"], info["forward_only"] = self.strict, self.forward_only
+        if self.precision:
+            info["precision"] = self.precision
         if self.where:
             info["where"] = dict(self.where)
         if self.ranks:

@@ -102,6 +102,10 @@ class BaseOp:
             return dataclasses.replace(self, cases=sharded_cases, space=None)
         return dataclasses.replace(self, cases=[*self.cases, *sharded_cases])
 
+    def at_precision(self, precision: str) -> Self:
+        """The same op, with this level declared in every case."""
+        raise BadInput(f"--precision: op {self.name} is an optimizer, which has no levels")
+
     def forward_only(self) -> Self:
         """The same op, with no gradient asked for."""
         return self

@@ -13,7 +13,7 @@ Inputs = dict[str, Any]  # A function's arguments by name. Each may be nested.
 Choice = dict[str, Any]  # A value for each dimension of a Space, and for "dtype".
 EXTRA_CHECKS = ("stages", "determinism", "layout", "stale", "configs")
 # A case has these if it names them. "stale" includes the next three, and "determinism" the last.
-OPT_IN_CHECKS = ("tangent", "edited", "held", "continued", "twice")
+OPT_IN_CHECKS = ("tangent", "persistence", "edited", "held", "continued", "twice")
 
 
 def as_names(names: str | tuple[str, ...]) -> tuple[str, ...]:
@@ -35,8 +35,8 @@ class Case:
         frozen: Those among them whose gradients this case does not ask for.
         cotangents: What to pull back, by result. If none is given, they are drawn. If some are, the others are zero.
         tf32: Whether the kernel runs with tf32 allowed, and gets a budget for that.
-        precision: The level that the kernel must meet, "fused" or "eager". With None it may meet either, and the
-            report says which. A reference with marks has no levels.
+        precision: The level that the kernel must meet, "fused" or "eager". With None, it gets the eager level only
+            where it is seen to do arithmetic in 16-bit torch ops. A reference with marks has no levels.
         optional: Whether the case has arguments that a kernel need not take. Someone else's kernel that raises has
             then refused it.
         gpu_gib: If set, the case needs a GPU with this much free memory.

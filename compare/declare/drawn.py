@@ -4,6 +4,7 @@ import functools
 from collections.abc import Mapping
 from typing import Any, Generic, TypeVar
 
+import torch
 from torch import Tensor
 
 from ..errors import BadInput
@@ -15,6 +16,7 @@ from .case import Case, Inputs
 from .draw import Draw
 from .function_op import Op
 from .slots import Axes, Call, Slot
+from .space import as_text
 
 OpKind = TypeVar("OpKind", bound=BaseOp, covariant=True)
 _FEW_ELEMENTS = 2**15
@@ -48,7 +50,8 @@ class Drawn(Generic[OpKind]):
         return draw
 
     def row(self, check: str, tensor: str, status: Status, **fields: Any) -> Row:
-        return Row(self.op.name, self.case.name, check, tensor, status, **fields)
+        dtype = "tf32" if self.case.tf32 and self.case.dtype is torch.float32 else as_text(self.case.dtype)
+        return Row(self.op.name, self.case.name, check, tensor, status, **fields, dtype=dtype)
 
     def refuse(self, what: str) -> BadInput:
         """The error to raise for a mistake in the declaration that shows in this case."""

@@ -10,6 +10,7 @@ from typing import Any, Self
 import torch
 from torch import Tensor
 
+from ..errors import BadInput
 from .base_op import BaseOp
 from .case import Case, Inputs, Kernel, as_names
 from .hooks import Carry, Groups, Stages
@@ -41,6 +42,8 @@ class Op(BaseOp):
         static: Integer tensors that the reference needs as Python tuples, such as `cu_seqlens`.
         not_widened: Inputs that are too large to copy in fp64. The reference gets them in their own dtype, unless
             their gradient is judged.
+        unordered: Integer results whose rows are sets, which may come in any order, such as the ids of a top-k. The
+            results that depend on a top-k's ids must come in the same order as those.
         carry: A `Carry`: a state from which a second call can continue.
         sharding: Where each tensor lies if the kernel runs on several ranks: a dict of placements, a `Sharding`, or a
             list of those.
@@ -88,6 +91,7 @@ class Op(BaseOp):
     mutates: tuple[str, ...] = ()
     static: tuple[str, ...] = ()
     not_widened: tuple[str, ...] = ()
+    unordered: tuple[str, ...] = ()
     carry: Carry | None = None
     # The budget
     kernel_form: Callable[..., Any] | None = None
@@ -103,7 +107,7 @@ class Op(BaseOp):
     measures: Mapping[str, Callable[[Inputs, Mapping[str, Tensor]], float]] = field(default_factory=dict)
 
     def __post_init__(self) -> None:
-        for name in ("outputs", "differentiable", "static", "not_widened", "mutates"):
+        for name in ("outputs", "differentiable", "static", "not_widened", "mutates", "unordered"):
             object.__setattr__(self, name, as_names(getattr(self, name)))
         super().__post_init__()
         if self.chunked and self.has_marks:
@@ -137,12 +141,21 @@ class Op(BaseOp):
             kernel = self.replay.adapt(kernel)
         return dataclasses.replace(super().with_kernel(kernel), stages=stages, configs={}, path=None)
 
+    def at_precision(self, precision: str) -> Self:
+        if precision not in ("fused", "eager"):
+            raise BadInput(f'precision: expected "fused" or "eager", got {precision!r}')
+        return self._with_case_fields(precision=precision)
+
     def forward_only(self) -> Self:
-        cases = [dataclasses.replace(case, gradients=False) for case in self.cases]
+        return self._with_case_fields(gradients=False)
+
+    def _with_case_fields(self, **fields: Any) -> Self:
+        """The same op with these fields in every case, also in those that its space may still generate."""
+        cases = [dataclasses.replace(case, **fields) for case in self.cases]
         if self.space is None:
             return dataclasses.replace(self, cases=cases)
         case_fields = self.space.fields
-        space = dataclasses.replace(self.space, fields=lambda choice: {**case_fields(choice), "gradients": False})
+        space = dataclasses.replace(self.space, fields=lambda choice: {**case_fields(choice), **fields})
         return dataclasses.replace(self, cases=cases, space=space)
 
 

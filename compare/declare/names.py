@@ -87,6 +87,7 @@ def _result_fields(drawn: DrawnCall) -> dict[str, Iterable[str]]:
     op, case = drawn.op, drawn.case
     return {
         "output_dtypes": {**op.output_dtypes, **case.output_dtypes},
+        "unordered": op.unordered,
         "cotangents": tree.leaves(case.cotangents),
         "mutates": op.mutates,
         "axes": {**op.axes, **case.axes},
@@ -117,6 +118,7 @@ def check_names(drawn: DrawnCall) -> None:
         stages = {name for names in {**op.stages.order, **op.stages.backward}.values() for name in names}
     allowed = {
         "output_dtypes": (outputs, "an output"),
+        "unordered": (outputs, "an output"),
         "cotangents": (outputs, "an output"),
         "mutates": (inputs | cotangents, "an input or a cotangent"),
         "axes": (inputs | outputs | gradients | cotangents | stages, "an input, an output or a stage"),
@@ -153,6 +155,10 @@ def check_result_names(drawn: DrawnCall, results: Results) -> None:
     _check_axis_counts(drawn, results.slots)
     if taken := results.slots.keys() & drawn.call.gradients.keys():
         raise drawn.refuse(f"two results are named {min(taken)!r}, among `outputs` and the gradients")
+    for name in drawn.op.unordered:
+        inside = [slot for path, slot in results.slots.items() if name in tree.branches(path)]
+        if inside and not any(slot.exact for slot in inside):
+            raise drawn.refuse(f"`unordered` has {name!r}, which holds no integers. Name the ids that order it.")
     given = [name for name, nesting in results.nesting.items() if nesting is not None]
     roots = {*given, *map(gradient_label, given)} - set(drawn.inputs)
     paths = _paths(results.nesting)

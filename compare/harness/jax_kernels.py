@@ -10,7 +10,12 @@ import torch
 from torch import Tensor
 
 from ..budget.bridge import to_jax, to_torch
+from ..budget.traced.graph import read_graph, trace
+from ..budget.traced.rules import Rule, is_float
 from ..declare import tree
+from .widening import note_unseen_narrow_maths
+
+_ARITHMETIC = (Rule.ARITHMETIC, Rule.FUNCTION, Rule.MATMUL, Rule.SUM, Rule.RUNNING_SUM)
 
 
 def _as_jax(x: Tensor) -> jax.Array:
@@ -31,6 +36,13 @@ def _arrays_in(returned: object) -> dict[str, jax.Array]:
     return {path: leaf for path, leaf in tree.leaves(returned).items() if isinstance(leaf, jax.Array)}
 
 
+def _has_narrow_maths(function: Callable[..., object], *arrays: object) -> bool:
+    """Whether it does arithmetic in 16 bits. A Pallas call is a kernel of its own, and earns nothing."""
+    graph = read_graph(trace(function, *arrays)[0])
+    steps = (eqn for each in graph.with_nested() for eqn in each.equations if eqn.rule in _ARITHMETIC)
+    return any(is_float(x.aval) and x.aval.dtype.itemsize == 2 for eqn in steps for x in eqn.outputs)
+
+
 class _InJax(torch.autograd.Function):
     """The backward traces the kernel anew, so that one without a derivative still has a forward."""
 
@@ -40,7 +52,9 @@ class _InJax(torch.autograd.Function):
         ctx.save_for_backward(*tensors)
         with _precision(tensors):
             outputs = function(*map(_as_jax, tensors))  # These are further copies, since it may donate them.
-            return tuple(to_torch(y, tensors[0].device) for y in outputs)
+        results = tuple(to_torch(y, tensors[0].device) for y in outputs)
+        note_unseen_narrow_maths(results, lambda: _has_narrow_maths(function, *ctx.arrays))
+        return results
 
     @staticmethod
     def backward(ctx: Any, *cotangents: Tensor) -> tuple[Tensor | None, ...]:
@@ -51,11 +65,14 @@ class _InJax(torch.autograd.Function):
             outputs = ctx.function(*(changed.get(i, x) for i, x in enumerate(ctx.arrays)))
             return [outputs[i] for i in floats]
 
+        def pull_back(changed: dict[int, jax.Array], given: list[jax.Array]) -> dict[int, jax.Array]:
+            return jax.vjp(differentiable, changed)[1](given)[0]
+
+        arrays = {i: ctx.arrays[i] for i in wanted}, [_as_jax(cotangents[i]) for i in floats]
         with _precision(ctx.saved_tensors):
-            _, pull_back = jax.vjp(differentiable, {i: ctx.arrays[i] for i in wanted})
-            (found,) = pull_back([_as_jax(cotangents[i]) for i in floats])
-        device = cotangents[0].device
-        return None, *(to_torch(found[i], device) if i in found else None for i in range(len(ctx.arrays)))
+            gradients = {i: to_torch(x, cotangents[0].device) for i, x in pull_back(*arrays).items()}
+        note_unseen_narrow_maths(gradients.values(), lambda: _has_narrow_maths(pull_back, *arrays))
+        return None, *map(gradients.get, range(len(ctx.arrays)))
 
 
 def from_jax(kernel: Callable[..., Any]) -> Callable[..., Any]:

@@ -11,6 +11,7 @@ from ..row import Row
 from . import text
 from .coverage import judged_values
 from .notes import all_notes
+from .sensitivity import by_result
 
 _MAPS_SHOWN = 12
 _BARRED = ("accuracy", "gradients", "trajectory", "recorded")
@@ -61,16 +62,11 @@ def _plots(report: Report) -> list[dict[str, Any]]:
     return [plot for plot in plots if plot]
 
 
-def _bar_label(row: Row) -> str:
-    """An optimizer's rows, such as p0.update and p1.update, share one bar for all the parameters."""
-    return row.tensor.rpartition(".")[2] if row.check == "trajectory" else row.tensor
-
-
 def _worst_by_tensor(report: Report, op: str) -> list[Row]:
     worst: dict[str, Row] = {}
     judged = [row for row in report.rows if row.op == op and row.worst_tile is not None and row.check in _BARRED]
     for row in sorted(judged, key=_badness):
-        worst[_bar_label(row)] = row
+        worst[row.result] = row
     return sorted(worst.values(), key=_badness, reverse=True)
 
 
@@ -111,7 +107,7 @@ def as_html(report: Report) -> str:
         notes=all_notes(report),
         covered=judged_values(report),
         colour=_colour,
-        bar_label=_bar_label,
+        sensitivity=by_result(report),
         summary=[text.summary_cells(s) for s in text.summaries(report)],
         failed_cases=by_case(report.failures),
         by_group=_by_group(report),

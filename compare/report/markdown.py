@@ -7,6 +7,7 @@ from ..result import Report, by_case
 from . import text
 from .coverage import judged_values
 from .notes import all_notes
+from .sensitivity import by_result
 
 _CASES_SHOWN, _ROWS_SHOWN, _TABLE_ROWS_SHOWN = 20, 12, 16  # A comment has a size limit.
 
@@ -37,6 +38,8 @@ def as_markdown(report: Report) -> str:
         lines.append("")
     if len(cases) > _CASES_SHOWN:
         lines += [f"And {len(cases) - _CASES_SHOWN} more failed cases.", ""]
+    if table := by_result(report):
+        lines += [f"#### {table.title}", "", *_table(table.columns, table.rows)]
     for table in report.tables:
         lines += [f"#### {_escaped(table.title)}", ""]
         if table.rows:

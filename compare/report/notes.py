@@ -72,7 +72,10 @@ def about_the_cases(report: Report) -> list[str]:
 
 def about_the_run(report: Report) -> list[str]:
     """The notes that hold for the whole run. There are few."""
-    lines = []
+    lines = [
+        f"{op}: no case could judge {', '.join(results)}, so there is no verdict"
+        for op, results in report.never_judged.items()
+    ]
     if shards := sum(row.check == "shards" and row.status == "pass" for row in report.rows):
         lines.append(f"partition check: {shards} shards are bit-equal to their slices")
     if report.run.get("forward_only"):

@@ -12,9 +12,11 @@ from rich.text import Text
 
 from ..result import Report, by_case
 from . import notes, text
+from .sensitivity import by_result
 
 _ROWS_SHOWN, _TABLE_ROWS_SHOWN = 8, 32
 _NOTES_SHOWN, _LONGEST_NOTE = 6, 230  # in a report that passes
+_RESULTS_SHOWN = 6  # With more, the summary's own column must do.
 _COLOURS = {"pass": "green", "FAIL": "bold red", "NOT JUDGED": "yellow", "partial": "yellow"}
 
 
@@ -106,6 +108,9 @@ def show(report: Report, console: Console) -> None:
     _line(console, text.conditions(report), "dim")
     if report.rows or (report.ops and not is_replay):
         _table(console, text.SUMMARY_COLUMNS, map(text.summary_cells, text.summaries(report)))
+    if (table := by_result(report)) and len(table.rows) <= _RESULTS_SHOWN and not is_replay:
+        _line(console, f"\n{table.title}", "bold")
+        _table(console, table.columns, table.rows)
     _show_failures(report, console)
     _show_evidence(report, console)
     _line(console, "")

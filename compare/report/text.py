@@ -5,8 +5,9 @@ from typing import NamedTuple
 
 from ..result import Coverage, Report, fold
 from ..row import Kind, Row
+from .sensitivity import in_short
 
-SUMMARY_COLUMNS = ("op", "verdict", "cases", "rows", "failed", "unjudged", "rel. error", "budget used", "in")
+SUMMARY_COLUMNS = ("op", "verdict", "cases", "rows", "failed", "unjudged", "rel. error", "budget used", "in", "catches")
 
 
 def printable(text: object) -> str:
@@ -40,6 +41,7 @@ class Summary(NamedTuple):
     failed: int
     unjudged: int
     worst: Row | None  # the row that used most of its budget
+    catches: str  # the smallest fault that would have failed
 
 
 def summaries(report: Report) -> list[Summary]:
@@ -49,21 +51,30 @@ def summaries(report: Report) -> list[Summary]:
         failures, unjudged = [row for row in rows if row.status == "fail"], sum(row.unjudged for row in rows)
         if failures:
             verdict = "FAIL"
-        elif op in report.unjudged:
+        elif op in report.unjudged or op in report.never_judged:
             verdict = "NOT JUDGED"
         else:
             verdict = "partial" if unjudged else "pass"
         measured = [row for row in failures or rows if row.worst_tile is not None]
         worst = max(measured, key=lambda row: row.severity, default=None)
         lines.append(
-            Summary(op, verdict, report.coverage(op), report.counts(op)["pass"], len(failures), unjudged, worst)
+            Summary(
+                op,
+                verdict,
+                report.coverage(op),
+                report.counts(op)["pass"],
+                len(failures),
+                unjudged,
+                worst,
+                in_short(report, op),
+            )
         )
     return lines
 
 
 def _shortened(case: str) -> str:
     """A generated case's name can be wider than the table."""
-    return case if len(case) <= 56 else f"{case[:36]}...{case[-16:]}"
+    return case if len(case) <= 40 else f"{case[:26]}...{case[-11:]}"
 
 
 def summary_cells(summary: Summary) -> list[str]:
@@ -73,9 +84,9 @@ def summary_cells(summary: Summary) -> list[str]:
     counts = [cases if judged == cases else f"{judged} of {cases}", rows, summary.failed, summary.unjudged]
     cells = [printable(summary.op), summary.verdict, *map(str, counts)]
     if (worst := summary.worst) is None:
-        return [*cells, "-", "-", ""]
+        return [*cells, "-", "-", "", summary.catches]
     where = printable(f"{_shortened(worst.case)}, {worst.tensor}")
-    return [*cells, number(worst.relative_error), percent(worst.budget_used), where]
+    return [*cells, number(worst.relative_error), percent(worst.budget_used), where, summary.catches]
 
 
 def headline(failures: list[Row]) -> str:

@@ -8,23 +8,17 @@ import pytest
 import torch
 import torch.nn.functional as F
 import zoo
-from helpers import failed
+from helpers import failed, judged
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from jax.extend import core
 
 import compare
 import jax_ref
-from compare import Case, Op
 from compare.budget.traced.rules import _RULES
 from compare.report.terminal import as_text
 
 BF16, FP16, FP32 = torch.bfloat16, torch.float16, torch.float32
-
-
-def judged(kernel, reference, draw, dtype=BF16, differentiable=(), seed=0, fields=None, **case):
-    cases = [Case("case", draw, dtype, **{"checks": ()} | case)]
-    return compare.verify(Op("op", kernel, reference, cases, differentiable=differentiable, **fields or {}), seed=seed)
 
 
 def cause(report):

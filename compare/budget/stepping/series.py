@@ -109,7 +109,7 @@ class EagerSeries(Series):
         return verdict
 
     def _suspects(self, error: Tensor) -> list[int]:
-        """The steps that may be over their budget, and the worst of those at which all zeros would fail."""
+        """The steps that may be over their budget, and the worst of those at which half the truth would fail."""
         by_tile = [
             self._tiling.sums(x).reshape(len(error), -1)
             for x in (error.square(), self._variance, self.truth.square(), error * self.truth)
@@ -121,8 +121,8 @@ class EagerSeries(Series):
         # Each share is at least the one that a verdict would find, since a verdict only widens the limits.
         shares = torch.stack([of_tiles, of_whole, of_bias]).amax(0).where(energy != 0, 0)
         may_fail = (~(shares <= 1)).nonzero()[:, 0].tolist()  # A share that is NaN may fail too.
-        zeros_fail = signal > (2 * WHOLE_LIMIT) ** 2 * spread
-        return sorted({*may_fail, int((shares + zeros_fail).argmax())})
+        half_fails = signal > (4 * WHOLE_LIMIT) ** 2 * spread
+        return sorted({*may_fail, int((shares + half_fails).argmax())})
 
     def _curves(self, error: Tensor) -> Curves:
         norms = self.truth.reshape(len(error), -1).norm(dim=1)

@@ -7,9 +7,23 @@ from jax import Array, lax
 
 from .graph import Equation
 from .rules import is_float
-from .steps import as_declared, bind, exactly, wide
+from .steps import as_declared, bind, exactly, wide, without_blur
 
 Apply = Callable[[Sequence[Array]], list[Array]]  # from some operands to their results under the choice
+_ROUNDINGS = ("ceil", "convert_element_type", "floor", "round", "sign")
+
+
+def follow(eqn: Equation, order: Array) -> Apply:
+    """As `choose`, for a ranking whose choice is given. `order` has the scores' positions, first place first."""
+    params = eqn.params
+    if eqn.name == "sort":
+        return lambda x: [jnp.take_along_axis(wide(each), order, params["dimension"]) for each in x]
+    ids = order.astype(eqn.outputs[-1].aval.dtype)
+    if eqn.name == "top_k":
+        axis = params.get("axis", -1)
+        best = lax.slice_in_dim(ids, 0, params["k"], axis=axis % ids.ndim)
+        return lambda x: [jnp.take_along_axis(wide(x[0]), best, axis), best]
+    return lambda x: [lax.index_in_dim(ids, 0, params["axes"][0], keepdims=False)]
 
 
 def choose(eqn: Equation, deciding: Sequence[Array]) -> Apply:
@@ -27,6 +41,8 @@ def choose(eqn: Equation, deciding: Sequence[Array]) -> Apply:
     if name == "rem":
         times = jnp.round((deciding[0] - exactly(eqn, *deciding)[0]) / deciding[1])
         return lambda x: [wide(x[0]) - times * wide(x[1])]
+    if name in _ROUNDINGS:
+        deciding = [without_blur(x) for x in deciding]
     quantizes = name == "convert_element_type" and is_float(eqn.outputs[0].aval)
     # On a GPU, XLA drops a cast to a narrower float and back unless something stands between them.
     decided = lax.optimization_barrier(as_declared(eqn, *deciding)) if quantizes else exactly(eqn, *deciding)

@@ -18,7 +18,7 @@ import jax.numpy as jnp
 import torch
 from jax import Array, lax
 
-from .choices import choose
+from .choices import choose, follow
 from .facts import Facts, facts_of_results, spreads
 from .graph import Constant, Equation, Graph, Loop, Variable
 from .logarithms import SumAndLogarithm
@@ -45,6 +45,8 @@ class Interpreter:
     saved: Rounding | None  # the noise that starts the SAVED lane
     logarithms: Mapping[Variable, Sequence[SumAndLogarithm]]  # as `sums_kept_as_logarithms` gives them
     rankings: bool = True  # whether LEAD decides rankings too, or only thresholds
+    # For a ranking whose choice is given: the positions of its scores, first place first
+    orders: Mapping[Equation, Array] = dataclasses.field(default_factory=dict)
 
     def as_cotangent(self, lanes: Lanes) -> Lanes:
         """Start the SAVED lane. Only a cotangent's product with its output matters, so either one may err."""
@@ -106,16 +108,18 @@ class Interpreter:
         ]
         if eqn.rule is Rule.MOVE:  # It needs no more lanes than its operands have.
             lanes = [lane for lane in lanes if lane == MAIN or any(lane in x.lanes for x in operands)]
-        follow = None
-        if eqn.rule is Rule.RANKING:
-            follow = choose(eqn, [self._untied(x)(LEAD) if self.rankings else x(MAIN) for x in operands])
+        chosen = None
+        if eqn in self.orders:
+            chosen = follow(eqn, self.orders[eqn])
+        elif eqn.rule is Rule.RANKING:
+            chosen = choose(eqn, [self._untied(x)(LEAD) if self.rankings else x(MAIN) for x in operands])
         elif eqn.rule is Rule.THRESHOLD and not (is_float(eqn.outputs[0].aval) and site.result.backward):
-            follow = choose(eqn, [x(LEAD) for x in operands])
+            chosen = choose(eqn, [x(LEAD) for x in operands])
 
         def in_lane(lane: str) -> list[Array]:
             arrays, noise = [x(lane) for x in operands], self.noise[lane]
-            if follow:
-                return follow(arrays)
+            if chosen:
+                return chosen(arrays)
             return noisily(site, noise, arrays) if noise else exactly(eqn, *arrays)
 
         return [dict(zip(lanes, each, strict=True)) for each in zip(*map(in_lane, lanes), strict=True)]

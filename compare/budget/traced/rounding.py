@@ -11,7 +11,7 @@ import numpy as np
 import torch
 from jax import Array, lax
 
-from ..noise import SINGLE, SINGLE_STEP, half_ulp_of, rounding_bound, uniform
+from ..noise import ALL_BITS, SINGLE, SINGLE_STEP, Bits, half_ulp_of, rounding_bound, uniform
 
 Size = float | Array  # of an error or of a sum. Some are known only as the program runs.
 # Near ties are sought with this many times the noise, so that a few dozen runs fall each way that a kernel may.
@@ -49,10 +49,10 @@ def _by_parts(change: Callable[[Array], Array], x: Array) -> Array:
     return lax.complex(change(x.real), change(x.imag)) if jnp.iscomplexobj(x) else change(x)
 
 
-def _hashed(x: Array, seed: Array, by_place: bool) -> Array:
+def _hashed(x: Array, seed: Array, by_place: bool, hashed_bits: Bits = ALL_BITS) -> Array:
     """A number from -1 to 1 for each value. Equal values get the same, as in rounding, unless it is `by_place`."""
     if by_place:
-        return uniform(x, seed)
+        return uniform(x, seed, hashed_bits=hashed_bits)
     bits = (lax.bitcast_convert_type(x, jnp.uint64) >> np.uint64(29)).astype(jnp.uint32)
     return 2.0**-31 * lax.bitcast_convert_type((bits ^ seed) * np.uint32(0x9E3779B1), jnp.int32).astype(jnp.float64)
 
@@ -64,9 +64,19 @@ def _relative(x: Array, seed: Array, bound: Size, by_place: bool) -> Array:
 
 
 @functools.partial(jax.jit, static_argnames=("half_ulp", "tiny", "gain", "by_place"))
-def anywhere(x: Array, seed: Array, half_ulp: float, tiny: float, gain: float, by_place: bool = True) -> Array:
+def anywhere(
+    x: Array,
+    seed: Array,
+    half_ulp: float,
+    tiny: float,
+    gain: float,
+    by_place: bool = True,
+    hashed_bits: Bits = ALL_BITS,
+) -> Array:
     """Move each value to anywhere within half an ulp of it."""
-    return jnp.where(jnp.isfinite(x), x + gain * rounding_bound(x, half_ulp, tiny) * _hashed(x, seed, by_place), x)
+    return jnp.where(
+        jnp.isfinite(x), x + gain * rounding_bound(x, half_ulp, tiny) * _hashed(x, seed, by_place, hashed_bits), x
+    )
 
 
 @functools.partial(jax.jit, static_argnames=("half_ulp", "tiny", "gain"))
@@ -87,20 +97,23 @@ def _to_a_grid(x: Array, seed: Array, half_ulp: float, tiny: float, gain: float)
 class Rounding:
     """One draw of noise. Each method returns its fp64 array with the noise added."""
 
-    def __init__(self, level: Level, seed: Array, seeks_ties: bool = False) -> None:
-        self.level, self._seed, self._seeks_ties = level, seed, seeks_ties
+    def __init__(self, level: Level, seed: Array, seeks_ties: bool = False, hashed_bits: Bits = ALL_BITS) -> None:
+        """`hashed_bits` is as in `Noise`."""
+        self._hashed_bits = hashed_bits
+        self.level, self._seed, self.seeks_ties = level, seed, seeks_ties
         self._gain, self._steps = TIE_GAIN if seeks_ties else 1, itertools.count(1)
 
     def _next_seed(self) -> Array:
         return lax.mul(self._seed, np.uint32(pow(0x85EBCA6B, next(self._steps), 2**32)))
 
     def relative(self, x: Array, bound: Size, by_place: bool = False) -> Array:
-        by_place |= self._seeks_ties
+        by_place |= self.seeks_ties
         return _by_parts(lambda y: _relative(y, self._next_seed(), self._gain * bound, by_place), x)
 
     def stored(self, x: Array, dtype: torch.dtype, even_exact: bool = False, tf32: bool = False) -> Array:
         """Round x to `dtype`. A value that it holds already stays as it is, unless `even_exact`."""
-        half_ulp, rounded = half_ulp_of(dtype, tf32), anywhere if even_exact else _to_a_grid
+        half_ulp = half_ulp_of(dtype, tf32)
+        rounded = functools.partial(anywhere, hashed_bits=self._hashed_bits) if even_exact else _to_a_grid
         if half_ulp <= SINGLE:
             return self.relative(x, SINGLE, even_exact)
         return _by_parts(lambda y: rounded(y, self._next_seed(), half_ulp, torch.finfo(dtype).tiny, self._gain), x)
@@ -112,7 +125,7 @@ class Rounding:
     def term(self, x: Array) -> Array:
         """Round an operand that has an element for each term of the sum. Such arrays are the largest, so be cheap."""
         half_ulp, tiny = half_ulp_of(self.level.working, self.level.tf32), torch.finfo(self.level.working).tiny
-        return _by_parts(lambda y: anywhere(y, self._next_seed(), half_ulp, tiny, self._gain, self._seeks_ties), x)
+        return _by_parts(lambda y: anywhere(y, self._next_seed(), half_ulp, tiny, self._gain, self.seeks_ties), x)
 
     def read_back(self, x: Array) -> Array:
         """Round x as if it were computed, saved in the working dtype, and read again."""

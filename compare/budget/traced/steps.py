@@ -1,5 +1,6 @@
 """One primitive, in fp64, with the noise of its rule. Control flow and choices are the interpreter's."""
 
+import functools
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
@@ -22,6 +23,8 @@ _SCATTERS = ("scatter-add", "scatter-sub", "scatter-mul", "scatter-max", "scatte
 # backward of a smoothed cross entropy, errs far more than a random walk. So this many equal terms add a half-ulp.
 _STEPS_TO_A_BIAS = 32
 _SAMPLED_PAIRS = 128
+_NOISE_ON_AN_EXPONENT = 64 * SINGLE  # at most, from the few steps that make one, such as y - 1 in a derivative
+_EXACT_IF_THEY_FIT = ("add", "add_any", "div", "mul", "square", "sub")
 _WORTH_A_PASS = 2**16  # elements of a result. With fewer, compiling a further pass takes longer than it saves.
 _DTYPE_PARAMS = ("dtype", "new_dtype", "out_dtype", "preferred_element_type")
 
@@ -178,8 +181,51 @@ def _cast(site: Site, noise: Rounding, x: Array) -> Array:
     return noise.stored(y, narrow) if narrow and narrow is not noise.level.held_in(site.operands[0].dtype) else y
 
 
+def without_blur(x: Array) -> Array:
+    """Put a value back on fp32's grid if it lies only as far off that as `Rounding.untied` moves it."""
+    if not is_float(x) or jnp.iscomplexobj(x):
+        return x
+    single = lax.reduce_precision(wide(x), 8, 23)
+    return jnp.where(jnp.abs(x - single) <= 2.0**-36 * jnp.abs(single) + 1e-280, single, x)
+
+
+def _is_exact_in_fp32(eqn: Equation, operands: Sequence[Array], result: Array) -> Array:
+    """Where fp32 holds the operands and the result, so that every kernel gets that very value.
+
+    A kernel may multiply by a reciprocal, so a quotient is exact only if the divisor is a power of two.
+    """
+    values = [without_blur(wide(x)) for x in (*operands, result)]
+    is_exact = functools.reduce(jnp.logical_and, [lax.reduce_precision(x, 8, 23) == x for x in values])
+    if eqn.name == "div":
+        is_exact &= jnp.abs(jnp.frexp(values[1])[0]) == 0.5
+    return is_exact
+
+
+def _whole_if_near(exponent: Array) -> Array:
+    """Take the noise off an exponent that is a whole number. With it, a negative base would give NaN."""
+    if not is_float(exponent) or jnp.iscomplexobj(exponent):
+        return exponent
+    whole = jnp.round(exponent)
+    return jnp.where(
+        jnp.abs(exponent - whole) <= _NOISE_ON_AN_EXPONENT * jnp.maximum(jnp.abs(whole), 1), whole, exponent
+    )
+
+
 def noisily(site: Site, noise: Rounding, operands: Sequence[Array]) -> list[Array]:
     """Run the primitive in fp64, with the noise that its rule gives it."""
+    eqn = site.eqn
+    if eqn.name == "pow":
+        operands = [operands[0], _whole_if_near(operands[1])]
+    results = _with_noise(site, noise, operands)
+    in_fp32 = not noise.level.held_in(site.result.dtype) and not is_chunked_product(site)
+    if noise.seeks_ties and in_fp32 and eqn.name in _EXACT_IF_THEY_FIT and eqn.rule is Rule.ARITHMETIC:
+        (exact,) = exactly(eqn, *operands)
+        if not jnp.iscomplexobj(exact):  # An exact value is no near tie: it goes the way that the reference's does.
+            return [jnp.where(_is_exact_in_fp32(eqn, operands, exact), exact, results[0])]
+    return results
+
+
+def _with_noise(site: Site, noise: Rounding, operands: Sequence[Array]) -> list[Array]:
     eqn, rule = site.eqn, site.eqn.rule
     if rule in (Rule.MOVE, Rule.KINK):
         return exactly(eqn, *operands)

@@ -10,7 +10,7 @@ from ...declare.names import check_names
 from ...harness.conditions import calling_kernel
 from ...row import Row
 from ..trial import Pass
-from . import accuracy, configs, determinism, layout, memory, sequences, stages, tangent
+from . import accuracy, configs, determinism, layout, memory, persistence, sequences, stages, tangent
 from .trial import FunctionTrial
 
 Check = Callable[[FunctionTrial], Iterator[Row]]
@@ -48,6 +48,8 @@ class FunctionExam:
         yield "memory", memory.memory
         if "stages" in asked or forward_failed or backward_failed:
             yield "stages", stages.stages
+        if not trial.failed:
+            yield "persistence", persistence.persistence
         for name, check in _EXTRA.items():
             if name in asked and not trial.failed:  # After a failure they would only repeat it, under misleading names.
                 yield name, check

@@ -3,17 +3,18 @@
 import contextlib
 import dataclasses
 import functools
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 from torch import Tensor
 
-from ...declare import BaseOp, Case, Op
+from ...declare import BaseOp, Case, Inputs, Op
 from ...declare.names import check_names
 from ...declare.sharding import PARTIAL
 from ...harness.poison import same_bits
 from ...harness.ranks.function import ShardedCaller
 from ...harness.ranks.team import Launch, Team
+from ...harness.widening import Observation
 from ...row import Kind, Row
 from ..trial import Trial
 from . import accuracy, determinism, memory
@@ -28,6 +29,13 @@ class ShardedTrial(FunctionTrial):
     def run(self) -> ShardedCaller:
         return ShardedCaller(self, self.team, self.oracle.outputs, self.oracle.cotangents)
 
+    @property
+    def can_widen(self) -> bool:
+        return False
+
+    def observe(self, inputs: Inputs | None = None, cotangents: Mapping[str, Tensor] | None = None) -> Observation:
+        return self.run.observe(inputs, cotangents)
+
     def pieces(self, name: str) -> list[Tensor]:
         return [results[name] for results in self.run.pieces]
 
@@ -40,7 +48,7 @@ def _bad_ranks(trial: ShardedTrial, name: str) -> list[int]:
     for rank, piece in enumerate(trial.pieces(name)):
         alone = trial.oracle.truths[name].to(piece.dtype, copy=True)
         where.view(alone, rank).copy_(piece)
-        if trial.oracle.judge(name, alone, trial.first.results).status == "fail":
+        if trial.judge(name, alone, trial.first.results).status == "fail":
             bad.append(rank)
     return bad
 
@@ -50,7 +58,7 @@ def _lacks_a_reduction(trial: ShardedTrial, name: str) -> bool:
     if not where.copies():
         return False
     total = where.join(trial.pieces(name), add_copies=True)
-    return trial.oracle.judge(name, total, trial.first.results).status == "pass"
+    return trial.judge(name, total, trial.first.results).status == "pass"
 
 
 def _with_ranks(row: Row, bad: list[int]) -> Row:

@@ -20,7 +20,7 @@ def _cotangents(trial: FunctionTrial, trace: Callable[..., Any]) -> dict[str, Te
     if not trial.call.gradients or trial.first.backward_failure:
         return {}
     oracle = trial.oracle
-    if any(oracle.judge(path, trial.first.results[path]).status == "fail" for path in oracle.outputs.slots):
+    if any(trial.verdicts[path].status == "fail" for path in oracle.outputs.slots):
         return {}
     named = {gradient_label(path): x for path, x in between_bands(oracle.cotangents).items()}
     try:

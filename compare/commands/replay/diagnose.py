@@ -201,7 +201,7 @@ def _fault_on_shards(trial: ReplayTrial, shards: list[Inputs], rows: list[Row]) 
     output = trial.op.outputs[0]
     try:
         total = torch.stack([trial.run(shard).results[output] for shard in shards]).double().sum(0)
-        verdict = trial.oracle.judge(output, total)
+        verdict = trial.judge(output, total)
         rows.append(trial.row("partition", output, verdict.status, **verdict.figures))
     except KernelFailure as failure:
         rows.append(trial.failure_row("partition", failure))

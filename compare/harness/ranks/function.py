@@ -14,6 +14,7 @@ from ...declare.aliases import laid_out
 from ...declare.calling import Results, by_output, invoke, required
 from ...declare.drawn import DrawnCall
 from ..caller import Run, TorchCaller
+from ..widening import Observation, Widening
 from .pieces import Placed, placed_slot
 from .replies import first_of
 from .team import Team
@@ -54,8 +55,9 @@ class _Order:
     expected: Results  # Its slots have the shapes of this rank's pieces.
     as_dtensors: _AsDTensors | None
     options: dict[str, Any]  # of the `Caller`
+    observed: bool = False  # The answer is then what was seen of the call, and not its results.
 
-    def __call__(self, kept: dict[Any, Any]) -> Run:
+    def __call__(self, kept: dict[Any, Any]) -> Run | Observation:
         def signature() -> None: ...
 
         mesh, kernel = kept["mesh"], kept["kernel"]
@@ -76,7 +78,12 @@ class _Order:
 
         op = Op(kernel=on_pieces, reference=signature, cases=[], **self.op_fields)
         drawn = DrawnCall(op, Case(draw=lambda draw: self.inputs, **self.case_fields), mesh.device_type, 0)
-        return TorchCaller(drawn, self.expected, self.cotangents)(**self.options)
+        caller = TorchCaller(drawn, self.expected, self.cotangents)
+        if not self.observed:
+            return caller(**self.options)
+        with Widening(keeps_values=False) as widening:
+            results = caller(**self.options).results
+        return widening.observation(results)
 
 
 class ShardedCaller:
@@ -127,6 +134,14 @@ class ShardedCaller:
             as_dtensors=as_dtensors,
             options=options,
         )
+
+    def observe(self, inputs: Inputs | None, cotangents: Mapping[str, Tensor] | None) -> Observation:
+        """Call the kernel once more, and join what is seen of it on the ranks."""
+        inputs, cotangents = inputs or self._drawn.inputs, cotangents or self._cotangents
+        orders = [self._order(rank, inputs, cotangents, {}) for rank in range(self._drawn.case.ranks)]
+        seen: list[Observation] = self._team.ask([dataclasses.replace(order, observed=True) for order in orders])
+        narrow_maths = frozenset().union(*(each.narrow_maths for each in seen))
+        return Observation(narrow_maths, {}, narrow_reduction=any(each.narrow_reduction for each in seen))
 
     def __call__(
         self,
