@@ -67,13 +67,23 @@ def pytest_runtest_call(item: pytest.Item) -> Generator[None, Any, Any]:
     finally:
         case = getattr(item, "funcargs", {}).get("kerntwin_case")
         item.user_properties += [("kerntwin", judged) for judged in getattr(case, "judged", [])[-1:]]
+        item.user_properties += [("kerntwin_unset", " ".join(names)) for names in getattr(case, "unset", [])[-1:]]
 
 
 def pytest_terminal_summary(terminalreporter: pytest.TerminalReporter) -> None:
     tests: dict[str, Counter[str]] = {}
+    never_set: dict[str, set[str]] = {}
     for report in (report for reports in terminalreporter.stats.values() for report in reports):
-        if getattr(report, "when", None) == "call" and (judged := dict(report.user_properties).get("kerntwin")):
-            tests.setdefault(report.nodeid.partition("[")[0], Counter())[judged] += 1
+        if getattr(report, "when", None) == "call" and "kerntwin" in (properties := dict(report.user_properties)):
+            test = report.nodeid.partition("[")[0]
+            tests.setdefault(test, Counter())[properties["kerntwin"]] += 1
+            if "kerntwin_unset" in properties:
+                unset = set(properties["kerntwin_unset"].split())
+                never_set[test] = never_set.get(test, unset) & unset
+    for test, names in never_set.items():
+        if names:
+            listed = ", ".join(f"`{name}`" for name in sorted(names))
+            terminalreporter.write_line(f"kerntwin: in {test}, no case set the kernel's {listed}", yellow=True)
     for test, cases in tests.items():
         if cases["whole"] < cases.total():
             counts = f"{cases['whole'] + cases['partial']} of {cases.total()} cases were judged"

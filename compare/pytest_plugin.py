@@ -11,9 +11,9 @@ from .commands.in_process import judge_here
 from .commands.request import RunRequest, as_pins
 from .declare import BaseOp, Case, Kernel
 from .harness.device import choose_device
-from .report.notes import about_the_cases
+from .report.notes import about_the_cases, about_the_run
 from .report.terminal import as_text
-from .result import Report, held_to_own_backward
+from .result import Report, held_to_own_backward, trivial_axes
 from .row import Row
 
 
@@ -51,6 +51,15 @@ class _Suite:
         """Whether any of the cases shows this result to be right or wrong."""
         return self.first_row(lambda row: row.is_about_a_result and row.decides and row.result == result) is not None
 
+    def if_only_trivial(self) -> Report | None:
+        """The report on all the cases, if the kernel takes only a trivial size. It judges others to find out."""
+        remaining = (case for case in self.cases if case.name not in self._rows)
+        while trivial_axes(rows := [row for rows in self._rows.values() for row in rows]):
+            if (case := next(remaining, None)) is None:
+                return Report([self.op.name], rows, self.request.as_run_info())
+            self._unclaimed[case.name] = self._judge(case)
+        return None
+
     def report(self, case: Case) -> Report:
         """One case's part of the report that `verify` would give on them all."""
         report = self._unclaimed.pop(case.name, None) or self._judge(case)
@@ -67,6 +76,7 @@ class GateCase:
     _suite: _Suite
     _case: Case
     judged: list[str] = field(default_factory=list, compare=False)  # For each `check`: "whole", "partial" or "not".
+    unset: list[list[str]] = field(default_factory=list, compare=False)  # For each that judged: `Row.unset`.
 
     @property
     def op(self) -> BaseOp:
@@ -84,13 +94,15 @@ class GateCase:
         __tracebackhide__ = True
         report = self._suite.report(self._case)
         self.judged.append("not" if report.unjudged else "partial" if report.partial else "whole")
-        if report.ok:
-            return report
+        self.unset.extend(row.unset or [] for row in report.rows if row.decides and row.lengths is not None)
         suite, unjudged_here = self._suite, report.never_judged.get(self.op.name, [])
-        if suite.request.strict or report.failures or any(row.is_trouble for row in report.rows):
-            pytest.fail(as_text(report), pytrace=False)
-        if not (suite.first_row(lambda row: row.decides) and all(map(suite.judges, unjudged_here))):
-            pytest.fail(as_text(report), pytrace=False)
+        if not report.ok:
+            if suite.request.strict or report.failures or any(row.is_trouble for row in report.rows):
+                pytest.fail(as_text(report), pytrace=False)
+            if not (suite.first_row(lambda row: row.decides) and all(map(suite.judges, unjudged_here))):
+                pytest.fail(as_text(report), pytrace=False)
+        if whole := suite.if_only_trivial():
+            pytest.fail("\n".join(about_the_run(whole)), pytrace=False)
         if report.unjudged:
             pytest.skip("; ".join(about_the_cases(report)))
         return report

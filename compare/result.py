@@ -20,6 +20,7 @@ SCHEMA = 1
 _DERIVED = ("schema", "ok", "partial", "counts")
 _STORED_FIELDS = {"ops": list[str], "rows": list[Any], "seconds": float, "interrupted": bool}
 _ERROR_MAP = {"axes": list[str], "extents": list[int], "values": list[list[float | None]]}
+_SHORT, _FAR = 4, 16  # Beside 1, a length this short is trivial if the kernel refuses one so many times as long.
 # Before rows had a kind, that of a mutant was the start of its reason.
 _OLD_MUTANTS = {
     "survived": Kind.SURVIVED,
@@ -77,6 +78,21 @@ def held_to_own_backward(rows: list[Row]) -> list[Row]:
     ]
 
 
+def trivial_axes(rows: Iterable[Row]) -> dict[str, int]:
+    """The axes on which one op's kernel took only a trivial length and refused real ones, with the longest it took."""
+    judged: dict[str, int] = {}
+    refused: dict[str, int] = {}
+    for row in rows:
+        longest = judged if row.decides else refused
+        for axis, length in (row.lengths or {}).items():
+            longest[axis] = max(length, longest.get(axis, 0))
+    return {
+        axis: length
+        for axis, length in judged.items()
+        if (length <= 1 < refused.get(axis, 0)) or (1 < length <= _SHORT and refused.get(axis, 0) >= _FAR * length)
+    }
+
+
 class Coverage(NamedTuple):
     cases: int
     judged: int  # those in which some result was shown to be right or wrong
@@ -122,8 +138,9 @@ class Report:
 
     @property
     def unjudged(self) -> list[str]:
-        """The ops of which no result was shown to be right or wrong."""
+        """The ops of which no result was shown to be right or wrong, or only at a trivial size."""
         judged = {row.op for row in self.rows if row.decides}
+        judged = {op for op in judged if not trivial_axes(row for row in self.rows if row.op == op)}
         return [op for op in self.ops if op not in judged]
 
     @property

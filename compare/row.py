@@ -21,6 +21,8 @@ _STORED_WHEN_SET = (
     "path",
     "sensitivity",
     "dtype",
+    "lengths",
+    "unset",
 )
 
 
@@ -37,6 +39,7 @@ class Kind(enum.StrEnum):
     RANKS_DISAGREE = "ranks_disagree"  # on a result that is replicated
     BROKEN_PROPERTY = "broken_property"
     RAISED = "raised"
+    REFUSED_VALUES = "refused_values"  # at shapes, dtypes and options that it accepts
     CRASHED = "crashed"
     TIMED_OUT = "timed_out"
     # The kernel declined. These are failures too where the op does not allow them.
@@ -44,6 +47,7 @@ class Kind(enum.StrEnum):
     NO_BACKWARD = "no_backward"
     # Nobody is at fault.
     UNAVAILABLE = "unavailable"  # This machine lacks what the case needs.
+    DECLINED = "declined"  # The kernel raises on some strides or in some way of calling, and so misleads nobody.
     TOO_NOISY = "too_noisy"  # Rounding alone explains so much that a pass would mean nothing.
     NO_RULE = "no_rule"  # The rounding model does not know one of the reference's primitives.
     NOT_VARIED = "not_varied"  # An optimizer's constructor lacks an option.
@@ -92,6 +96,8 @@ class Row:
         sensitivity: Of a pass: the smallest relative error in the result's scale that would have failed. It is 0 for
             a result that must be exact.
         dtype: The case's working dtype, such as "bf16".
+        lengths: The length of each axis of the inputs, on one row of each call that was judged or refused.
+        unset: The kernel's parameters that this case left at their defaults, on that same row.
 
     Example:
         >>> row = compare.verify("matmul", torch.matmul, pattern="usual-fp32").rows[0]
@@ -127,6 +133,8 @@ class Row:
     path: str | None = None
     sensitivity: float | None = None
     dtype: str | None = None
+    lengths: dict[str, int] | None = None
+    unset: list[str] | None = None
 
     @property
     def result(self) -> str:

@@ -2,6 +2,7 @@
 
 import itertools
 from collections.abc import Callable, Iterator
+from typing import Any
 
 from ..declare import Case, Space
 from ..declare.case import Choice
@@ -52,22 +53,33 @@ class AcceptedChoices:
                 self._answers[case.name] = failure.kind not in refusals
         return self._answers[case.name]
 
+    def _refuses_alone(self, name: str, value: object) -> bool:
+        """Whether it refuses the anchor once that has this value. Many cases ask the same."""
+        assert self._anchor is not None
+        alone = self._anchor | {name: value}
+        return self._space.allows(alone) and not self._accepts(alone)
+
+    def _near(self, name: str, wanted: Any) -> list[object]:
+        """The wanted value. For a size, whole tiles and a power of two follow, so that a long axis stays long."""
+        if name not in self._space.sizes or name in self._space.pins or wanted <= min(_FAVOURITES):
+            return [wanted]
+        whole_tiles = [-(-wanted // tile) * tile for tile in sorted(_FAVOURITES)]
+        return list(dict.fromkeys([wanted, *whole_tiles, 2 ** (wanted - 1).bit_length()]))
+
     def nearest(self, wanted: Choice) -> Choice | None:
-        """An accepted choice that has the wanted regimes, and as many of the other wanted values as can be."""
+        """A choice that has the wanted regimes, and as many of the other wanted values as the kernel accepts."""
         kept = {name: x for name, x in wanted.items() if name not in self._refusable}
         start = self._anchor and self._space.completed(kept, self._anchor)
-        if not (self._anchor and start and self._accepts(start)):
-            return None
+        if not (start and self._accepts(start)):  # If it refuses the regime itself, the checks will say so.
+            return start
         choice = start
-        for name in (name for name in self._refusable if wanted[name] != choice[name]):
-            alone, other = self._anchor | {name: wanted[name]}, choice | {name: wanted[name]}
-            refused = self._space.allows(alone) and not self._accepts(alone)  # Other cases have asked this too.
-            if self._space.allows(other) and not refused:
-                choice = other
+        for name in self._refusable:
+            others = (choice | {name: x} for x in self._near(name, wanted[name]) if not self._refuses_alone(name, x))
+            if wanted[name] != choice[name]:
+                choice = next(filter(self._space.allows, others), choice)
         if self._accepts(choice):
             return choice
         choice = start
         for name in self._refusable:  # It refuses some of these values only when they come together.
-            if self._accepts(other := choice | {name: wanted[name]}):
-                choice = other
+            choice = next(filter(self._accepts, (choice | {name: x} for x in self._near(name, wanted[name]))), choice)
         return choice

@@ -18,6 +18,8 @@ from ..row import Kind, Row, trouble_row
 from .accepted import AcceptedChoices
 from .function.exam import FunctionExam
 from .function.ranks import ShardedExam
+from .function.reach import axis_lengths, unset_parameters
+from .function.trial import FunctionTrial
 from .optimizer.exam import OptimizerExam, ShardedOptimizerExam
 from .trial import Exam, Trial
 
@@ -86,32 +88,60 @@ def _as_texts(choice: Choice) -> dict[str, str] | None:
     return {name: as_text(value) for name, value in choice.items()} or None
 
 
+def _was_refused(row: Row) -> bool:
+    return row.kind is Kind.REFUSED and row.status == "unsupported"
+
+
+def _with_reach(exam: Exam) -> Iterator[Row]:
+    """The exam's rows. The first that judges or refuses a function's call says how far that call reached."""
+    trial = exam.trial
+    is_said = trial.op.own_kernel
+    for row in examine(exam):
+        is_about_the_call = row.decides or (_was_refused(row) and row.check == "accuracy")
+        if is_about_the_call and not is_said and isinstance(trial, FunctionTrial):
+            is_said = True
+            yield dataclasses.replace(row, lengths=axis_lengths(trial), unset=unset_parameters(trial) or None)
+        else:
+            yield row
+
+
+def _substitutes(op: BaseOp, case: Case, device: str) -> Iterator[tuple[Case, Choice]]:
+    """Cases to try in place of one that the kernel refused, each with the values in which it differs."""
+    for dtype in case.other_dtypes:
+        yield dataclasses.replace(case, dtype=dtype), {"dtype": dtype}
+    if op.space and case.choice and (nearest := _accepted_choices(op, op.space, device).nearest(case.choice)):
+        if changed := {name: value for name, value in nearest.items() if value != case.choice[name]}:
+            yield dataclasses.replace(op.space.case(nearest), name=case.name, checks=case.checks), changed
+
+
 def judge_case(
     op: BaseOp, case: Case, device: str, seed: int, explains: bool = True, launch: Launch | None = None
 ) -> Iterator[Row]:
     """The rows of one case, as `examine` gives them.
 
-    A generated case that the kernel refuses is tried again at the nearest choice that it accepts. A last row says which
-    values were judged.
+    A case that the kernel refuses is tried again in its `other_dtypes`, and a generated one at the nearest choice that
+    the kernel accepts. A last row says which values were judged.
     """
     exam, was_judged, was_refused = exam_for(op, case, device, seed, launch), False, False
     exam.trial.explains = explains
-    for row in examine(exam):
+    for row in _with_reach(exam):
         was_judged |= row.decides
-        was_refused |= row.kind is Kind.REFUSED and row.status == "unsupported"
+        was_refused |= _was_refused(row)
         yield row
-    if not (op.space and case.choice):
-        return
-    refused: Choice = {}
-    if was_refused and not was_judged and (nearest := _accepted_choices(op, op.space, device).nearest(case.choice)):
-        refused = {name: value for name, value in case.choice.items() if value != nearest[name]}
-    if refused and nearest:
-        other = dataclasses.replace(op.space.case(nearest), name=case.name, checks=case.checks)
-        exam = exam_for(op, other, device, seed)
-        exam.trial.explains = explains
-        instead = "with " + ", ".join(f"{name}={as_text(nearest[name])}" for name in refused)
-        for row in examine(exam):
-            was_judged |= row.decides
-            yield dataclasses.replace(row, reason=f"{instead}: {row.reason}") if row.status == "fail" else row
-    if was_judged:
+    changed: Choice = {}
+    if was_refused and not was_judged:
+        for other, changed in _substitutes(op, case, device):
+            exam = exam_for(op, other, device, seed, launch)
+            exam.trial.explains = explains
+            instead = "with " + ", ".join(f"{name}={as_text(value)}" for name, value in changed.items())
+            for row in _with_reach(exam):
+                was_judged |= row.decides
+                if row.status == "fail":
+                    yield dataclasses.replace(row, reason=f"{instead}: {row.reason}")
+                elif was_judged or not _was_refused(row):
+                    yield row
+            if was_judged:
+                break
+    if was_judged and op.space and case.choice:
+        refused = {name: case.choice[name] for name in changed}
         yield exam.trial.row("choice", "", "info", choice=_as_texts(exam.trial.choice), refused=_as_texts(refused))

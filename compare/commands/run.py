@@ -40,7 +40,7 @@ class RunTask(CaseTask):
 def _effort(op: BaseOp, case: Case) -> int:
     """Roughly how much a case compiles. One that differs from the usual case in its values alone compiles nothing."""
     if op.space and case.choice and (unusual := op.space.unusual(case.choice).keys() - {"dtype"}):
-        if unusual <= {*op.space.regimes, "calls"} and not {"layout", "configs"} & {*case.checks}:
+        if unusual <= {*op.space.regimes, "calls"} and not {"layout", "configs", "frozen", "compiled"} & {*case.checks}:
             return 0
     effort = 1
     if isinstance(op, Op) and op.differentiable and case.gradients:

@@ -5,7 +5,7 @@ Every case runs in a worker, so a crash or a hang can be shrunk like any other f
 
 import dataclasses
 import random
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -21,6 +21,8 @@ from ..workers.gather import gather
 from ..workers.task import Task
 from .request import RunRequest
 from .tasks import CaseTask
+
+_TILE = 64
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -87,7 +89,7 @@ def search(request: RunRequest, *, cases: int, save: Path | None, jobs: int | No
     if save:
         check_writable(save)
     steer = _Search(op.space, SearchTask(request, op.name, "", ("run", *request.flags())), save)
-    first = steer.tasks(_fresh(op.space, cases, request.seed))
+    first = steer.tasks(fresh_choices(op.space, cases, request.seed))
     report = Report([op.name], run=request.as_run_info() | describe_machine(request.device))
     del report.run["suite"]  # No suite has these cases.
     done = gather(report, [(first, jobs)], timeout, steer)
@@ -107,10 +109,41 @@ def search(request: RunRequest, *, cases: int, save: Path | None, jobs: int | No
     return report
 
 
-def _fresh(space: Space, count: int, seed: int) -> list[Choice]:
+def _with_sizes(space: Space, choice: Choice, sizes: Iterable[tuple[str, int]]) -> Choice:
+    """The choice with each of these sizes that the space allows."""
+    for name, n in sizes:
+        if space.allows(choice | {name: n}):
+            choice = choice | {name: n}
+    return choice
+
+
+def _in_whole_tiles(space: Space, choice: Choice, generator: random.Random) -> Choice:
+    whole = {name: [n for n in space.dimensions[name] if n and n % _TILE == 0] for name in space.sizes}
+    return _with_sizes(space, choice, [(name, generator.choice(found)) for name, found in whole.items() if found])
+
+
+def _with_a_long_axis(space: Space, choice: Choice, generator: random.Random) -> Choice:
+    """A size that can be long is the likelier to be picked. The others are usual, which leaves it room."""
+    if not space.sizes:
+        return choice
+    most = {name: max(space.dimensions[name]) for name in space.sizes}
+    (name,) = generator.choices(list(most), [1 + n for n in most.values()])
+    length = generator.randint(max(most[name] // 2, min(space.dimensions[name])), most[name])
+    usual = [(other, space.usual[other]) for other in space.sizes]
+    return _with_sizes(space, choice, [*usual, (name, length)])
+
+
+def fresh_choices(space: Space, count: int, seed: int) -> list[Choice]:
+    """Random choices that take the regimes in turn. Each gets whole tiles, any sizes and a long axis in turn."""
     generator, found = random.Random(seed), dict[str, Choice]()
-    for _ in range(20 * count):
-        choice = space.drawn(generator)
+    regimes: list[Choice] = [{name: x} for name in space.regimes for x in space.dimensions[name]] or [{}]
+    generator.shuffle(regimes)
+    for index in range(20 * count):
+        choice, (round_, turn) = space.drawn(generator), divmod(index, len(regimes))
+        if resize := (_in_whole_tiles, None, _with_a_long_axis)[(round_ + turn) % 3]:
+            choice = resize(space, choice, generator)
+        sizes = {name: choice[name] for name in space.sizes}
+        choice = space.completed(sizes | regimes[turn], choice) or choice
         found[space.case(choice).name] = choice
         if len(found) == count:
             break

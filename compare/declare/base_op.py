@@ -6,7 +6,7 @@ from dataclasses import KW_ONLY, dataclass, field
 from typing import Any, Self
 
 from ..errors import BadInput
-from .case import EXTRA_CHECKS, OPT_IN_CHECKS, Case, Kernel, as_names
+from .case import DEFAULT_CHECKS, OPT_IN_CHECKS, Case, Kernel, as_names
 from .hooks import Benchmark, Replay
 from .sharding import Sharding, as_shardings
 from .space import Space
@@ -61,7 +61,7 @@ class BaseOp:
 
     def check_case(self, case: Case) -> None:
         """Raise if the case sets a field that cannot apply to this op."""
-        known = EXTRA_CHECKS + OPT_IN_CHECKS
+        known = DEFAULT_CHECKS + OPT_IN_CHECKS
         if unknown := sorted(set(case.checks) - set(known)):
             raise self.wrong_declaration(f"expected checks among {known}, got {unknown}", case)
 

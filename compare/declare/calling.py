@@ -5,6 +5,8 @@ from collections import OrderedDict
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from typing import Any, NamedTuple
 
+from torch import nn
+
 from . import tree
 from .case import Inputs
 from .slots import Slot
@@ -14,6 +16,14 @@ def required(function: Callable[..., Any]) -> tuple[str, ...]:
     """The names of the arguments that have no default and can be given by position."""
     parameters = inspect.signature(function).parameters.values()
     return tuple(p.name for p in parameters if p.kind <= p.POSITIONAL_OR_KEYWORD and p.default is p.empty)
+
+
+def parameters_of(kernel: Callable[..., Any]) -> list[inspect.Parameter] | None:
+    """A kernel's parameters, in order. None if it is compiled and does not say."""
+    try:
+        return list(inspect.signature(kernel.forward if isinstance(kernel, nn.Module) else kernel).parameters.values())
+    except (TypeError, ValueError):
+        return None
 
 
 def invoke(function: Callable[..., Any], like: Callable[..., Any], inputs: Inputs) -> Any:

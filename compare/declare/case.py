@@ -12,6 +12,8 @@ Kernel = Callable[..., Any]
 Inputs = dict[str, Any]  # A function's arguments by name. Each may be nested.
 Choice = dict[str, Any]  # A value for each dimension of a Space, and for "dtype".
 EXTRA_CHECKS = ("stages", "determinism", "layout", "stale", "configs")
+CALLING_CHECKS = ("frozen", "no_grad", "compiled", "graphed")  # Other ways in which a model calls a kernel
+DEFAULT_CHECKS = (*EXTRA_CHECKS, *CALLING_CHECKS)
 # A case has these if it names them. "stale" includes the next three, and "determinism" the last.
 OPT_IN_CHECKS = ("tangent", "persistence", "edited", "held", "continued", "twice")
 
@@ -39,6 +41,7 @@ class Case:
             where it is seen to do arithmetic in 16-bit torch ops. A reference with marks has no levels.
         optional: Whether the case has arguments that a kernel need not take. Someone else's kernel that raises has
             then refused it.
+        other_dtypes: If the kernel refuses the case, it is drawn in each of these until the kernel takes one.
         gpu_gib: If set, the case needs a GPU with this much free memory.
         window: A slice for some named axes. Only that part is judged, so the op's results must be independent along
             them. It is for cases that are too large for the reference.
@@ -56,7 +59,7 @@ class Case:
     draw: Callable[[Draw], Inputs]
     dtype: torch.dtype = torch.float32
     quick: bool = True
-    checks: tuple[str, ...] = EXTRA_CHECKS
+    checks: tuple[str, ...] = DEFAULT_CHECKS
     _: KW_ONLY
     # The backward
     gradients: bool = True
@@ -66,6 +69,7 @@ class Case:
     tf32: bool = False
     precision: Literal["fused", "eager"] | None = None
     optional: bool = False
+    other_dtypes: tuple[torch.dtype, ...] = ()
     # A large case
     gpu_gib: float = 0
     window: Mapping[str, slice] = field(default_factory=dict)

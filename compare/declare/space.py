@@ -13,6 +13,7 @@ import torch
 
 from ..errors import BadInput, nearest
 from .case import Case, Choice, Inputs
+from .crossing import crossed
 from .draw import Draw
 
 DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
@@ -25,6 +26,10 @@ CALLS = {
     "twice": "determinism",
     "strided": "layout",
     "configs": "configs",
+    "no-grad": "no_grad",
+    "frozen": "frozen",
+    "compiled": "compiled",
+    "graphed": "graphed",
     "continued": "continued",
 }
 _QUICK_SIZES = 3  # The quick suite takes only the first few values of each size.
@@ -83,7 +88,8 @@ class Space:
         allows: A function that says whether a choice's values can occur together.
         fields: A function from a choice to more fields of its `Case`.
         calls: The ways of calling the kernel. With `Op.carry`, add "continued".
-        every_size: Whether the full suite has each listed size, at the price of compiling for it.
+        every_size: Whether the full suite has each listed size, and both suites cross the regimes with other sizes
+            and options. The price is compiling for each.
         pins: The values that `--where` has fixed.
 
     Example:
@@ -263,8 +269,7 @@ class Space:
         """The cases of both suites.
 
         The quick one has each regime, each way of calling, and every pair of options. The full one adds each dtype and
-        each size.
-        Regimes keep the usual sizes and options, so that they share one compiled reference and one compiled kernel.
+        each size. Both cross the regimes with a few sizes and options.
         """
         options, regimes, calls = list(self.options), list(self.regimes), self.dimensions.get("calls", ())
         quick = self._singles(["dtype"])[:2] + self._singles(regimes)
@@ -280,6 +285,9 @@ class Space:
         full += self._sized(self._pairs([*options, "dtype"], quick + full), quick=False)
         if self.every_size:
             full += self._left_out_sizes(quick + full)
+        if self.every_size and self.sizes and self.regimes:
+            quick_crossed, full_crossed = crossed(self)
+            quick, full = quick + quick_crossed, full + full_crossed
         cases: dict[str, Case] = {}
         for case in (*(self.case(choice, quick=True) for choice in quick), *map(self.case, full)):
             cases.setdefault(case.name, case)

@@ -1,13 +1,13 @@
 """Calling a function's kernel, forward and backward."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Mapping
 from typing import NamedTuple, Protocol
 
 import torch
 from torch import Tensor
 from torch.autograd.function import FunctionCtx
 
-from ..declare import Inputs, tree
+from ..declare import Inputs, Kernel, tree
 from ..declare.aliases import by_allocation
 from ..declare.calling import Results, WrongResults, invoke
 from ..declare.drawn import DrawnCall
@@ -27,6 +27,11 @@ class Run(NamedTuple):
     results: dict[str, Tensor]  # The outputs and the gradients, by label.
     damage: dict[str, str]  # By input: what the kernel wrote there that it must not have.
     backward_failure: KernelFailure | None = None
+
+    @property
+    def has_no_gradient(self) -> bool:
+        """Whether gradients were asked for, and the kernel has no backward to give them."""
+        return self.backward_failure is not None and self.backward_failure.kind is Kind.NO_BACKWARD
 
 
 class Caller(Protocol):
@@ -65,6 +70,16 @@ class _Activation(torch.autograd.Function):
         return gradient[0]
 
 
+def _make_leaves(drawn: DrawnCall, tensors: dict[str, Tensor], frozen: Collection[str] = ()) -> dict[str, Tensor]:
+    """Have the tensors whose gradients are judged require them. Returns their leaves, by the gradient's label."""
+    leaves = {}
+    for label, slot in drawn.call.gradients.items():
+        if slot.path not in frozen:
+            leaves[label] = tensors[slot.path].detach().requires_grad_()
+            tensors[slot.path] = _Activation.apply(leaves[label])
+    return leaves
+
+
 def _cotangent_name(path: str) -> str:
     return f"cotangent of {path}"
 
@@ -72,8 +87,18 @@ def _cotangent_name(path: str) -> str:
 class TorchCaller:
     """The `Caller` of a kernel that takes torch tensors, and has its backward in torch's autograd."""
 
-    def __init__(self, drawn: DrawnCall, expected: Results, cotangents: Mapping[str, Tensor]) -> None:
+    def __init__(
+        self,
+        drawn: DrawnCall,
+        expected: Results,
+        cotangents: Mapping[str, Tensor],
+        *,
+        kernel: Kernel | None = None,
+        frozen: Collection[str] = (),
+    ) -> None:
+        """`kernel` stands in for the op's. `frozen` has the paths of further inputs that need no gradient."""
         self._drawn, self._expected, self._cotangents = drawn, expected, cotangents
+        self._kernel, self._frozen = kernel, frozen
         call = drawn.call
         # The case's own tensors that the kernel may overwrite
         self._writable = {path: call.tensors[path] for path, slot in call.inputs.items() if slot.writable}
@@ -100,15 +125,11 @@ class TorchCaller:
         tensors = {path: copies.get(path, x) for path, x in tensors.items()}
         cotangents = {path: copies.get(_cotangent_name(path), x) for path, x in cotangents.items()}
 
-        leaves: dict[str, Tensor] = {}
-        if backward:
-            for label, slot in drawn.call.gradients.items():
-                leaves[label] = tensors[slot.path].detach().requires_grad_()
-                tensors[slot.path] = _Activation.apply(leaves[label])
+        leaves = _make_leaves(drawn, tensors, self._frozen) if backward else {}
         arguments = tree.replaced(inputs, tensors)
 
         with calling_kernel(drawn, guards, poison):
-            returned = invoke(op.kernel, op.reference, arguments)
+            returned = invoke(op.kernel if self._kernel is None else self._kernel, op.reference, arguments)
         outputs, failure = read_results(self._expected, returned, drawn.device), None
         if meanwhile:
             meanwhile()
@@ -152,6 +173,18 @@ class TorchCaller:
             damage |= guard.damage(self._writable)
         order = [*passed, *map(_cotangent_name, self._cotangents)]
         return {name: damage[name] for name in order if name in damage}
+
+
+def call_plainly(
+    drawn: DrawnCall, expected: Results, tensors: Mapping[str, Tensor], cotangents: Mapping[str, Tensor] | None
+) -> dict[str, Tensor]:
+    """The results of one call on these very tensors, with no guard and no wait. With cotangents, the gradients too."""
+    passed = dict(tensors)
+    leaves = {} if cotangents is None else _make_leaves(drawn, passed)
+    returned = invoke(drawn.op.kernel, drawn.op.reference, drawn.call.with_tensors(passed))
+    outputs = read_results(expected, returned, drawn.device)
+    results = {path: x.detach().clone() for path, x in outputs.items()}  # The backward may overwrite an output.
+    return results | _gradients(outputs, leaves, cotangents or {})
 
 
 def read_results(expected: Results, returned: object, device: str) -> dict[str, Tensor]:

@@ -6,6 +6,7 @@ from typing import Any
 from ..declare import BaseOp, Op
 from ..errors import causes, describe, is_library, is_out_of_room, origin
 from ..row import Kind, Status
+from .device import is_usable
 from .patches import OutOfBounds, needs_a_gpu
 
 # What is said when a backward reaches an autograd.Function, a custom op, a built-in op or a Pallas call that has none.
@@ -32,6 +33,14 @@ class KernelFailure(Exception):
     def on_ranks(self, ranks: list[int]) -> "KernelFailure":
         self.origin["groups"] = {"rank": ranks}
         return self
+
+    @property
+    def first_line(self) -> str:
+        return str(self).partition("\n")[0]
+
+    def is_loud(self, device: str) -> bool:
+        """Whether the kernel only raised, so that its caller knows, and has lost nothing. A bad access is worse."""
+        return self.kind in (Kind.RAISED, Kind.REFUSED, Kind.UNAVAILABLE) and is_usable(device)
 
     def status(self, op: BaseOp) -> Status:
         if self.kind is Kind.OUT_OF_ROOM:

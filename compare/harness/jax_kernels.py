@@ -91,6 +91,7 @@ def from_jax(kernel: Callable[..., Any]) -> Callable[..., Any]:
         tensor([0.5000, 0.5000])
     """
 
+    @torch.compiler.disable  # It would trace JAX's own code.
     @functools.wraps(kernel, updated=())
     def on_tensors(*args: Any, **kwargs: Any) -> Any:
         tensors = tree.tensors_in((args, kwargs))

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable, Iterator
 
-from ..result import Report, by_case
+from ..result import Report, by_case, trivial_axes
 from ..row import Kind, Row
 from .coverage import refused_values
 from .text import number, printable
@@ -31,7 +31,9 @@ def _not_judged(report: Report) -> Iterator[Remark]:
 def _caveats(report: Report) -> Iterator[Remark]:
     for row in report.rows:
         passed_with_a_reason = row.status == "pass" and row.reason and row.budget_used is not None
-        if row.kind in (Kind.NO_RULE, Kind.NOT_VARIED) or (passed_with_a_reason and row.check in _CHECKS_WITH_CAVEATS):
+        if row.kind in (Kind.NO_RULE, Kind.NOT_VARIED, Kind.DECLINED) or (
+            passed_with_a_reason and row.check in _CHECKS_WITH_CAVEATS
+        ):
             yield row.op, row.case, row.reason
 
 
@@ -64,6 +66,22 @@ def _largest_measures(report: Report) -> Iterator[str]:
         yield f"{op}: largest {name} {'not finite' if row.value is None else number(row.value)} ({row.case})"
 
 
+def _out_of_reach(report: Report) -> Iterator[str]:
+    """What the cases could not reach of each op's kernel."""
+    for op in report.ops:
+        rows = [row for row in report.rows if row.op == op and row.lengths is not None]
+        if trivial := trivial_axes(rows):
+            lengths = ", ".join(f"{axis} up to {length}" for axis, length in trivial.items())
+            yield (
+                f"{op}: the kernel took only a trivial size ({lengths}), which says nothing of real ones. "
+                "If it is meant for that size, pick such cases with --where or -k."
+            )
+        unset = [row.unset or [] for row in rows if row.decides]
+        if unset and (never := [name for name in unset[0] if all(name in others for others in unset)]):
+            names = ", ".join(f"`{name}`" for name in never)
+            yield f"{op}: no case set the kernel's {names}, so only defaults were judged."
+
+
 def about_the_cases(report: Report) -> list[str]:
     """The notes that come from the rows, the weightiest first. There can be many."""
     remarks = (*_not_judged(report), *_caveats(report), *_levels(report))
@@ -76,6 +94,7 @@ def about_the_run(report: Report) -> list[str]:
         f"{op}: no case could judge {', '.join(results)}, so there is no verdict"
         for op, results in report.never_judged.items()
     ]
+    lines += _out_of_reach(report)
     if shards := sum(row.check == "shards" and row.status == "pass" for row in report.rows):
         lines.append(f"partition check: {shards} shards are bit-equal to their slices")
     if report.run.get("forward_only"):

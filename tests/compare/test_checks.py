@@ -41,7 +41,8 @@ def launching(kernel=_double, **constants):
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16, torch.float32])
 def test_a_right_kernel_passes_every_check(dtype):
     report = compare.assert_matches(op(launching(), dtype=dtype))
-    assert {row.check for row in report.rows} == {"accuracy", "memory", "determinism", "stale", "held", "layout"}
+    checks = {"accuracy", "memory", "determinism", "stale", "held", "layout", "no_grad", "compiled"}
+    assert {row.check for row in report.rows if row.status == "pass"} - {"graphed", "persistence"} == checks
 
 
 @pytest.mark.parametrize(

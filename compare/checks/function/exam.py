@@ -10,19 +10,37 @@ from ...declare.names import check_names
 from ...harness.conditions import calling_kernel
 from ...row import Row
 from ..trial import Pass
-from . import accuracy, configs, determinism, layout, memory, persistence, sequences, stages, tangent
+from . import (
+    accuracy,
+    compiled,
+    configs,
+    determinism,
+    grad_modes,
+    graphed,
+    layout,
+    memory,
+    persistence,
+    refusals,
+    sequences,
+    stages,
+    tangent,
+)
 from .trial import FunctionTrial
 
 Check = Callable[[FunctionTrial], Iterator[Row]]
 _EXTRA: dict[str, Check] = {
     "determinism": determinism.determinism,
     "twice": sequences.twice,
-    "stale": sequences.stale,
-    "held": sequences.held,
+    "stale": refusals.without_refusals(sequences.stale),
+    "held": refusals.without_refusals(sequences.held),
     "continued": sequences.continued,
     "layout": layout.layout,
     "configs": configs.configs,
     "tangent": tangent.tangent,
+    "frozen": grad_modes.frozen,
+    "no_grad": grad_modes.no_grad,
+    "compiled": compiled.compiled,
+    "graphed": graphed.graphed,
 }
 _INCLUDES = {"stale": ("held", "continued"), "determinism": ("twice",)}
 
@@ -39,9 +57,10 @@ class FunctionExam:
         if not trial.case.gpu_gib:  # The included checks hold two calls' memory at once.
             asked.update(*(_INCLUDES.get(name, ()) for name in named))
         check_names(trial)
-        yield "accuracy", accuracy.outputs
+        yield "accuracy", refusals.first_call
         if not trial.has_result:
             return
+        yield "accuracy", accuracy.outputs
         forward_failed = trial.failed
         yield "gradients", accuracy.gradients
         backward_failed = trial.failed and bool(trial.op.stages and trial.op.stages.backward)

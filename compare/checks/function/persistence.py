@@ -30,6 +30,8 @@ def _is_worth_it(trial: FunctionTrial) -> bool:
     unusual = op.space.unusual(case.choice).keys() - {"dtype"}
     if op.own_kernel:  # Its fp32 cases see the same maths far more sharply.
         return not unusual
+    if unusual & op.space.regimes.keys():  # The suites have the same sizes and options in the usual regime too.
+        return False
     return not unusual or bool(unusual & {*op.space.options, *op.space.sizes})
 
 

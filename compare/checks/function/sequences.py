@@ -28,7 +28,7 @@ def _other_bounds(bounds: Tensor) -> Tensor:
     return other
 
 
-def _other_values(trial: FunctionTrial) -> dict[str, Tensor]:
+def other_values(trial: FunctionTrial) -> dict[str, Tensor]:
     """Valid values for each tensor, which differ from the case's own wherever they can."""
     drawn = tree.tensors_in(trial.case.draw(trial.draw("other inputs")))
     static, other = trial.call.paths_under(trial.op.static), {}
@@ -42,7 +42,7 @@ def _other_values(trial: FunctionTrial) -> dict[str, Tensor]:
     return other
 
 
-def _fill(tensors: Mapping[str, Tensor], values: Mapping[str, Tensor]) -> None:
+def fill(tensors: Mapping[str, Tensor], values: Mapping[str, Tensor]) -> None:
     for path, x in values.items():
         overwrite(tensors[path], x)
 
@@ -51,20 +51,20 @@ def stale(trial: FunctionTrial) -> Iterator[Row]:
     """Call on other values, change every input in place, and call again."""
     tensors = between_bands(trial.call.tensors)
     inputs = trial.call.with_tensors(tensors)
-    _fill(tensors, _other_values(trial))
+    fill(tensors, other_values(trial))
     trial.run(inputs, backward=False)
-    _fill(tensors, trial.call.tensors)
+    fill(tensors, trial.call.tensors)
     failed = "after the inputs changed in place, the kernel used a stale copy"
     yield trial.worst_row("stale", trial.run(inputs, backward=False), "a change in place is seen", failed)
 
 
 def held(trial: FunctionTrial) -> Iterator[Row]:
     """A call on other inputs comes between the forward and the backward, and again before the results are read."""
-    values, cotangents = _other_values(trial), trial.oracle.cotangents
+    values, cotangents = other_values(trial), trial.oracle.cotangents
 
     def another_call() -> None:
         tensors = between_bands(trial.call.tensors)
-        _fill(tensors, values)
+        fill(tensors, values)
         trial.run(trial.call.with_tensors(tensors), {path: x.clone() for path, x in cotangents.items()})
 
     failed = "a later call overwrote this one's result, or what it had saved for its backward"

@@ -1,7 +1,7 @@
 """One case of a function while it is checked: the oracle on one side, and the kernel's caller on the other."""
 
 import functools
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 
 import torch
 from torch import Tensor
@@ -13,7 +13,7 @@ from ...declare.drawn import DrawnCall
 from ...harness.caller import Caller, Run, TorchCaller
 from ...harness.failure import KernelFailure
 from ...harness.widening import Observation, Widening
-from ...row import Row
+from ...row import Kind, Row
 from ..trial import Trial
 
 _MUCH_BYTES = 2**28
@@ -96,6 +96,36 @@ class FunctionTrial(Trial[Op], DrawnCall):
     def judge(self, label: str, x: Tensor, run: Mapping[str, Tensor] | None = None) -> Verdict:
         """The verdict on one of this kernel's results, at the levels that it has earned. `run` has the others."""
         return self.oracle.judge(label, x, run, self.has_earned)
+
+    def replace_tensors(self, tensors: Mapping[str, Tensor]) -> None:
+        """From now on the kernel gets these, which have the values of the case's own in another layout."""
+        self.inputs = self.call.with_tensors(tensors)
+        del self.call, self.run
+        self._first = None
+
+    def declined_row(self, check: str, what: str, failure: KernelFailure) -> Row:
+        """The row for a way of calling that the kernel need not allow, and that made it raise."""
+        reason = f"the kernel cannot {what}, and so misleads nobody: {failure.first_line}"
+        return self.row(check, "", "info", **failure.fields() | {"kind": Kind.DECLINED, "reason": reason})
+
+    def row_of_another_way(self, check: str, run: Run, again: Callable[[], Run], failed: str, tensor: str = "") -> Row:
+        """As `worst_row`, for a way of calling in which the kernel may take other code, such as an eager fallback.
+
+        That code earns its own level. `again` repeats the call, so that it can be observed.
+        """
+        row = self.worst_row(check, run, failed=failed, tensor=tensor)
+        if row.status != "fail" or row.kind is not Kind.OVER_BUDGET:
+            return row
+        usual = self._observation
+        try:
+            with Widening(self.can_widen) as widening:
+                results = again().results
+            self._observation = widening.observation(results)
+            return self.worst_row(check, run, failed=failed, tensor=tensor)
+        except KernelFailure:
+            return row
+        finally:
+            self._observation = usual
 
     def worst_row(self, check: str, run: Run, passed: str = "", failed: str = "", tensor: str = "") -> Row:
         """One row for a whole further run: that of its worst result. `failed` says what a failure means."""

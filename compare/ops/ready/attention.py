@@ -10,9 +10,10 @@ from torch import Tensor
 from jax_ref import ready as reference
 
 from ...declare import Case, Draw, Inputs, Kernel
-from ..naming import BF16, FP16, FP32, named
+from ..naming import BF16, DTYPES, FP16, FP32, named
 from . import spaces
-from .declaring import in_each_dtype, in_fp32, parameters, ready
+from .declaring import in_each_dtype, in_fp32, past_32_bits, ready
+from .signatures import names_of, standing_for
 
 
 def _inputs(
@@ -20,6 +21,7 @@ def _inputs(
     S: int = 0,
     D: int = 64,
     B: int = 1,
+    H: int = 2,
     group: int = 1,
     sharp: float = 1,
     means: tuple[float, float] = (0, 0),
@@ -28,7 +30,7 @@ def _inputs(
     """T queries and S keys, with the means of the keys and of the values. A score has the deviation `sharp`."""
 
     def draw_inputs(draw: Draw) -> Inputs:
-        query, keys = draw.normal(B, 2 * group, T, D, std=sharp**0.5), (B, 2, S or T, D)
+        query, keys = draw.normal(B, H * group, T, D, std=sharp**0.5), (B, H, S or T, D)
         key, value = draw.normal(*keys, std=sharp**0.5, mean=means[0]), draw.normal(*keys, mean=means[1])
         inputs: Inputs = {"query": query, "key": key, "value": value}
         if group > 1:
@@ -51,9 +53,10 @@ def _seen(query: Tensor, key: Tensor, window_size: tuple[int, int], is_causal: b
 
 def _window_as_mask(kernel: Kernel) -> Kernel:
     """torch has no windows. A kernel with flash-attention's `window_size` gets that, and any other an `attn_mask`."""
-    if "window_size" in (parameters(kernel) or ()):
+    if "window_size" in names_of(kernel):
         return kernel
 
+    @standing_for(kernel, {"attn_mask": "window_size"})
     def masked(
         query: Tensor, key: Tensor, value: Tensor, window_size: tuple[int, int] | None = None, **options: object
     ) -> object:
@@ -100,10 +103,14 @@ ATTENTION = ready(
         *in_each_dtype("sharp", _inputs(T=150, B=2, sharp=40, is_causal=True), BF16),
         *in_each_dtype("offset-keys", _inputs(T=150, B=2, means=(3, 0), is_causal=True)),
         *in_each_dtype("offset-values", _inputs(T=150, B=2, means=(0, 3), is_causal=True), BF16),
+        *in_each_dtype("heads-of-128", _inputs(T=150, D=128, is_causal=True), *DTYPES),
+        # Whole blocks of keys are masked before the first that a late query sees, and after the last.
+        *in_each_dtype("narrow-window", _inputs(T=330, D=32, H=1, window_size=(20, 3)), BF16),
         *in_each_dtype("one-query", _inputs(T=1, S=4099, D=128, group=4, means=(0, 1))),
         *in_each_dtype("long", _inputs(T=2048, D=128, is_causal=True), gpu_gib=3),
         *in_each_dtype("long-offset-keys", _inputs(T=2048, D=128, means=(3, 0), is_causal=True), gpu_gib=3),
         *in_each_dtype("long-offset-values", _inputs(T=2048, D=128, means=(0, 3), is_causal=True), gpu_gib=3),
+        past_32_bits(_inputs(T=512, D=128, B=2049, H=16, is_causal=True), "batch", 1, gpu_gib=52),
         spaces.ATTENTION,
     ),
 )

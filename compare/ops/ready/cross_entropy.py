@@ -3,15 +3,17 @@
 from collections.abc import Callable
 from typing import Any
 
+import torch
 import torch.nn.functional as F
 from torch import Tensor
 
 from jax_ref import ready as reference
 
 from ...declare import Draw, Inputs, Kernel
-from ..naming import BF16, FP16, FP32
+from ..naming import BF16, DTYPES, FP16, FP32
 from . import spaces
-from .declaring import in_each_dtype, in_fp32, ready
+from .declaring import in_each_dtype, in_fp32, past_32_bits, ready
+from .signatures import standing_for
 
 
 def _inputs(rows: int, classes: int, mean: float = 0, std: float = 1, **options: Any) -> Callable[[Draw], Inputs]:
@@ -24,9 +26,22 @@ def _inputs(rows: int, classes: int, mean: float = 0, std: float = 1, **options:
     return draw_inputs
 
 
+def _few_classes_left(classes: int) -> Callable[[Draw], Inputs]:
+    """As in constrained decoding, all but five classes are masked: the last five, the first, or five in the middle."""
+
+    def draw_inputs(draw: Draw) -> Inputs:
+        starts = torch.tensor([classes - 5, 0, classes // 2], device=draw.device)
+        offsets = torch.arange(classes, device=draw.device) - starts[:, None]
+        logits = draw.normal(3, classes, std=3).masked_fill((offsets < 0) | (offsets >= 5), -torch.inf)
+        return {"input": logits, "target": starts + draw.integers(3, high=5)}
+
+    return draw_inputs
+
+
 def _in_either_dtype(kernel: Kernel) -> Kernel:
     """torch gives the loss in the logits' dtype, and many kernels in fp32."""
 
+    @standing_for(kernel)
     def narrowed(logits: Tensor, target: Tensor, **options: object) -> object:
         loss = kernel(logits, target, **options)
         return loss.to(logits.dtype) if isinstance(loss, Tensor) and loss.dtype is FP32 else loss
@@ -53,7 +68,13 @@ CROSS_ENTROPY = ready(
         *in_each_dtype("sharp-sum", _inputs(13, 1003, std=40, reduction="sum"), FP16),  # exp overflows unless shifted
         *in_each_dtype("far-below-zero", _inputs(13, 1003, mean=-100), BF16),  # and here it underflows
         *in_each_dtype("vocabulary", _inputs(5, 50257, std=3, reduction="sum", label_smoothing=0.05), FP32),
+        *in_each_dtype("llama-vocabulary", _inputs(3, 128256, std=3), *DTYPES),
+        *in_each_dtype("few-classes-left", _few_classes_left(70000), FP32),
+        *in_each_dtype("few-of-a-vocabulary-left", _few_classes_left(128256), BF16),
         *in_each_dtype("many-tokens", _inputs(4096, 1003, std=3), gpu_gib=2),
+        past_32_bits(
+            _inputs(16768, 128256, std=3, reduction="none"), "token", 8, gpu_gib=40, axes={"loss": ("token",)}
+        ),
         spaces.CROSS_ENTROPY,
     ),
 )

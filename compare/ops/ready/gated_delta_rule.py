@@ -12,9 +12,9 @@ from jax_ref import ready as reference
 
 from ...declare import Carry, Case, Draw, Inputs, Kernel
 from ..kda import plain
-from ..naming import BF16, FP16, FP32, named
+from ..naming import BF16, DTYPES, FP16, FP32, named
 from . import spaces
-from .declaring import in_each_dtype, ready
+from .declaring import in_each_dtype, past_32_bits, ready
 
 
 def _inputs(
@@ -34,6 +34,18 @@ def _inputs(
         if options.get("output_final_state"):
             inputs["initial_state"] = draw.normal(len(bounds) - 1 if bounds else B, 2, D, D, std=0.5, dtype=FP32)
         return inputs | ({"cu_seqlens": torch.tensor(bounds)} if bounds else {})
+
+    return draw_inputs
+
+
+def _huge_batch(V: int) -> Callable[[Draw], Inputs]:
+    """q and k have more than 2^31 elements. They are drawn with about unit length, which takes no second copy."""
+
+    def draw_inputs(draw: Draw) -> Inputs:
+        tokens = (1025, 512, 32)
+        q, k = (draw.normal(*tokens, 128, std=128**-0.5) for _ in range(2))
+        g = -0.1 * F.softplus(draw.normal(*tokens, dtype=FP32))
+        return {"q": q, "k": k, "v": draw.normal(*tokens, V), "g": g, "beta": draw.uniform(*tokens)}
 
     return draw_inputs
 
@@ -66,9 +78,14 @@ GATED_DELTA_RULE = ready(
         *in_each_dtype("fast-decay", _inputs(140, 64, decay=3, **_AS_IN_A_MODEL)),
         *in_each_dtype("repeated-keys", _inputs(140, 64, decay=0.02, repeated=True, **_AS_IN_A_MODEL), BF16),
         *in_each_dtype("no-state", _inputs(70, 32, B=2, scale=0.5), FP16),
+        *in_each_dtype("short-heads-of-128", _inputs(70, 128, **_AS_IN_A_MODEL), *DTYPES),
+        # A server pads the table of bounds by repeating its last entry.
+        *in_each_dtype("spare-bounds", _inputs(70, 32, bounds=(0, 38, 70, 70, 70), **_AS_IN_A_MODEL), BF16),
         Case(named("heads-of-128", BF16), _inputs(1024, 128, **_AS_IN_A_MODEL), BF16, False, (), gpu_gib=4),
         *in_each_dtype("packed", _inputs(140, 64, bounds=(0, 65, 66, 140), **_AS_IN_A_MODEL)),
         Case(named("model", FP32, tf32=True), _inputs(140, 64, **_AS_IN_A_MODEL), FP32, False, (), tf32=True),
+        past_32_bits(_huge_batch(V=16), "batch", 1, gpu_gib=56, name="keys-past-2^31"),
+        past_32_bits(_huge_batch(V=128), "batch", 1, gpu_gib=48, gradients=False),
         spaces.GATED_DELTA_RULE,
     ),
 )

@@ -9,9 +9,10 @@ from torch import Tensor
 from jax_ref import ready as reference
 
 from ...declare import Case, Draw, Inputs, Kernel
-from ..naming import BF16, FP16, FP32
+from ..naming import BF16, DTYPES, FP16, FP32
 from . import spaces
-from .declaring import in_each_dtype, in_fp32, parameters, ready
+from .declaring import in_each_dtype, in_fp32, past_32_bits, ready
+from .signatures import names_of, standing_for
 
 
 def _cases(bias: bool) -> Iterator[Case]:
@@ -30,15 +31,24 @@ def _cases(bias: bool) -> Iterator[Case]:
     yield from in_each_dtype("offset", inputs(37, 300, mean=30), BF16, FP32)
     yield from in_each_dtype("large", inputs(37, 300, std=300), FP16)  # Its squares overflow fp16.
     yield from in_each_dtype("power-of-two", inputs(5, 64), FP32)
+    yield from in_each_dtype("width-4096", inputs(3, 4096), *DTYPES)
+    yield from in_each_dtype("width-12288", inputs(3, 12288), *DTYPES)
     yield from in_each_dtype("wide", inputs(17, 16384, mean=1))
     yield from in_each_dtype("many-rows", inputs(40000, 96, mean=1), gpu_gib=2)
+    sums_over_rows = ("weight", "bias") if bias else ("weight",)
+    yield past_32_bits(inputs(2**19 + 128, 4096), "token", 32, gpu_gib=48, frozen=sums_over_rows)
 
 
 def _with_normalized_shape(kernel: Kernel) -> Kernel:
     """torch's functions take the shape as their second argument."""
-    if "normalized_shape" not in (parameters(kernel) or ()):
+    if "normalized_shape" not in names_of(kernel):
         return kernel
-    return lambda x, *others: kernel(x, x.shape[-1:], *others)
+
+    @standing_for(kernel, hidden=("normalized_shape",))
+    def with_shape(x: Tensor, *others: object) -> object:
+        return kernel(x, x.shape[-1:], *others)
+
+    return with_shape
 
 
 def _rms_norm(x: Tensor, weight: Tensor, eps: float) -> Tensor:
