@@ -4,6 +4,7 @@ A custom op that hides a write, or whose fake has the wrong strides, is right in
 """
 
 import contextlib
+import logging
 import warnings
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from unittest import mock
@@ -60,7 +61,9 @@ def _compiling(kernel: Kernel, device: str) -> Iterator[Kernel]:
         return kernel(*args, **options)
 
     with contextlib.ExitStack() as stack:
-        stack.enter_context(warnings.catch_warnings(action="ignore"))  # Each graph break would warn.
+        stack.enter_context(warnings.catch_warnings(action="ignore"))  # Each graph break would warn, and log.
+        stack.callback(logging.disable, logging.root.manager.disable)
+        logging.disable(logging.ERROR)
         stack.callback(torch.compiler.reset)  # After a few cases, torch would otherwise stop compiling in silence.
         if device == "cpu":
             stack.enter_context(launches_not_traced())

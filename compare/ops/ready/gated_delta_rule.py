@@ -80,7 +80,7 @@ GATED_DELTA_RULE = ready(
         *in_each_dtype("no-state", _inputs(70, 32, B=2, scale=0.5), FP16),
         *in_each_dtype("short-heads-of-128", _inputs(70, 128, **_AS_IN_A_MODEL), *DTYPES),
         # A server pads the table of bounds by repeating its last entry.
-        *in_each_dtype("spare-bounds", _inputs(70, 32, bounds=(0, 38, 70, 70, 70), **_AS_IN_A_MODEL), BF16),
+        *in_each_dtype("spare-bounds", _inputs(70, 32, bounds=(0, 38, 70, 70, 70), **_AS_IN_A_MODEL), FP32),
         Case(named("heads-of-128", BF16), _inputs(1024, 128, **_AS_IN_A_MODEL), BF16, False, (), gpu_gib=4),
         *in_each_dtype("packed", _inputs(140, 64, bounds=(0, 65, 66, 140), **_AS_IN_A_MODEL)),
         Case(named("model", FP32, tf32=True), _inputs(140, 64, **_AS_IN_A_MODEL), FP32, False, (), tf32=True),

@@ -272,6 +272,12 @@ def _gated_delta_rule(draw: Draw, B: int, T: int, H: int, K: int, V: int, regime
     return inputs | _unusual(choice, scale=None, output_final_state=False, use_qk_l2norm_in_kernel=False)
 
 
+def _delta_rule_allows(choice: Choice) -> bool:
+    if choice["regime"] == "half-tiles" and choice["T"] <= 64:  # There would be no half tile off a tile's edge.
+        return False
+    return choice["B"] == 1 or not _is_packed(choice)
+
+
 GATED_DELTA_RULE = Space(
     _gated_delta_rule,
     sizes={"T": (75, *_ROWS[1:]), "K": (32, 16, 40, 64, 128), "V": (32, 64, 24, 16, 128), "B": (1, 2), "H": (2, 1, 3)},
@@ -281,6 +287,6 @@ GATED_DELTA_RULE = Space(
     },
     regimes={"regime": (*_VALUES, *_DECAYS, "largest", "spare-room", "half-tiles")},
     calls=tuple(CALLS),
-    allows=lambda choice: choice["B"] == 1 or not _is_packed(choice),
+    allows=_delta_rule_allows,
     fields=_fields,
 )
