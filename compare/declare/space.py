@@ -153,7 +153,7 @@ class Space:
         try:
             value = _literal(text)
             if name in {**self.sizes, **self.options} and any(_is_like(value, known) for known in listed[name]):
-                if name not in self.sizes or value >= min(1, *listed[name]):
+                if name not in self.sizes or (isinstance(value, int) and value >= min(1, *listed[name])):
                     return float(value) if type(value) is int and int not in map(type, listed[name]) else value
         except (ValueError, SyntaxError):
             pass

@@ -1,6 +1,6 @@
 """The same values under other strides must give the same result. A kernel may refuse them, but not misread them."""
 
-from collections.abc import Callable, Collection, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterator
 
 import torch
 from torch import Tensor
@@ -133,7 +133,7 @@ def layout(trial: FunctionTrial) -> Iterator[Row]:
                 yield _OneLayout(trial, name, lay_out).row()
 
 
-def _takes(trial: FunctionTrial, dense: Mapping[str, Tensor], backward: bool) -> bool:
+def _takes(trial: FunctionTrial, dense: dict[str, Tensor], backward: bool) -> bool:
     """Whether the kernel takes the case's inputs once these are dense. Only a refusal counts against that."""
     try:
         inputs = trial.call.with_tensors(between_bands(trial.call.tensors | dense))
