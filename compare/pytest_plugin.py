@@ -48,7 +48,9 @@ class _Suite:
         return next(filter(is_wanted, self._all_rows()), None)
 
     def judges(self, result: str) -> bool:
-        """Whether any of the cases shows this result to be right or wrong."""
+        """Whether any of the cases shows this result to be right or wrong. An optimizer's update needs most of them."""
+        if result.rpartition(".")[2] == "update":
+            return not Report([self.op.name], list(self._all_rows())).never_judged
         return self.first_row(lambda row: row.is_about_a_result and row.decides and row.result == result) is not None
 
     def if_only_trivial(self) -> Report | None:

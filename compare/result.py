@@ -93,6 +93,18 @@ def trivial_axes(rows: Iterable[Row]) -> dict[str, int]:
     }
 
 
+def _seldom_judged(rows: list[Row]) -> list[tuple[str, str]]:
+    """Each op and parameter whose update is, in every dtype, too noisy in at least half of the cases.
+
+    A few cases may be sharp only because the preconditioner has no effect in them, as it may have none on a vector.
+    """
+    balances: dict[tuple[str, str], Counter[str | None]] = {}
+    for row in rows:
+        if row.check == "trajectory" and (row.decides or row.kind is Kind.TOO_NOISY):
+            balances.setdefault((row.op, row.tensor), Counter())[row.dtype] += 1 if row.decides else -1
+    return [key for key, by_dtype in balances.items() if max(by_dtype.values()) <= 0]
+
+
 class Coverage(NamedTuple):
     cases: int
     judged: int  # those in which some result was shown to be right or wrong
@@ -145,13 +157,19 @@ class Report:
 
     @property
     def never_judged(self) -> dict[str, list[str]]:
-        """By op: the results and gradients that are inconclusive in every case. One part of a split run cannot tell."""
+        """By op: the results that are inconclusive in every case, and the parameters' updates that are in most.
+
+        One part of a split run cannot tell.
+        """
         about_results = [row for row in self.rows if row.is_about_a_result and not self.run.get("shard")]
         judged = {(row.op, row.result) for row in about_results if row.decides}
         found: dict[str, list[str]] = {}
         for op, result in dict.fromkeys((row.op, row.result) for row in about_results if row.kind is Kind.TOO_NOISY):
             if (op, result) not in judged:
                 found.setdefault(op, []).append(result)
+        for op, update in _seldom_judged(about_results):
+            if (op, "update") in judged:
+                found.setdefault(op, []).append(update)
         return found
 
     def coverage(self, op: str | None = None) -> Coverage:

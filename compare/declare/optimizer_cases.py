@@ -1,13 +1,14 @@
 """The trainings that any optimizer is put through, as a `Space`."""
 
+import dataclasses
 import functools
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from .case import Choice, Inputs
+from .case import Case, Choice, Inputs
 from .draw import Draw
 from .optimizer import Options, ParamGroup, uneven_schedule
 from .space import Dimensions, Space
@@ -18,7 +19,10 @@ _OTHER_SHAPES: dict[str, Shapes] = {
     "channels_last": [(6, 5, 3, 2)],
     "odd": [(), (1, 7), (3, 1, 11)],
     "large": [(70, 130), (2, 4099)],
+    # Low-bit optimizers quantise only large tensors of whole blocks. This is 24 blocks of 4,096, and over 2^16.
+    "blocks": [(256, 384)],
 }
+_STEPS_ON_BLOCKS = 5
 _GRADIENT_SIZES = {"usual": 1.0, "zero": 1.0, "tiny": 1e-8, "huge": 1e8}
 # The gradients' size swings from step to step, so that running maxima and clipping come into play.
 _SWINGS = (1.0, 0.3, 3.0, 0.1, 1.0, 0.03, 2.0)
@@ -40,12 +44,13 @@ EVENTS: Dimensions = {
 _REGIMES: Dimensions = {
     "gradients": tuple(_GRADIENT_SIZES),
     **EVENTS,
+    "groups": (*EVENTS["groups"], "overriding"),
     "parameters": ("usual", "zero", "transposed", "mixed", *_OTHER_SHAPES),
     "steps": (8, 300, _LONGEST_RUN),
 }
 
 
-def _other_values(options: Options, values: Dimensions) -> Options:
+def other_values(options: Options, values: Dimensions) -> Options:
     """For each option, the first of its `values` that the case does not have already. None does not count."""
     others = {}
     for name, listed in values.items():
@@ -71,7 +76,7 @@ def with_events(plan: Inputs, values: Dimensions, missing: str, groups: str, sch
         The fields of the new plan.
     """
     options = plan["options"]
-    others = _other_values(options, values)
+    others = other_values(options, values)
 
     def gradients(draw: Draw, step: int) -> list[Tensor | None]:
         cycle = _WITHOUT_GRADIENT[missing]
@@ -97,6 +102,16 @@ def with_events(plan: Inputs, values: Dimensions, missing: str, groups: str, sch
     if schedule == "momentum":
         changes["retuned"] = retuned
     return plan | changes
+
+
+def _with_an_overriding_group(plan: Inputs, values: Dimensions) -> Inputs:
+    """Give the constructor other options, which one group sets back. As for biases, that group has no weight decay."""
+    options = plan["options"]
+    others = other_values(options, values)
+    overriding = {name: options[name] for name in others}
+    if others.get("weight_decay"):
+        overriding["weight_decay"] = 0.0
+    return plan | {"options": options | others, "groups": [ParamGroup([0, 1], overriding), ParamGroup([2])]}
 
 
 def _parameters(draw: Draw, kind: str, lr: float, matrices_only: bool) -> list[Tensor]:
@@ -134,14 +149,21 @@ def _plan(values: Dimensions, matrices_only: bool, draw: Draw, **choice: Any) ->
             grads.append(grad.to(param.dtype))
         return grads
 
-    plan = {"params": params, "gradients": gradients, "steps": choice["steps"], "options": options, "redrawn": False}
+    steps = _STEPS_ON_BLOCKS if choice["parameters"] == "blocks" else choice["steps"]
+    plan = {"params": params, "gradients": gradients, "steps": steps, "options": options, "redrawn": False}
+    if choice["groups"] == "overriding":
+        return _with_an_overriding_group(
+            with_events(plan, values, choice["missing"], "one", choice["schedule"]), values
+        )
     return with_events(plan, values, *(choice[name] for name in EVENTS))
 
 
 def _allows(has_lr: bool, matrices_only: bool, choice: Choice) -> bool:
     kind = choice["parameters"]
     unusual = {name for name, values in _REGIMES.items() if choice[name] != values[0]}
-    if kind in _OTHER_SHAPES and unusual & {"missing", "groups", "gradients", "steps"}:
+    if kind in _OTHER_SHAPES and unusual & {"missing", "groups", "steps"}:
+        return False
+    if kind in _OTHER_SHAPES and kind != "blocks" and "gradients" in unusual:
         return False
     # In 16 bits, a state stops moving once its changes are under half an ulp. No noise models that, so runs stay short.
     if "steps" in unusual and (choice["dtype"] is not torch.float32 or kind == "mixed"):
@@ -153,15 +175,58 @@ def _allows(has_lr: bool, matrices_only: bool, choice: Choice) -> bool:
     return has_lr or choice["schedule"] == "none"
 
 
-def _another_value(default: object) -> object:
+def another_value(default: object) -> object:
     """The second value to try for an option that `vary` does not name."""
     if isinstance(default, tuple):
-        return tuple(map(_another_value, default))
+        return tuple(map(another_value, default))
     if isinstance(default, float):
         return default / 2 if abs(default) >= 0.1 else 0.3
     if isinstance(default, bool):
         return not default
     return default
+
+
+class _TrainingSpace(Space):
+    """Its suites also try the options in each dtype. They have only a few cases of blocks, which are dear."""
+
+    def _is_crossed(self, choice: Choice) -> bool:
+        """Whether the full suite may cross this choice's regimes. A search crosses any."""
+        apart = {"parameters": "blocks", "groups": "overriding"}
+        return self.allows(choice) and all(choice[name] != x or name in self.pins for name, x in apart.items())
+
+    def _covering(self, cases: Sequence[Case]) -> Iterator[Choice]:
+        """The options of a few of these cases, which between them have every value of every option."""
+        unusual = [self.unusual(case.choice) for case in cases]
+        found = [{name: x for name, x in choice.items() if name in self.options} for choice in unusual]
+        left = {pair for options in found for pair in options.items()}
+        while left:
+            best = max(found, key=lambda options: len(left & set(options.items())))
+            left -= set(best.items())
+            yield best
+
+    def _further(self, cases: Sequence[Case]) -> Iterator[tuple[Choice, bool]]:
+        """The unusual values of each further case, and whether it is quick."""
+        alone = [{name: x} for name in self.options for x in self.dimensions[name][1:]]
+        together = list(self._covering([case for case in cases if case.quick]))
+        for options in (*alone, *together):
+            yield options | {"dtype": torch.bfloat16}, True
+            yield options | {"parameters": "mixed"}, True
+            yield options | {"parameters": "mixed", "dtype": torch.bfloat16}, False
+        for dtype in (torch.float32, torch.bfloat16):
+            yield {"groups": "overriding", "dtype": dtype}, True
+            yield {"parameters": "blocks", "dtype": dtype}, True
+            for more in ({"gradients": "zero"}, *together):
+                yield more | {"parameters": "blocks", "dtype": dtype}, dtype is torch.float32
+
+    def cases(self) -> list[Case]:
+        crossed = Space.cases(dataclasses.replace(self, allows=self._is_crossed))
+        cases = {case.name: case for case in crossed}
+        for values, quick in self._further(crossed):
+            if self.allows(choice := self.usual | values | self.pins):
+                case = self.case(choice, quick)
+                if case.quick or case.name not in cases:
+                    cases[case.name] = case
+        return list(cases.values())
 
 
 def optimizer_space(defaults: Mapping[str, object], vary: Dimensions, matrices_only: bool) -> Space:
@@ -170,17 +235,19 @@ def optimizer_space(defaults: Mapping[str, object], vary: Dimensions, matrices_o
     def values_of(option: str) -> Sequence[object]:
         if option == "lr":
             return tuple(vary.get("lr", _LEARNING_RATES))
-        return tuple(dict.fromkeys([defaults[option], *vary.get(option, [_another_value(defaults[option])])]))
+        return tuple(dict.fromkeys([defaults[option], *vary.get(option, [another_value(defaults[option])])]))
 
     def case_fields(choice: Choice) -> dict[str, object]:
         unusual = space.unusual(choice)
-        fields: dict[str, object] = {"checks": ("determinism",) if set(unusual) <= {"dtype"} else ()}
+        # Any option, group or kind of parameter may bring a state of its own, which a resume must not lose.
+        resumes = not unusual.keys() & {"gradients", "steps"}
+        fields: dict[str, object] = {"checks": ("determinism",) if resumes else ()}
         if len(unusual) <= 1:
             fields["quick"] = choice["steps"] != _LONGEST_RUN
         return fields
 
     values = {option: values_of(option) for option in defaults}
-    space = Space(
+    space = _TrainingSpace(
         functools.partial(_plan, values, matrices_only),
         options=values,
         regimes=_REGIMES,

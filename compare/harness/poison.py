@@ -72,6 +72,11 @@ def same_bits(a: Tensor, b: Tensor) -> bool:
     return torch.equal(*(x.reshape(-1).contiguous().view(torch.uint8) for x in (a, b)))
 
 
+def never_written(x: Tensor) -> Tensor:
+    """A mask of the elements that still hold the poison of their allocation."""
+    return (x.reshape(-1).contiguous().view(torch.uint8) == _POISON).view(*x.shape, x.itemsize).all(-1)
+
+
 @contextlib.contextmanager
 def poisoned_allocations() -> Iterator[None]:
     """Fill what `torch.empty` and its relatives return, in every thread and inside custom ops.

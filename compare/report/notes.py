@@ -88,10 +88,14 @@ def about_the_cases(report: Report) -> list[str]:
     return [printable(line) for line in (*refused_values(report), *_joined(remarks), *_largest_measures(report))]
 
 
+def _how_few(results: list[str]) -> str:
+    return "too few cases" if results[0].endswith(".update") else "no case"
+
+
 def about_the_run(report: Report) -> list[str]:
     """The notes that hold for the whole run. There are few."""
     lines = [
-        f"{op}: no case could judge {', '.join(results)}, so there is no verdict"
+        f"{op}: {_how_few(results)} could judge {', '.join(results)}, so there is no verdict"
         for op, results in report.never_judged.items()
     ]
     lines += _out_of_reach(report)

@@ -100,7 +100,7 @@ def test_a_state_that_is_cast_on_load_fails_the_resume():
     op = one_case(
         "psgd_quad", psgd_inputs([(40, 5)], 2, preconditioner_init_scale=3.0), torch.bfloat16, ("determinism",)
     )
-    assert {row.check: row.status for row in compare.verify(op, Casting).rows}["resume"] == "unsupported"
+    assert {row.check: row.status for row in compare.verify(op, Casting).rows}["resume"] == "fail"
 
 
 @pytest.mark.slow

@@ -123,8 +123,13 @@ class TrainingOracle:
         units = [model.unit(inputs.options) for inputs in steps.inputs]
         return Expected(series.pop(UPDATE), series, units, model.unmodelled())
 
-    def changes(self, factory: ReferenceFactory, steps: ParameterSteps) -> list[Tensor]:
-        """The parameter's exact change at each step. It restarts from the optimizer's state, if that can be read."""
+    def changes(
+        self, factory: ReferenceFactory, steps: ParameterSteps, state_dtype: torch.dtype | None = None
+    ) -> list[Tensor]:
+        """The parameter's exact change at each step. It restarts from the optimizer's state, if that can be read.
+
+        With `state_dtype`, it keeps its own state in any case, and rounds its tensors to that dtype after each step.
+        """
         reference, model = self._model(factory, steps)
         changes = []
         with self._running(reference, model):
@@ -132,7 +137,10 @@ class TrainingOracle:
             for index, inputs in enumerate(steps.inputs):
                 state = model.exact(inputs, layout, state)
                 changes.append(model.tensor(state.pop(UPDATE), inputs.param.numel()) * model.unit(inputs.options))
-                if steps.states:
+                if state_dtype:
+                    tensors = {name: model.tensor(x, x.size) for name, x in state.items() if _is_float(x) and x.ndim}
+                    state |= {name: model.array(x.to(state_dtype)) for name, x in tensors.items()}
+                elif steps.states:
                     state = self._restarted(model, state, steps.states[index])
         return changes
 

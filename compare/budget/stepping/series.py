@@ -1,8 +1,10 @@
 """The verdict on one tensor over all the steps of a training."""
 
+import dataclasses
 import functools
-from collections.abc import Callable
-from typing import NamedTuple
+import math
+from collections.abc import Callable, Sequence
+from typing import NamedTuple, TypeVar
 
 import torch
 from torch import Tensor
@@ -14,8 +16,11 @@ from ..tiles import Tiling
 from ..verdict import TILE_LIMIT, WHOLE_LIMIT, Budget, Verdict
 from .reference import STATE
 
+Step = TypeVar("Step")
 Curves = dict[str, list[float | None]]
 _CURVES = ("relative_error", "relative_spread")
+# Half the truth surely fails if the truth is so many spreads large. Chance widens a limit by a factor of 4 at the most.
+_SURELY_SHARP = 2 * 4.1 * WHOLE_LIMIT
 
 
 def axes_of(drawn: Drawn[OptimizerOp], name: str) -> tuple[str, ...] | None:
@@ -29,10 +34,33 @@ class Outcome(NamedTuple):
     step: int  # its position in the series
     verdict: Verdict
     curves: Curves | None = None  # figures of all the steps
+    # Of the steps whose truth is not zero, in order: whether the budget is narrow enough to fail half the truth
+    sharp: Sequence[bool] = ()
 
     @property
     def failed(self) -> bool:
         return self.verdict.status == "fail"
+
+    @property
+    def is_mostly_blind(self) -> bool:
+        """Whether half of all the steps, or half of the later ones, are too noisy to tell."""
+        return any(2 * sum(steps) <= len(steps) for steps in (self.sharp, _later_half(self.sharp)) if steps)
+
+
+def _later_half(steps: Sequence[Step]) -> Sequence[Step]:
+    """A first step starts from an empty state, so it shows little of an optimizer's maths."""
+    return steps[len(steps) // 2 :]
+
+
+def _either_way(room: float, error: Tensor, truth: Tensor) -> float:
+    """The error of scale that fills a budget's `room` even if it first has to undo the error that is there."""
+    bias = abs(float((error * truth).nan_to_num(0, 0, 0).sum() / truth.square().nan_to_num(0, 0, 0).sum()))
+    return bias + math.hypot(bias, room)
+
+
+def _with_sensitivity(outcome: Outcome, sensitivity: float) -> Outcome:
+    figures = outcome.verdict.figures | {"sensitivity": finite(sensitivity)}
+    return outcome._replace(verdict=dataclasses.replace(outcome.verdict, figures=figures))
 
 
 def _first_failure_or_worst(verdicts: dict[int, Verdict], curves: Curves) -> Outcome:
@@ -72,7 +100,17 @@ class Series:
     def judge(self, got: Tensor, dtype: torch.dtype) -> Outcome:
         verdicts = {step: budget.judge(got[step], dtype=dtype) for step, budget in enumerate(self._budgets)}
         curves = {name: [verdict.figures.get(name) for verdict in verdicts.values()] for name in _CURVES}
-        return _first_failure_or_worst(verdicts, curves)
+        outcome = _first_failure_or_worst(verdicts, curves)
+        if outcome.verdict.status != "pass":
+            return outcome
+        moving = [step for step, truth in enumerate(self._truths) if truth.any()]
+        outcome = outcome._replace(sharp=[verdicts[step].status == "pass" for step in moving])
+        rooms = {step: verdicts[step].figures.get("sensitivity") for step in _later_half(moving)}
+        if not (known := {step: room for step, room in rooms.items() if room is not None}):
+            return outcome
+        step = min(known, key=known.__getitem__)
+        truth = self._truths[step]
+        return _with_sensitivity(outcome, _either_way(known[step], got[step].to(truth) - truth, truth))
 
     def would_pass(self, got: Tensor, dtype: torch.dtype, other_truth: Tensor) -> bool:
         """Whether `got` lies as near to other true values as this series' spread allows."""
@@ -86,8 +124,8 @@ class EagerSeries(Series):
     step's verdict at once, and gives a real one only to the steps that may fail and to the worst of the others.
     """
 
-    def __init__(self, tiling: Tiling, slack: Callable[[int], Tensor | None] | None = None) -> None:
-        """`slack(step)` is how far near ties can move each element."""
+    def __init__(self, tiling: Tiling, slack: Callable[[int], Tensor] | None = None) -> None:
+        """`slack(step)` is how far near ties can move each element. It is None if the reference makes no choices."""
         super().__init__(tiling)
         self._slack = slack
         self._noisy: list[Tensor] = []
@@ -100,13 +138,44 @@ class EagerSeries(Series):
     def _variance(self) -> Tensor:
         return (torch.stack(self._noisy) - self.truth[:, None]).square().mean(1)
 
-    def _verdict(self, step: int, got: Tensor, dtype: torch.dtype) -> Verdict:
+    def _budget(self, step: int) -> Budget:
         budget = Budget(self._truths[step], self._tiling, rounded=True)
         budget.add(self._noisy[step])
+        return budget
+
+    def _verdict(self, step: int, got: Tensor, dtype: torch.dtype) -> Verdict:
+        budget = self._budget(step)
         verdict = budget.judge(got, dtype=dtype)
-        if verdict.status == "fail" and self._slack and (slack := self._slack(step)) is not None:
-            return budget.judge(got, dtype=dtype, slack=slack)
+        if verdict.status == "fail" and self._slack:
+            return budget.judge(got, dtype=dtype, slack=self._slack(step))
         return verdict
+
+    def _sensitivity(self, step: int, got: Tensor, dtype: torch.dtype) -> float | None:
+        """Where there are choices, a failure is judged again without the limit on its bias. That limit is then moot."""
+        truth = self._truths[step]
+        no_slack = torch.zeros_like(truth) if self._slack else None
+        room = self._budget(step).judge(got, dtype=dtype, slack=no_slack).figures.get("sensitivity")
+        return None if room is None else _either_way(room, got - truth, truth)
+
+    def _with_sharpness(
+        self, outcome: Outcome, got: Tensor, dtype: torch.dtype, verdicts: dict[int, Verdict]
+    ) -> Outcome:
+        """Add to a pass which steps are sharp, and the sensitivity of the least noisy of the later ones."""
+        signal, spread = (x.reshape(len(x), -1).sum(1) for x in (self.truth.square(), self._variance))
+        noise = (spread / signal).sqrt().nan_to_num(math.inf).tolist()
+
+        def is_sharp(step: int) -> bool:
+            if step not in verdicts and noise[step] < 1 / _SURELY_SHARP:
+                return True
+            return (verdicts.get(step) or self._verdict(step, got[step], dtype)).status == "pass"
+
+        sharp = {step: is_sharp(step) for step in (signal != 0).nonzero()[:, 0].tolist()}
+        outcome = outcome._replace(sharp=list(sharp.values()))
+        if later := [step for step in _later_half(list(sharp)) if sharp[step]]:
+            step = min(later, key=noise.__getitem__)
+            if (sensitivity := self._sensitivity(step, got[step], dtype)) is not None:
+                return _with_sensitivity(outcome, sensitivity)
+        return outcome
 
     def _suspects(self, error: Tensor) -> list[int]:
         """The steps that may be over their budget, and the worst of those at which half the truth would fail."""
@@ -137,7 +206,8 @@ class EagerSeries(Series):
             verdicts[step] = self._verdict(step, got[step], dtype)
             if verdicts[step].status == "fail":
                 break
-        return _first_failure_or_worst(verdicts, self._curves(error))
+        outcome = _first_failure_or_worst(verdicts, self._curves(error))
+        return self._with_sharpness(outcome, got, dtype, verdicts) if outcome.verdict.status == "pass" else outcome
 
     def would_pass(self, got: Tensor, dtype: torch.dtype, other_truth: Tensor) -> bool:
         moved = EagerSeries(self._tiling)

@@ -139,11 +139,9 @@ class TracedSteps:
         results = jax.device_get(step.program.noisy_from(self._level, seeds, runs, deciding, floats))
         return {UPDATE: results.pop("param") - arrays["param"], **results}
 
-    def _slack(self, index: int) -> Tensor | None:
+    def _slack(self, index: int) -> Tensor:
         """How far near ties, such as a sign's, can move each element of the update in one of the steps taken."""
         (program, split), options, arrays, noisy_states = self._taken[index]
-        if not program.has_choices:
-            return None
         exact, floats, seeds = self.repeated(arrays), split.floats(options), self._seeds(index)
         errors = {name: x - exact[name] for name, x in noisy_states.items() if x.dtype.kind == "f"}
         moved = np.zeros(arrays["param"].shape)
@@ -157,7 +155,8 @@ class TracedSteps:
 
     def series(self, name: str, shape: tuple[int, ...]) -> Series:
         tiling = Tiling(shape, axes_of(self._drawn, name), self._drawn.op.tile, pooled=True)
-        return EagerSeries(tiling, self._slack if name == UPDATE else None)
+        has_ties = name == UPDATE and self._taken[0].step.program.has_choices
+        return EagerSeries(tiling, self._slack if has_ties else None)
 
     def unmodelled(self) -> list[str]:
         return self._taken[0].step.program.unmodelled

@@ -4,6 +4,7 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 import torch
+from torch import Tensor
 
 from ...budget.stepping.oracle import Expected, ParameterSteps, TrainingOracle
 from ...declare.optimizer import Options, ReferenceFactory
@@ -12,6 +13,10 @@ from .history import ParameterHistory
 from .trial import OptimizerTrial
 
 _MOST_STEPS = 50  # Other maths is not tried on a longer training. It shows in the short cases too.
+_FEWEST_VALUES = 8  # A tensor with no more distinct values may fit into bf16 by its nature, as signs and masks do.
+_SIZE_FITS = 2.5  # An error is of a rounding's size if it is within this factor of it.
+_SYSTEMATIC = 0.5  # An error is systematic if its cosine with the truth is above this.
+_UNEXPLAINED = "no rounding or known variant explains it"
 
 
 class _OtherMaths(NamedTuple):
@@ -31,11 +36,17 @@ def _guesses(trial: OptimizerTrial, steps: ParameterSteps) -> Iterator[_OtherMat
     def ever_differs(name: str, value: object) -> bool:
         return name not in rule.not_for_update and any(inputs.options[name] != value for inputs in steps.inputs)
 
-    for name, first in trial.for_reference(trial.options).items():
-        if ever_differs(name, first):
-            yield _OtherMaths(
-                f"it ignores the {name} that its group or a scheduler sets", reference, holding({name: first})
-            )
+    changed = {name: x for name, x in trial.for_reference(trial.options).items() if ever_differs(name, x)}
+    of_the_group = steps.inputs[0].options
+    if not_kept := {name: x for name, x in changed.items() if not trial.keeps(name, of_the_group[name])}:
+        description = (
+            f"it ignores the {' and '.join(not_kept)} that its group sets, and keeps no such option in its groups. "
+            "If one value for all groups is meant, fix it with --where NAME=VALUE"
+        )
+        yield _OtherMaths(description, reference, holding(not_kept))
+    for name, first in changed.items():
+        description = f"it ignores the {name} that its group or a scheduler sets"
+        yield _OtherMaths(description, reference, holding({name: first}))
     for name, default in trial.defaults.items():
         values = [default, 0.0] if isinstance(default, float) and default else [default]
         for value in values:
@@ -43,6 +54,30 @@ def _guesses(trial: OptimizerTrial, steps: ParameterSteps) -> Iterator[_OtherMat
                 yield _OtherMaths(f"it acts as if {name} were {as_text(value)}", reference, holding({name: value}))
     for description, variant in rule.variants.items():
         yield _OtherMaths(description, variant, steps)
+
+
+def _held_in_bf16(parameter: ParameterHistory, step: int) -> str | None:
+    """The name of a state tensor that has no more bits than bf16, although its parameter has."""
+    if parameter.inputs[0].param.dtype is torch.float32:
+        for name, x in parameter.states[step].items():
+            if torch.equal(x, x.bfloat16().to(x.dtype)) and len(x.unique()) > _FEWEST_VALUES:
+                return name
+    return None
+
+
+def _weighed_against_rounding(name: str, got: Tensor, truth: Tensor, rounded: Tensor) -> str:
+    """Say whether a state in bf16 explains the updates `got`. `rounded` are those of a reference with such a state."""
+    error = got - truth
+    size = float(error.norm() / (rounded - truth).norm())
+    if not size < _SIZE_FITS:
+        return f"the maths differs: the error is too large to come from keeping {name} in bf16"
+    if (error * truth).sum().abs() > _SYSTEMATIC * error.norm() * truth.norm():
+        return (
+            f"its cause cannot be told: it keeps {name} in bf16, but the error is systematic, so the maths may differ"
+        )
+    if size < 1 / _SIZE_FITS**2:  # It may round only some of its state.
+        return _UNEXPLAINED
+    return f"its {name} is rounded to bf16, although the parameter is in fp32"
 
 
 def cause(
@@ -61,8 +96,7 @@ def cause(
     factor = float((got[first_bad] * truth).sum() / truth.square().sum())
     if abs(factor) > 0.01 and not series.judge(got / factor, dtype).failed:
         return f"the maths differs: the update is about {factor:.3g} times the truth"
-    if dtype is torch.float32:
-        for name, x in parameter.states[first_bad].items():
-            if x.numel() > 8 and x.any() and torch.equal(x, x.bfloat16().to(x.dtype)):
-                return f"its {name} is rounded to bf16, although the parameter is in fp32"
-    return "no rounding or known variant explains it"
+    if got.isfinite().all() and (name := _held_in_bf16(parameter, first_bad)):
+        rounded = expected.as_updates(oracle.changes(trial.op.reference, parameter.steps, torch.bfloat16))
+        return _weighed_against_rounding(name, got, series.truth, rounded.to(got.device))
+    return _UNEXPLAINED

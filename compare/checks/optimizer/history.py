@@ -11,7 +11,7 @@ from torch import Tensor
 from ...budget.stepping.oracle import ParameterSteps
 from ...budget.stepping.reference import NOISY_RUNS, StepInputs
 from ...declare.randomness import Draws, Randomness, TakenStep
-from .states import snapshot
+from .snapshots import snapshot
 from .training import Step, Training
 from .trial import OptimizerTrial
 

@@ -5,8 +5,6 @@ from typing import NamedTuple
 
 import torch
 from torch import Tensor
-from torch.optim import Optimizer
-from torch.utils._pytree import keystr, tree_leaves_with_path
 
 # Two tensors are alike if, beside a constant factor, they differ by less than this once the reference's is not zero.
 _ALIKE = 0.05
@@ -20,18 +18,6 @@ class Match(NamedTuple):
     values: Tensor  # [steps, *the reference's shape]
     factor: float  # theirs over ours, at the start
     distance: float  # relative, over all steps and beside that factor
-
-
-def snapshot(optimizer: Optimizer, param: Tensor) -> dict[str, Tensor]:
-    """Copy the floating-point tensors that the optimizer keeps for a parameter, to the host and in fp64."""
-    state = getattr(optimizer, "state", None)
-    if not isinstance(state, Mapping):
-        return {}
-    return {
-        ".".join(keystr((key,)).strip("[]'.") for key in path): x.detach().to("cpu", torch.float64, copy=True)
-        for path, x in tree_leaves_with_path(dict(state.get(param, {})))
-        if isinstance(x, Tensor) and x.is_floating_point() and x.layout == torch.strided
-    }
 
 
 def _candidates(snapshots: Sequence[Mapping[str, Tensor]], ours: str, truth: Tensor) -> Iterator[Match]:

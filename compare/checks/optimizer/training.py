@@ -34,6 +34,14 @@ class Step(NamedTuple):
         return [-change / (own.get("lr") or 1) for change, own in zip(self.changes, self.options, strict=True)]
 
 
+class Checkpoint(NamedTuple):
+    """What a training needs to go on, beside the optimizer's state."""
+
+    steps: int  # how many were taken
+    params: list[Tensor]
+    base_rates: list[float | Tensor | None]  # each group's lr before the schedule's factor
+
+
 class Training:
     """One optimizer on its own copy of a case's parameters.
 
@@ -41,24 +49,46 @@ class Training:
         trial: the case.
         keep_params: never give the parameters new values, even if the plan does.
         changed_options: options that the constructor gets in place of the case's.
+        earlier: a training to go on with. The caller loads the optimizer's state.
     """
 
-    def __init__(self, trial: OptimizerTrial, keep_params: bool = False, **changed_options: object) -> None:
+    def __init__(
+        self,
+        trial: OptimizerTrial,
+        keep_params: bool = False,
+        changed_options: Options | None = None,
+        earlier: Checkpoint | None = None,
+    ) -> None:
         plan = trial.plan
         self._trial, self._redrawn = trial, plan.redrawn and not keep_params
         # A plan whose parameters are meant to be redrawn starts them far too large.
         scale = trial.options["lr"] * plan.param_scale if plan.redrawn and keep_params else 1
-        self.params = [torch.nn.Parameter(p * scale) for p in plan.params]
-        groups = [dataclasses.replace(group, options=trial.settable(group.options)) for group in plan.groups]
-        first_groups = [self._as_dict(group) for group in groups if not group.joins_at]
-        options = trial.constructor.passed | changed_options
+        values = [p.clone() for p in earlier.params] if earlier else [p * scale for p in plan.params]
+        self.params = [torch.nn.Parameter(p) for p in values]
+        options = trial.constructor.passed | (changed_options or {})
         with calling_kernel(trial):
-            self.optimizer = trial.op.kernel(first_groups or list(self.params), **options)
-            self._base_rates = [group.get("lr") for group in self.optimizer.param_groups]
+            groups = [self._accepted(group) for group in plan.groups]
+            joined = [self._as_dict(group) for group in groups if group.joins_at < (earlier.steps if earlier else 1)]
+            self.optimizer = trial.op.kernel(joined or list(self.params), **options)
+            rates = [group.get("lr") for group in self.optimizer.param_groups]
+        self._base_rates = list(earlier.base_rates) if earlier else rates
         self._groups = groups or [ParamGroup(range(len(self.params)))]
 
+    def checkpoint(self, steps: int) -> Checkpoint:
+        """The training as it is now, after so many steps."""
+        return Checkpoint(steps, [p.detach().clone() for p in self.params], list(self._base_rates))
+
+    def _accepted(self, group: ParamGroup) -> ParamGroup:
+        """The group without the options that this optimizer lacks, or that it loudly refuses in a group."""
+        constructor, options = self._trial.constructor, self._trial.variable(group.options)
+        accepted = {name: x for name, x in options.items() if constructor.group_entries(name, x)}
+        return dataclasses.replace(group, options=accepted)
+
     def _as_dict(self, group: ParamGroup) -> Options:
-        return {"params": [self.params[i] for i in group.members], **group.options}
+        entries: Options = {"params": [self.params[i] for i in group.members]}
+        for name, x in group.options.items():
+            entries |= self._trial.constructor.group_entries(name, x)
+        return entries
 
     def _schedule(self, step: int) -> None:
         """Add the groups that join now, and write this step's options into the groups, as torch's schedulers do."""
@@ -68,18 +98,18 @@ class Training:
                 self.optimizer.add_param_group(self._as_dict(group))
                 self._base_rates.append(self.optimizer.param_groups[-1].get("lr"))
         last_factor = plan.schedule(step - 1) if step else 1
-        last_retuned = trial.settable(plan.retuned(step - 1)) if step else {}
+        last_retuned = trial.schedulable(plan.retuned(step - 1)) if step else {}
         for planned, written, rate in zip(self._groups, self.optimizer.param_groups, self._base_rates, strict=False):
             if rate is not None and plan.schedule(step) != last_factor:
                 written["lr"] = rate * plan.schedule(step)
             written.update({name: (trial.options | planned.options)[name] for name in last_retuned})
-            written.update(trial.settable(plan.retuned(step)))
+            written.update(trial.schedulable(plan.retuned(step)))
 
     def _options(self, index: int, step: int) -> Options:
         """The options that one parameter should step with."""
         trial = self._trial
         group = next(group for group in self._groups if index in group.members)
-        options = trial.options | group.options | trial.settable(trial.plan.retuned(step))
+        options = trial.options | group.options | trial.schedulable(trial.plan.retuned(step))
         if "lr" in options:
             options["lr"] *= trial.plan.schedule(step)
         return options

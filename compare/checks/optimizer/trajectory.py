@@ -24,6 +24,7 @@ from .training import Training
 from .trial import OptimizerTrial
 
 _UNMATCHED = "its random draws could not be matched, so the budget includes the reference's spread over draws"
+_MOSTLY_BLIND = "in too many steps, rounding alone explains so much that half the truth would pass"
 
 
 def _rescaled(values: Tensor, truth: Tensor) -> Tensor:
@@ -56,6 +57,11 @@ class _ParameterCheck:
             reasons.append(_UNMATCHED)
             if status == "pass" and not randomness.incidental:  # An optimizer that draws nothing would get this far.
                 status, fields["kind"] = "inconclusive", Kind.TOO_NOISY
+        if status == "pass" and check == "trajectory" and tensor == UPDATE and outcome.is_mostly_blind:
+            status, fields["kind"] = "inconclusive", Kind.TOO_NOISY
+            reasons.append(_MOSTLY_BLIND)
+        if status != "pass":
+            fields["sensitivity"] = None
         if tensor == UPDATE:
             fields["curves"] = outcome.curves
         fields["reason"] = "; ".join(filter(None, reasons))
@@ -87,7 +93,9 @@ class _ParameterCheck:
             del expected  # For a large parameter, its memory is needed for the next run.
             yield self._row("drift", UPDATE, self._judge_updates(reference, restart=False, of_state=False)[1], note)
         else:
-            yield from self._matched_state_rows(expected, outcome)
+            not_finite = {row.tensor: row for row in self._not_finite_rows(expected)}
+            yield from not_finite.values()
+            yield from (row for row in self._matched_state_rows(expected, outcome) if row.tensor not in not_finite)
             yield update_row
         yield from trial.no_rule_rows(unmodelled)
 
@@ -99,6 +107,20 @@ class _ParameterCheck:
             else:
                 outcome = _judge_read_state(expected.state[STATE + name], [state[name] for state in states])
             yield self._row("trajectory", name, outcome)
+
+    def _not_finite_rows(self, expected: Expected) -> Iterator[Row]:
+        """Whatever a state tensor stands for, it must be finite as long as all of the reference's values are."""
+        first_bad: dict[str, int] = {}
+        for step, state in enumerate(self._parameter.states):
+            for name, x in state.items():
+                if name not in first_bad and not x.isfinite().all():
+                    first_bad[name] = step
+        largest, series = torch.finfo(self._dtype).max, (expected.update, *expected.state.values())
+        for name, step in first_bad.items():
+            if all((each.truth[: step + 1].abs() <= largest).all() for each in series):
+                reason = "it is NaN or infinite, although the reference's state is finite"
+                verdict = Verdict("fail", {"kind": Kind.NOT_FINITE, "reason": reason})
+                yield self._row("trajectory", name, Outcome(step, verdict))
 
     def _matched_state_rows(self, expected: Expected, of_updates: Outcome) -> Iterator[Row]:
         """A state may be kept in any form, so a tensor that differs fails only if the updates then go wrong."""
@@ -172,7 +194,9 @@ def _keeps_a_master_copy(trial: OptimizerTrial) -> bool:
 
 def trajectory(trial: OptimizerTrial) -> Iterator[Row]:
     """Train with the optimizer, and judge each parameter's steps."""
-    if trial.case.checks and couples_parameters(trial.op.reference, trial.for_reference(trial.options)):
+    space, case = trial.op.space, trial.case
+    is_usual = not (space and case.choice) or set(space.unusual(case.choice)) <= {"dtype"}
+    if case.checks and is_usual and couples_parameters(trial.op.reference, trial.for_reference(trial.options)):
         raise trial.refuse("the reference makes one parameter's update depend on another's, and each is judged alone")
     rows = _judge_training(trial, keep_params=False)
     # An optimizer with master copies never sees the parameters' new values, which is no fault of its own.

@@ -65,11 +65,18 @@ class OptimizerTrial(Trial[OptimizerOp]):
         """Leave out the options that only the constructor takes, such as a seed."""
         return {name: x for name, x in options.items() if name in self.op.rule.defaults}
 
-    def settable(self, options: Options) -> Options:
-        """Keep the options that a group or a scheduler can set in this optimizer."""
-        passed, group_keys = self.constructor
-        names = (passed.keys() & group_keys) - self._pinned.keys()
-        return {name: x for name, x in options.items() if name in names}
+    def variable(self, options: Options) -> Options:
+        """Keep the options that the constructor takes, and that `--where` has not fixed."""
+        return {name: x for name, x in options.items() if name in self.constructor.passed and name not in self._pinned}
+
+    def schedulable(self, options: Options) -> Options:
+        """Keep the options that a scheduler can set. As torch's do, it looks for their names in the groups."""
+        return {name: x for name, x in self.variable(options).items() if name in self.constructor.group}
+
+    def keeps(self, name: str, other_value: object) -> bool:
+        """Whether the optimizer's groups keep this option. `other_value` is one that the case does not have."""
+        with calling_kernel(self):
+            return self.constructor.keeps(name, other_value)
 
     @property
     def choice(self) -> Choice:
