@@ -117,6 +117,13 @@ class Series:
         return not self.judge(got - other_truth + self.truth, dtype).failed
 
 
+class Ties(NamedTuple):
+    """What near ties, such as a sign's, can do to a tensor. Both functions take the step."""
+
+    possible: Callable[[int], bool]  # whether the reference makes any choice
+    slack: Callable[[int], Tensor]  # how far they can move each element, which is dear to find
+
+
 class EagerSeries(Series):
     """A series whose noisy runs are those of eager code, and include the rounding of the result itself.
 
@@ -124,10 +131,9 @@ class EagerSeries(Series):
     step's verdict at once, and gives a real one only to the steps that may fail and to the worst of the others.
     """
 
-    def __init__(self, tiling: Tiling, slack: Callable[[int], Tensor] | None = None) -> None:
-        """`slack(step)` is how far near ties can move each element. It is None if the reference makes no choices."""
+    def __init__(self, tiling: Tiling, ties: Ties | None = None) -> None:
         super().__init__(tiling)
-        self._slack = slack
+        self._ties = ties
         self._noisy: list[Tensor] = []
 
     def add(self, truth: Tensor, noisy: Tensor) -> None:
@@ -146,14 +152,14 @@ class EagerSeries(Series):
     def _verdict(self, step: int, got: Tensor, dtype: torch.dtype) -> Verdict:
         budget = self._budget(step)
         verdict = budget.judge(got, dtype=dtype)
-        if verdict.status == "fail" and self._slack:
-            return budget.judge(got, dtype=dtype, slack=self._slack(step))
+        if verdict.status == "fail" and self._ties and self._ties.possible(step):
+            return budget.judge(got, dtype=dtype, slack=self._ties.slack(step))
         return verdict
 
     def _sensitivity(self, step: int, got: Tensor, dtype: torch.dtype) -> float | None:
         """Where there are choices, a failure is judged again without the limit on its bias. That limit is then moot."""
         truth = self._truths[step]
-        no_slack = torch.zeros_like(truth) if self._slack else None
+        no_slack = torch.zeros_like(truth) if self._ties and self._ties.possible(step) else None
         room = self._budget(step).judge(got, dtype=dtype, slack=no_slack).figures.get("sensitivity")
         return None if room is None else _either_way(room, got - truth, truth)
 

@@ -30,7 +30,7 @@ from .reference import (
     machine_constants,
     named_leaves,
 )
-from .series import EagerSeries, Series, axes_of
+from .series import EagerSeries, Series, Ties, axes_of
 
 _DRAWS = "draws."  # The names of the random inputs start with this.
 _OPTION_ERRORS = 64  # So many floats among the options get errors of their own.
@@ -155,8 +155,8 @@ class TracedSteps:
 
     def series(self, name: str, shape: tuple[int, ...]) -> Series:
         tiling = Tiling(shape, axes_of(self._drawn, name), self._drawn.op.tile, pooled=True)
-        has_ties = name == UPDATE and self._taken[0].step.program.has_choices
-        return EagerSeries(tiling, self._slack if has_ties else None)
+        ties = Ties(lambda index: self._taken[index].step.program.has_choices, self._slack)
+        return EagerSeries(tiling, ties if name == UPDATE else None)
 
     def unmodelled(self) -> list[str]:
         return self._taken[0].step.program.unmodelled
