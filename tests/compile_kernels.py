@@ -21,6 +21,7 @@ from torch_impl import interpreter, launch
 from torch_impl.kda.compose import compose
 from torch_impl.kda.paths import forcing
 from torch_impl.kda.walks import NARROW_SCAN, ONE_SCAN, SEGMENTED_SCANS, TWO_SCANS
+from torch_impl.moe_lora import paths as moe_paths
 from torch_impl.plan import Plan
 
 SHARED_BYTES = {80: 166_912, 86: 101_376, 89: 101_376, 90: 232_448, 100: 232_448}
@@ -81,7 +82,7 @@ def kda(dtype, size, packed, scans=ONE_SCAN):
 def kda_in_scaled_fp16():
     """Only Hopper takes this path. These are its Triton kernels, without the CUDA ones."""
     with (
-        mock.patch("torch_impl.kda.hopper.refusals.device_refusal", return_value=None),
+        mock.patch("torch_impl.nvrtc.device_refusal", return_value=None),
         mock.patch.object(Plan, "launch_cuda"),
     ):
         kda(torch.float16, 128, True, [NARROW_SCAN, SEGMENTED_SCANS])
@@ -101,8 +102,8 @@ def moe(dtype, r):
     E, I, H = 2, 512, 512
     shapes = [(E, I, H), (E, I, H), (E, H, I), (E, r, H), (E, I, r), (E, r, H), (E, I, r), (E, r, I), (E, H, r)]
     tokens = torch.zeros(4, H, dtype=dtype), torch.zeros(4, 2, dtype=torch.int64), torch.zeros(4, 2)
-    for row in range(2):
-        with launch.forcing(row):
+    for name in ("short tiles", "tall tiles"):
+        with moe_paths.forcing(name):
             torch_impl.moe_lora(*tokens, *(torch.zeros(s, dtype=dtype) for s in shapes), lora_alpha=16)
 
 

@@ -9,7 +9,7 @@ _PLAIN = frozenset((torch.Tensor, torch.nn.Parameter, type(None)))
 
 
 def unobserved(tensors: Sequence[Any]) -> bool:
-    """Whether these are ordinary tensors or None, and no compiler, tracer, mode or transform needs to see the op."""
+    """Return whether these are plain tensors or None, and no compiler, tracer, mode or transform must see the op."""
     return (
         not torch.compiler.is_compiling()
         and _PLAIN.issuperset(map(type, tensors))

@@ -1,18 +1,14 @@
-"""What every launcher needs to know about the device, the precision and the launch config."""
+"""What every launcher needs to know about the device and the precision."""
 
 import contextlib
 import functools
-from collections.abc import Iterator, Sequence
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple
 
 import torch
 
 from . import interpreter
 from .buffers import Array
 from .lengths import is_multiple
-
-Config = TypeVar("Config")
-_forced: list[int] = []  # Not thread-local: autograd runs a CUDA backward on a thread of its own.
 
 # A launch option for kernels with many small dots in several loops: use mma.sync, which every card from sm_80 on runs.
 # With Hopper's wgmma, the ptxas 12.8 in triton 3.6 and 3.7 can leave a shared-memory descriptor unset when two such
@@ -28,7 +24,7 @@ class Card(NamedTuple):
 
 @functools.cache
 def card(device: torch.device) -> Card:
-    """The device's size. The interpreter stands in for an H100, so that it picks the same configs."""
+    """Return the device's size. The interpreter stands in for an H100, so that it picks the same configs."""
     if device.type != "cuda":
         return Card(132, 232_448, True)
     properties: Any = torch.cuda.get_device_properties(device)
@@ -37,12 +33,12 @@ def card(device: torch.device) -> Card:
 
 
 def stages_that_fit(device: torch.device, wanted: int, bytes_per_stage: int, other_bytes: int = 0) -> int:
-    """The pipeline depth, up to `wanted`, that the card's shared memory can hold."""
+    """Return the pipeline depth, up to `wanted`, that the card's shared memory can hold."""
     return max(1, min(wanted, (card(device).shared_bytes - other_bytes) // bytes_per_stage))
 
 
 def on_device_of(x: torch.Tensor) -> contextlib.AbstractContextManager[Any]:
-    """The context in which to launch kernels on `x`. Triton launches on the current device, not the tensor's."""
+    """Return the context in which to launch kernels on `x`. Triton launches on the current device, not the tensor's."""
     if x.is_cuda and not interpreter.is_active():
         return torch.cuda.device(x.device)
     interpreter.require(x.dtype)
@@ -50,7 +46,7 @@ def on_device_of(x: torch.Tensor) -> contextlib.AbstractContextManager[Any]:
 
 
 def dot_precision(dtype: torch.dtype) -> str:
-    """How to multiply fp32 tiles in a kernel whose working dtype is `dtype`.
+    """Say how to multiply fp32 tiles in a kernel whose working dtype is `dtype`.
 
     One tf32 product is finer than bf16. Three give fp32 accuracy and still run on tensor cores.
     """
@@ -59,7 +55,7 @@ def dot_precision(dtype: torch.dtype) -> str:
 
 
 def tile_for(size: int, largest: int = 1 << 30) -> int:
-    """The power of two that covers `size`, from 16 (the shortest sum that `tl.dot` takes) to `largest`."""
+    """Return the power of two that covers `size`, from 16 (the shortest sum that `tl.dot` takes) to `largest`."""
     return min(largest, max(16, 1 << (size - 1).bit_length()))
 
 
@@ -68,31 +64,11 @@ def ceil_div(a: int, b: int) -> int:
 
 
 def strided(x: Array) -> tuple[Any, ...]:
-    """A tensor as one kernel argument: its pointer, then its strides. Kernels read it in place."""
+    """Return a tensor as one kernel argument: its pointer, then its strides. Kernels read it in place."""
     return (x, *x.stride())
 
 
 def aligned(x: Array) -> bool:
-    """Whether every row of x is dense, and can be copied 16 bytes at a time."""
+    """Return whether every row of x is dense, and can be copied 16 bytes at a time."""
     *outer, last = x.stride()
     return last == 1 and x.data_ptr() % 16 == 0 and all(is_multiple(s * x.element_size(), 16) for s in outer)
-
-
-def settings(dtype: torch.dtype) -> tuple[Any, ...]:
-    """All that `pick` and `dot_precision(dtype)` depend on beside their arguments."""
-    return dtype == torch.float32 and dot_precision(dtype), *_forced
-
-
-def pick(table: Sequence[Config], best: int) -> Config:
-    """Row `best` of a table of launch configs, unless `forcing` names another."""
-    return table[_forced[-1] % len(table) if _forced else best]
-
-
-@contextlib.contextmanager
-def forcing(row: int) -> Iterator[None]:
-    """Make every launcher take this row of its table, so that each config can be verified at any size."""
-    _forced.append(row)
-    try:
-        yield
-    finally:
-        _forced.pop()

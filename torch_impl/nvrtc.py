@@ -17,8 +17,9 @@ from typing import Any, NamedTuple
 import torch
 from triton.runtime.cache import get_cache_manager
 
-from . import cuda
+from . import cuda, interpreter
 from .cuda import tensor_map
+from .launch import card
 from .lengths import Length
 
 _TENSOR_MAP = f"{tensor_map.BYTES}s"  # its kind
@@ -92,6 +93,13 @@ def compiler() -> Any:
         warnings.warn(f"kerntwin takes its slower Triton kernels, since NVRTC did not load: {error}", stacklevel=2)
         return None
     return nvrtc
+
+
+def device_refusal(device: torch.device) -> str | None:
+    """Say why no CUDA kernel can run on this device, or return None if they can."""
+    if device.type != "cuda" or not card(device).hopper or interpreter.is_active():
+        return "it needs an H100 or H200"
+    return None if compiler() else "NVRTC did not load"
 
 
 def build_failure() -> str | None:

@@ -16,7 +16,7 @@ from torch import Tensor
 from . import interpreter, nvrtc
 from .binding import Namespace, buffers_in, for_any_length
 from .buffers import Buffer, Size
-from .launch import on_device_of, settings
+from .launch import dot_precision, on_device_of
 from .lengths import Conditions, Length, text_of, value_of
 
 Planner = Callable[[Sequence[Any], Any], Sequence[Buffer]]
@@ -48,7 +48,7 @@ class Plan:
         self._conditions: Conditions = {}
         self._own: list[Buffer] = []
         self._steps: list[_Step] = []
-        self._for_torch: set[int] = set()  # the slots that must be tensors of their own
+        self._apart: set[int] = set()  # the slots that must be tensors of their own
         self._reading = [f"{''.join(f't{slot}, ' for slot in range(len(tensors)))}= inputs"]  # Both functions start so.
         inputs = [None if x is None else self._input(x, slot, varying.get(slot)) for slot, x in enumerate(tensors)]
         results = [x.slot for x in planner(inputs, options)]
@@ -87,7 +87,11 @@ class Plan:
     def call(self, function: Callable[..., Any], *args: Any) -> None:
         """Add a step in torch. Each buffer among the arguments becomes its tensor."""
         self._steps.append(_Step([f"{self._names.name(function)}({self._names.items(args, False)})"], buffers_in(args)))
-        self._for_torch.update(x.slot for x in buffers_in(args))
+        self._apart.update(x.slot for x in buffers_in(args))
+
+    def free_early(self, x: Buffer) -> None:
+        """Give a scratch buffer memory of its own however small it is, so that it is freed after its last use."""
+        self._apart.add(x.slot)
 
     def clear(self, x: Buffer) -> None:
         self.call(Tensor.zero_, x)
@@ -154,7 +158,7 @@ class Plan:
         yield from (f"p{slot} = t{slot}.data_ptr()" for slot in first if slot < self._first_own)
         scratch = [x for x in self._own if x.slot in first and x.slot not in results]
         # The interpreter keeps buffers apart, so that it can check each access against its own.
-        sharing = [x for x in scratch if self._compiled and x.slot not in self._for_torch]
+        sharing = [x for x in scratch if self._compiled and x.slot not in self._apart]
         if sharing:
             yield from self._workspace(sharing)
         for i, step in enumerate(self._steps or [_Step([], [])]):
@@ -212,7 +216,7 @@ def plan_for(
         on_device_of(tensors[0])  # It makes the interpreter ready, or says why that cannot be done.
         return plan
     layouts = [None if x is None else _layout(x, slot in varying) for slot, x in enumerate(tensors)]
-    key = (planner, options, settings(tensors[0].dtype), *layouts)
+    key = (planner, options, dot_precision(tensors[0].dtype), *layouts)
     plans = _kept.get(key, [])
     for plan in plans:
         if plan.fits(tensors):

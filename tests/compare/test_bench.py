@@ -15,7 +15,7 @@ from compare.commands.bench.jobs import new_lengths, verification
 from compare.commands.bench.tables import only_verified, tables
 from compare.ops import OPS
 from compare.ops.moe_lora import MoeInputs
-from compare.ops.moe_lora.bench import grouped_mm
+from compare.ops.moe_lora.peers import grouped_mm
 from compare.row import Kind
 
 THEIRS = """

@@ -4,13 +4,14 @@ import contextlib
 import ctypes
 import functools
 import re
+import struct
 import subprocess
 import tempfile
 from pathlib import Path
 from unittest import mock
 
 from torch_impl import cuda, nvrtc
-from torch_impl.kda.hopper import refusals
+from torch_impl.cuda import tensor_map
 
 HERE = Path(__file__).parent
 FLAGS = "-O1 -w -shared -fPIC -fno-gnu-unique -fvisibility=hidden -fno-strict-aliasing -U_FORTIFY_SOURCE".split()
@@ -55,6 +56,11 @@ def run(library, call, programs, values):
         raise Fault(FAULTS[status])
 
 
+def encoded(address, shape, strides, box_rows):
+    """A tensor map, as the wgmma.cuh here lays it out."""
+    return struct.pack("7q72x", address or 0, *shape, *strides, box_rows)
+
+
 @contextlib.contextmanager
 def emulating(edit=("", "")):
     """Make the CPU count as a Hopper card. `edit` is a text in the source, and a fault to put in its place."""
@@ -64,6 +70,8 @@ def emulating(edit=("", "")):
         files = tuple((path.name, path.read_text().replace(*edit)) for path in sorted(sources(kernel.source)))
         run(build(tuple(kernel.flags), files, kernel.source.stem, kernel.layout_check), call, programs, values)
 
-    with mock.patch.multiple(nvrtc, launch=emulate, load=lambda kernel, index: None):
-        with mock.patch.object(refusals, "device_refusal", lambda device: None):
+    with mock.patch.multiple(
+        nvrtc, launch=emulate, load=lambda kernel, index: None, device_refusal=lambda device: None
+    ):
+        with mock.patch.object(tensor_map, "encoded", encoded):
             yield

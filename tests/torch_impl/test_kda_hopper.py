@@ -17,7 +17,6 @@ import compare
 from compare.ops.kda.inputs import KdaInputs
 from compare.ops.kda.pools import PoolInputs
 from torch_impl import chunk_kda, nvrtc
-from torch_impl.kda.hopper import refusals
 from torch_impl.kda.paths import forcing
 from torch_impl.kda.routes import CHUNKWISE, FUSED_128, RELAYS, SEGMENTED, TRITON_CHUNKS, backward_route, forward_route
 from torch_impl.kda.validate import validate
@@ -31,7 +30,7 @@ LOAD = nvrtc.load.__wrapped__  # The emulator replaces it.
 @pytest.fixture
 def launched(device):
     """The CUDA kernels launched so far, as the arguments of `nvrtc.launch`."""
-    if device == "cuda" and refusals.device_refusal(torch.device("cuda")):
+    if device == "cuda" and nvrtc.device_refusal(torch.device("cuda")):
         pytest.skip("needs a Hopper GPU, or no GPU")
     if device == "cpu" and not shutil.which("g++"):
         pytest.skip("needs g++ to build the emulator")

@@ -14,7 +14,9 @@ TRAINED = ("input_data", "weights", "gate_lora_a", "down_lora_b")
 
 def _inputs(device):
     draw = compare.Draw(0, "moe", torch.float32, device)
-    return on(device, MoeInputs(7, 4, 16, 16, 2, (2, 0, 2), routing="hostile")(draw)), draw.normal(7, 16)
+    inputs = on(device, MoeInputs(7, 4, 16, 16, 2, (2, 0, 2), routing="hostile")(draw))
+    inputs["down_lora_a"] = inputs["gate_lora_a"]  # One tensor has both roles, and the sum of their gradients.
+    return inputs, draw.normal(7, 16)
 
 
 def _ragged(device):
@@ -33,6 +35,7 @@ def _ragged(device):
         refusal(moe_lora, **inputs),
         refusal(moe_lora, **placed | {"gate_lora_a": along_h}),
         refusal(moe_lora, **placed | {"weights": DTensor.from_local(inputs["weights"], mesh, [Replicate()])}),
+        refusal(moe_lora, **placed | {"lora_alpha": torch.tensor(32.0, requires_grad=True)}),
     ]
 
 
@@ -45,4 +48,5 @@ def test_ranks_with_any_count_of_tokens_and_plain_factors_whose_gradients_are_su
         for got in [torch.cat([each[i] for each in found])] if i < 3 else [each[i] for each in found]:
             assert relative_error(got, truth) < 1e-5
     expected = ["input_data: expected a DTensor", "H of gate_lora_a", "weights: expected the placements of input_data"]
+    expected.append("lora_alpha: expected a number, got a tensor")
     assert all(words in said for each in refusals for words, said in zip(expected, each, strict=True)), refusals

@@ -5,30 +5,16 @@ import torch
 from helpers import relative_error
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from moe_gradients import LORA, TRAINED, assert_equal, gradients
 from torch.autograd import forward_ad
 from torch.utils.checkpoint import checkpoint
 
 from compare import Draw
 from compare.ops.moe_lora import WEIGHTS, MoeInputs, plain
 from torch_impl import moe_lora, shard_moe_lora
-from torch_impl.launch import forcing
+from torch_impl.moe_lora.paths import forcing
 
 SMALL = MoeInputs(T=9, E=3, H=24, I=40, k=2, r=3, routing="hostile")
-TRAINED = ("input_data", "weights", *WEIGHTS)
-LORA = tuple(name for name in TRAINED if "proj" not in name)
-
-
-def gradients(x, kernel=moe_lora, names=TRAINED, dy=None):
-    """y, and the gradients by name."""
-    leaves = {name: x[name].detach().requires_grad_() for name in names if x[name] is not None}
-    *tensors, alpha = (x | leaves).values()
-    y = kernel(*tensors, lora_alpha=alpha)
-    dy = torch.arange(y.numel(), device=y.device).cos().view_as(y).to(y.dtype) if dy is None else dy
-    return {"y": y, **dict(zip(leaves, torch.autograd.grad(y, list(leaves.values()), dy), strict=True))}
-
-
-def assert_equal(got, expected):
-    torch.testing.assert_close(got, {name: expected[name] for name in got}, rtol=0, atol=0)
 
 
 @settings(max_examples=8, deadline=None, derandomize=True)
@@ -47,11 +33,11 @@ def assert_equal(got, expected):
         up_transposed=st.booleans(),
     ),
     dtype=st.sampled_from([torch.bfloat16, torch.float16, torch.float32]),
-    config=st.integers(0, 1),
+    path=st.sampled_from(["short tiles", "tall tiles"]),
 )
-def test_any_small_problem_has_the_gradients_of_plain_torch(device, sizes, dtype, config):
+def test_any_small_problem_has_the_gradients_of_plain_torch(device, sizes, dtype, path):
     x = sizes(Draw(0, "", dtype, device))
-    with forcing(config):
+    with forcing(path):
         found = gradients(x)
     for name, truth in gradients(x, plain.moe_lora).items():
         assert found[name].dtype == truth.dtype
@@ -91,6 +77,37 @@ def test_training_and_inference_agree_and_a_second_backward_repeats_the_first(dr
     assert torch.equal(y, moe_lora(**x))
     first, second = (torch.autograd.grad(y.sum(), list(leaves.values()), retain_graph=True) for _ in range(2))
     assert all(map(torch.equal, first, second))
+
+
+@pytest.mark.parametrize("form", ["eager", "compiled", "shards"])
+def test_one_tensor_may_stand_for_several_arguments_and_for_the_cotangent(draw, form):
+    x = dataclasses.replace(SMALL, H=16, I=16, r=16)(draw())
+    rows, base, factor = (x[name].requires_grad_() for name in ("input_data", "gate_proj", "gate_lora_a"))
+    before = [each.detach().clone() for each in (rows, base, factor)]
+
+    def results(kernel):
+        y = kernel(rows, x["expert_ids"], rows[:, :2], base, base, base.mT, *[factor] * 6, lora_alpha=4.0)
+        return y, *torch.autograd.grad(y, (rows, base, factor), rows.detach())
+
+    def sharded(*tensors, lora_alpha):
+        named = dict(zip(x, tensors, strict=False))
+        return sum(moe_lora(**shard_moe_lora(named, rank, 2), lora_alpha=lora_alpha) for rank in range(2))
+
+    kernels = {"eager": moe_lora, "compiled": torch.compile(moe_lora, backend="aot_eager"), "shards": sharded}
+    for found, truth in zip(results(kernels[form]), results(plain.moe_lora), strict=True):
+        assert relative_error(found, truth) < 3e-6
+    assert all(map(torch.equal, (rows, base, factor), before))
+
+
+def test_what_changes_between_the_passes_is_an_error_or_has_no_effect(draw):
+    x, alphas = SMALL(draw()), [32.0] * 3
+    y = moe_lora(**x | {"lora_alpha": alphas, "up_lora_a": x["up_lora_a"].requires_grad_()})
+    alphas[1] = 1.0
+    (found,) = torch.autograd.grad(y, x["up_lora_a"], x["input_data"], retain_graph=True)
+    assert torch.equal(found, gradients(x, names=["up_lora_a"], dy=x["input_data"])["up_lora_a"])
+    x["expert_ids"].zero_()
+    with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+        y.sum().backward()
 
 
 @pytest.mark.parametrize("reentrant", [False, True])

@@ -3,6 +3,8 @@ from unittest import mock
 
 import pytest
 import torch
+import triton
+import triton.language as tl
 from helpers import one_case, relative_error, to_numpy
 from hypothesis import given, settings
 from hypothesis import strategies as st
@@ -88,6 +90,29 @@ def test_routing_is_a_stable_sort_and_its_tiles_cover_each_place_once(device, T,
     assert [e for e, _ in covered] == ids.flatten()[order].tolist()
 
 
+@triton.jit
+def _list_tiles_in_bands(routing, out, ACROSS: tl.constexpr):
+    spare, expert, start, _end, column = route.locate_in_bands(routing, 2, ACROSS)
+    if not spare:
+        p = out + 3 * tl.program_id(0)
+        tl.store(p, expert)
+        tl.store(p + 1, start)
+        tl.store(p + 2, column)
+
+
+def test_the_bands_take_each_tile_once_and_go_down_before_across(device):
+    ids = torch.tensor([0] * 3 + [2] * 69, device=device)[:, None]
+    weights, across = torch.ones(ids.shape, device=device), 3
+    with on_device_of(weights):
+        planned = plan_for(lambda x, _: route.route(x[1], x[0], 3, 2), [weights, ids], None, once=True)
+        routing = route.Routing(*planned.run([weights, ids]))
+        out = torch.full((len(routing.tiles) * across, 3), -1, device=device)
+        _list_tiles_in_bands[(len(out),)](routing, out, across)
+    bands = [(0, range(0, 3, 2)), (2, range(3, 27, 2)), (2, range(27, 51, 2)), (2, range(51, 72, 2))]
+    expected = [[expert, start, column] for expert, starts in bands for column in range(across) for start in starts]
+    assert out[out[:, 0] >= 0].tolist() == expected and routing.tickets.item() == 0
+
+
 def test_opcheck_compile_and_autocast(draw, device):
     x = SMALL(draw())
     assert set(torch.library.opcheck(torch.ops.kerntwin.moe_lora, tuple(x.values())).values()) == {"SUCCESS"}
@@ -122,6 +147,9 @@ def test_it_never_waits_for_the_gpu_and_a_cuda_graph_follows_new_routing(draw, n
         ("down_lora_b", lambda x: x[..., :2], r"expected shape \[E=3, H=24, r=3\], got \[3, 24, 2\]"),
         ("lora_alpha", lambda x: (x, x), "expected one number, or three for gate, up and down, got 2"),
         ("lora_alpha", lambda x: (x, torch.inf, x), "expected a finite number, got inf"),
+        ("lora_alpha", lambda x: 1e39, "expected a finite number, got 1e"),
+        ("lora_alpha", torch.tensor, "expected a number, got a tensor"),
+        ("lora_alpha", lambda x: (x, x, torch.tensor(x, requires_grad=True)), "expected a number, got a tensor"),
         ("gate_proj", lambda x: x.to("meta"), "expected device"),
         ("lora_alpha", lambda x: None, "expected a number, got NoneType"),
     ],

@@ -16,16 +16,17 @@ class TensorMap(NamedTuple):
     data: Array | None  # None for a map that the kernel does not use
     shape: tuple[Size, Size, Size]
     strides: tuple[Size, Size]  # of the first two axes, in elements. They are multiples of 8.
+    box_rows: int = SIDE  # that one copy moves
 
     @classmethod
-    def of(cls, x: Array | None) -> "TensorMap":
+    def of(cls, x: Array | None, box_rows: int = SIDE) -> "TensorMap":
         if x is None:
             return cls(None, (0, 0, 0), (0, 0))
-        return cls(x, x.shape, x.stride()[:2])
+        return cls(x, x.shape, x.stride()[:2], box_rows)
 
 
 @functools.lru_cache(maxsize=8192)
-def encoded(address: int | None, shape: tuple[int, int, int], strides: tuple[int, int]) -> bytes:
+def encoded(address: int | None, shape: tuple[int, int, int], strides: tuple[int, int], box_rows: int) -> bytes:
     """Return a `TensorMap` as the driver lays it out. That depends on nothing but these numbers, so it is cached."""
     if address is None:
         return bytes(BYTES)
@@ -37,7 +38,7 @@ def encoded(address: int | None, shape: tuple[int, int, int], strides: tuple[int
         address,
         [driver.cuuint64_t(size) for size in reversed(shape)],
         [driver.cuuint64_t(2 * stride) for stride in reversed(strides)],
-        [driver.cuuint32_t(size) for size in (SIDE, SIDE, 1)],
+        [driver.cuuint32_t(size) for size in (SIDE, box_rows, 1)],
         [driver.cuuint32_t(1)] * 3,
         driver.CUtensorMapInterleave.CU_TENSOR_MAP_INTERLEAVE_NONE,
         driver.CUtensorMapSwizzle.CU_TENSOR_MAP_SWIZZLE_128B,

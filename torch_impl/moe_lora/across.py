@@ -25,7 +25,7 @@ class _Split(NamedTuple):
 
 
 def _cut(name: str, x: Any, dim: int) -> str | None:
-    """The axis of x that this dimension of the mesh cuts. A plain weight counts as replicated."""
+    """Return the axis of x that this dimension of the mesh cuts. A plain weight counts as replicated."""
     if not is_dtensor(x) or (placement := x.placements[dim]).is_replicate():
         return None
     if not placement.is_shard() or getattr(placement, "split_factor", 1) > 1:
@@ -81,7 +81,7 @@ def _own_weight(name: str, x: Any, splits: Sequence[_Split]) -> Tensor | None:
 
 
 def _wanted(ids: Tensor, split: _Split) -> Tensor:
-    """bool [ranks, T]: the ranks that have work for each token."""
+    """Return which ranks have work for each token, as bool [ranks, T]."""
     if split.axis == "I":
         return ids.new_ones((split.ranks, len(ids)), dtype=torch.bool)
     owners = torch.where((ids >= 0) & (ids < split.size), ids.long() // ceil_div(split.size, split.ranks), split.ranks)
@@ -108,7 +108,7 @@ def _through(
 
 
 def across_ranks(given: Operands, lora_alpha: float | Sequence[float], on_one_rank: Callable[..., Tensor]) -> Tensor:
-    """y, placed as `input_data` is."""
+    """Return y, placed as `input_data` is."""
     like: Any = given.input_data
     splits = _splits(given)
     weights = (_own_weight(name, getattr(given, name), splits) for name in Operands._fields[3:])

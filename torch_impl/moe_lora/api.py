@@ -30,10 +30,11 @@ def moe_lora(
     *,
     lora_alpha: float | Sequence[float],
 ) -> Tensor:
-    """y[t] = sum over slots s of weights[t, s] * down(silu(gate(x[t])) * up(x[t])), with expert expert_ids[t, s].
+    """Run a mixture of experts that has a LoRA adapter on each expert's three projections.
 
+    y[t] is the sum over slots s of weights[t, s] * down(silu(gate(x[t])) * up(x[t])), with expert expert_ids[t, s].
     Each projection is x W^T + (lora_alpha / r) (x A^T) B^T, with its own rank r. Every float tensor can have a
-    gradient, and its bits repeat. The tensors may have any strides.
+    gradient, and its bits repeat. The tensors may have any strides, and may share memory.
 
     They may be DTensors, with the weights cut along E or I. Every rank must then make the call, and its backward.
 
@@ -48,10 +49,15 @@ def moe_lora(
         gate_lora_b, up_lora_b: [E, I, r].
         down_lora_a: [E, r, I].
         down_lora_b: [E, H, r].
-        lora_alpha: one number, or those of gate, up and down.
+        lora_alpha: One number, or those of gate, up and down. A tensor is refused, since it would get no gradient.
 
     Returns:
-        [T, H] in the input's dtype.
+        y [T, H], in the input's dtype.
+
+    Example:
+        >>> weights, expert_ids = router_logits.softmax(-1).topk(8)
+        >>> base, adapters = (gate, up, down), (gate_a, gate_b, up_a, up_b, None, None)  # Down has no adapter.
+        >>> y = torch_impl.moe_lora(x, expert_ids, weights, *base, *adapters, lora_alpha=32)
     """
     given = Operands(
         input_data, expert_ids, weights, gate_proj, up_proj, down_proj,
@@ -69,11 +75,23 @@ def moe_lora_stages(
 ) -> dict[str, Tensor]:
     """Run the kernels of `moe_lora` on its arguments, and return what each stage produced.
 
-    `gate`, `up` and `hidden` are [T, k, I], `down` is [T, k, H] and `y` is [T, H]. Skipped slots hold zeros.
+    Args:
+        *tensors: The tensors of `moe_lora`, in its order.
+        lora_alpha: As in `moe_lora`.
+        dy: The cotangent [T, H]. If it is given, the backward runs too.
+        **named: The tensors of `moe_lora` that come by name.
 
-    With the cotangent `dy` [T, H], the backward runs too. `dhidden` [T, k, I] is the gradient of hidden before the
-    routing weight, `dgate` and `dup` are after it, and `dslots` [T, k, H] is each slot's share of the input's gradient.
-    The gradient of an argument x is "dx"; a base weight has one only if it requires it.
+    Returns:
+        Tensors by name, with zeros in the slots that are skipped. `gate`, `up` and `hidden` are [T, k, I], `down` is
+        [T, k, H] and `y` is [T, H].
+
+        With `dy` there are more. `dhidden` [T, k, I] is the gradient of hidden before the routing weight, `dgate` and
+        `dup` are after it, and `dslots` [T, k, H] is each slot's share of the input's gradient. The gradient of an
+        argument x is "dx". A base weight has one only if it requires it.
+
+    Example:
+        >>> stages = torch_impl.moe_lora_stages(**arguments)
+        >>> largest = stages["hidden"].abs().max()
     """
     given = Operands(*tensors, **named)
     x, alphas = validate(given, lora_alpha, dy)

@@ -8,18 +8,20 @@ from collections.abc import Collection, Sequence
 import torch
 
 from ..buffers import Array
-from ..launch import ceil_div
+from ..launch import aligned, ceil_div
+from . import hopper
 from .combine import combine
 from .forward import Saved
-from .grouped import Grouped, Rows, new_low
-from .operands import Operands, Projection
-from .sums import Term, activation_back, outer
+from .grouped import Grouped, new_low
+from .operands import Operands, Projection, Rows
+from .paths import Path
+from .sums import Term, activation_back, base_outer, outer
 from .trace import Trace
 
 
 class _Gradients(dict[str, Array]):
     def __init__(self, x: Operands, wanted: Collection[str]) -> None:
-        self._x, self._wanted = x, wanted
+        self._x, self.wanted = x, wanted
 
     def new(self, name: str) -> Array:
         like = getattr(self._x, name)
@@ -27,8 +29,8 @@ class _Gradients(dict[str, Array]):
         return self[name]
 
     def term(self, name: str, low: Array) -> Term | None:
-        """A weight's gradient, with the axis that `low` [P, channels] does not have first. None if it is unwanted."""
-        if name not in self._wanted:
+        """Return the term of a weight's gradient, or None if that is unwanted. `low` is [P, channels]."""
+        if name not in self.wanted:
             return None
         out = self.new(name)
         return Term(low, out if name.endswith("_b") or name == "down_proj" else out.mT)
@@ -43,14 +45,17 @@ def _input_gradient(
     trace: Trace | None,
 ) -> None:
     """The rows by pair are k times the size of the result, so they are made and summed for some columns at a time."""
-    P, H, tiling = grouped.ids.numel(), out.shape[1], grouped.tiling
-    width = tiling.columns * ceil_div(H, tiling.columns * tiling.parts)
-    parts = []
+    P, H, path = grouped.ids.numel(), out.shape[1], grouped.path
+    width = path.columns * ceil_div(H, path.columns * path.parts)
+    parts: list[Array] = []
     for first in range(0, H, width):
         part = slice(first, min(first + width, H))
-        per_pair = lows[0].new_empty((P, part.stop - first))
+        if parts and trace is None and part.stop - first == width:
+            per_pair = parts[0]
+        else:
+            per_pair = lows[0].new_empty((P, part.stop - first))
         own = [p.columns(part) for p in projections]
-        grouped.project(rows, own, lows, per_pair, by_pair=True, lows_ready=first > 0)
+        grouped.project(rows, own, lows, per_pair, lows_ready=first > 0)
         combine(per_pair, grouped.ids, None, grouped.E, out[:, part])
         parts.append(per_pair)
     if trace is not None:
@@ -65,35 +70,60 @@ def _add_up(shares: torch.Tensor, out: torch.Tensor) -> None:
     out.copy_(shares.sum(0).view(out.shape))
 
 
+def _through_down_and_activation(
+    grouped: Grouped, saved: Saved, dy: Array, down: Projection, low: Array, found: _Gradients, trace: Trace | None
+) -> Array:
+    """Return the gradients of gate and up as [2, P, I], and find all others that need the activation."""
+    (P, H), I, rows = (grouped.ids.numel(), dy.shape[1]), down.W.shape[1], grouped.by_token(dy)
+    d = low.new_empty((2, P, I))
+    weighted = d.new_empty((P, I)) if "down_proj" in found.wanted else None
+    sides = {"gate_lora_b": saved.gate_low, "up_lora_b": saved.up_low, "down_lora_a": low}
+    terms = [found.term(name, side) for name, side in sides.items()]
+    # The CUDA product can take the activation's backward into its epilogue. The gradient of down's A then needs the
+    # weighted activation in memory, so that must be no larger than the rows that the input's gradient needs later.
+    has_room = weighted is not None or terms[2] is None or I * grouped.path.parts <= H
+    if has_room and trace is None and grouped.takes_cuda(rows, [down]) and aligned(saved.gate_up):
+        if weighted is None and terms[2] is not None:
+            weighted = d.new_empty((P, I))
+            d.plan.free_early(weighted)
+        grouped.low_rank(rows, [down], [low])
+        shares = hopper.project_back(grouped.routing, rows, down, low, saved.gate_up, d, weighted)
+        for side, term in zip((d[0], d[1], weighted), terms, strict=True):
+            if term is not None:
+                outer(grouped, Rows(side[None]), term)
+    else:
+        grouped.project(rows, [down], [low], d[0])
+        if trace is not None:
+            trace.by_place(grouped.routing, dhidden=d[0])
+        shares = activation_back(grouped, saved.gate_up, d, weighted, terms)
+    if "weights" in found.wanted:
+        dy.plan.call(_add_up, shares, found.new("weights"))
+    base_outer(grouped, dy, found.term("down_proj", weighted))
+    return d
+
+
 def backward(
-    x: Operands, alphas: Sequence[float], saved: Saved, dy: Array, wanted: Collection[str], trace: Trace | None = None
+    x: Operands,
+    path: Path,
+    alphas: Sequence[float],
+    saved: Saved,
+    dy: Array,
+    wanted: Collection[str],
+    trace: Trace | None = None,
 ) -> dict[str, Array]:
-    """The gradients of the operands that are named in `wanted`: dense, and in their operands' dtypes."""
-    P, I = x.expert_ids.numel(), x.gate_proj.shape[1]
+    """Return the gradients of the operands that are named in `wanted`: dense, and in their operands' dtypes."""
     found = _Gradients(x, wanted)
-    if P == 0:
+    if x.expert_ids.numel() == 0:
         for name in wanted:
             dy.plan.clear(found.new(name))
         return dict(found)
-    grouped = Grouped(x)
+    grouped = Grouped(x, path)
     gate, up, down = (p.transposed() for p in x.projections(alphas))
     lows = [new_low(x, p.rank) for p in (gate, up, down)]
-    d = dy.new_empty((2, P, I), dtype=x.inner_dtype)  # ends as the gradients of gate and of up
-    grouped.project(grouped.by_token(dy), [down], lows[2:], d[0])
     if "down_lora_b" in wanted:
         dy.plan.call(_weigh, saved.down_low, grouped.routing.weights[:, None], weighted := new_low(x, down.rank))
-        outer(grouped, dy, found.term("down_lora_b", weighted))
-    if trace is not None:
-        trace.by_place(grouped.routing, dhidden=d[0])
-
-    weighted_hidden = d.new_empty((P, I)) if "down_proj" in wanted else None
-    sides = {"gate_lora_b": saved.gate_low, "up_lora_b": saved.up_low, "down_lora_a": lows[2]}
-    terms = [found.term(name, low) for name, low in sides.items()]
-    shares = activation_back(grouped, saved.gate_up, d, weighted_hidden, terms)
-    if "weights" in wanted:
-        dy.plan.call(_add_up, shares, found.new("weights"))
-    if weighted_hidden is not None:
-        outer(grouped, dy, found.term("down_proj", weighted_hidden))
+        outer(grouped, grouped.by_token(dy), found.term("down_lora_b", weighted))
+    d = _through_down_and_activation(grouped, saved, dy, down, lows[2], found, trace)
     if trace is not None:
         trace.by_place(grouped.routing, dgate=d[0], dup=d[1])
 
@@ -101,7 +131,7 @@ def backward(
         _input_gradient(grouped, grouped.by_place(d), [gate, up], lows[:2], found.new("input_data"), trace)
     elif "gate_lora_a" in wanted or "up_lora_a" in wanted:
         grouped.low_rank(grouped.by_place(d), [gate, up], lows[:2])
-    outer(grouped, x.input_data, found.term("gate_proj", d[0]))
-    outer(grouped, x.input_data, found.term("up_proj", d[1]))
-    outer(grouped, x.input_data, found.term("gate_lora_a", lows[0]), found.term("up_lora_a", lows[1]))
+    base_outer(grouped, x.input_data, found.term("gate_proj", d[0]))
+    base_outer(grouped, x.input_data, found.term("up_proj", d[1]))
+    outer(grouped, grouped.by_token(x.input_data), found.term("gate_lora_a", lows[0]), found.term("up_lora_a", lows[1]))
     return dict(found)

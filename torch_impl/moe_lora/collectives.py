@@ -29,12 +29,12 @@ class _Linear(torch.autograd.Function):
 
 
 def summed(x: Tensor, group: Any) -> Tensor:
-    """The sum of the ranks' parts. Each rank then has the whole cotangent, so the backward sends nothing."""
+    """Add up the ranks' parts. Each rank then has the whole cotangent, so the backward sends nothing."""
     return _Linear.apply(x, lambda part: _total(part, group), lambda whole: whole)
 
 
 def shared(x: Tensor, group: Any) -> Tensor:
-    """x, which every rank has and uses for a part of the work. Its gradient is the sum over the ranks."""
+    """Return x, which every rank uses for a part of the work. Its gradient is the sum over the ranks."""
     return _Linear.apply(x, lambda same: same.view_as(same), lambda part: _total(part, group))
 
 

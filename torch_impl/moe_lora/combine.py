@@ -39,7 +39,7 @@ def combine_kernel(
 
 
 def combine(per_pair: Array, ids: Array, weights: Array | None, E: int, out: Array) -> None:
-    """out [T, H] = the sum of the dense rows [P, H] of each token's routed pairs, weighted if there are weights."""
+    """Fill out [T, H] with the sum of each token's routed rows of [P, H], weighted if there are weights."""
     (T, slots), H = ids.shape, out.shape[1]
     BH = tile_for(H, 512)
     BT = 2048 // BH

@@ -9,6 +9,7 @@ from ..buffers import Array
 from .combine import combine
 from .grouped import Grouped, new_low
 from .operands import PROJECTIONS, Operands
+from .paths import Path
 from .trace import Trace
 
 
@@ -27,17 +28,17 @@ def new_saved(x: Operands, keep: bool, dtype: torch.dtype | None = None) -> Save
     return Saved(x.input_data.new_empty(shape, dtype=dtype or x.inner_dtype), *(new_low(x, rank) for rank in ranks))
 
 
-def forward(x: Operands, alphas: Sequence[float], saved: Saved, trace: Trace | None = None) -> Array:
-    """y [T, H]. It fills `saved`."""
+def forward(x: Operands, path: Path, alphas: Sequence[float], saved: Saved, trace: Trace | None = None) -> Array:
+    """Return y [T, H], and fill `saved`."""
     data, P, (E, I, H) = x.input_data, x.expert_ids.numel(), x.gate_proj.shape
     y = data.new_empty(data.shape)
     if P == 0:
         y.plan.clear(y)
         return y
-    grouped, (gate, up, down) = Grouped(x), x.projections(alphas)
+    grouped, (gate, up, down) = Grouped(x, path), x.projections(alphas)
     hidden, per_pair = (data.new_empty((P, width), dtype=x.inner_dtype) for width in (I, H))
     grouped.project(grouped.by_token(data), [gate, up], saved[1:3], hidden, kept=saved.gate_up)
-    grouped.project(grouped.by_place(hidden[None]), [down], saved[3:], per_pair, by_pair=True)
+    grouped.project(grouped.by_place(hidden[None]), [down], saved[3:], per_pair)
     if trace is not None:
         trace.by_place(grouped.routing, gate=saved.gate_up[0], up=saved.gate_up[1], hidden=hidden)
         trace.by_pair("down", per_pair)

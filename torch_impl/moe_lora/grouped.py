@@ -9,24 +9,17 @@ from triton.tools.tensor_descriptor import TensorDescriptor
 
 from ..buffers import Array
 from ..launch import MMA_SYNC, card, ceil_div, dot_precision, stages_that_fit, strided, tile_for
+from . import hopper
 from .instructions import is_pipelined
 from .low_rank import low_rank_kernel
-from .operands import Operands, Projection
+from .operands import Operands, Projection, Rows
+from .paths import Path
 from .project import project_kernel
 from .rescale import rescale
 from .route import route
-from .tilings import tiling_for
 from .views import fixed_view
 
 _SPARE_BYTES = 8192  # of shared memory, beside the loop's stages
-
-
-class Rows(NamedTuple):
-    """A GEMM's input. A place's row is values[way, sources[place]] * scales[place], without what is None."""
-
-    values: Array  # [ways, rows, D]
-    sources: Array | None = None
-    scales: Array | None = None
 
 
 class _Argument(NamedTuple):
@@ -51,7 +44,7 @@ def _arguments(projections: Sequence[Projection], lows: Sequence[Array]) -> list
 
 
 def _bulk(weights: Sequence[Array], BN: int, BD: int) -> list[TensorDescriptor] | None:
-    """For bulk copies of the tiles of aligned weights, if the same axis is dense in all of them."""
+    """Describe aligned weights for bulk copies, or return None unless the same axis is dense in all of them."""
     if weights[0].stride(2) != 1:
         weights, BN, BD = [W.mT for W in weights], BD, BN
     if any(W.stride(2) != 1 or 0 in W.stride() for W in weights):
@@ -64,35 +57,37 @@ def _first_factors(projections: Sequence[Projection]) -> list[Array]:
 
 
 def new_low(x: Operands, rank: int) -> Array:
-    """Room for scaling * x A^T by place, padded with zeros to a tile's width."""
+    """Return room for scaling * x A^T by place, padded with zeros to a tile's width."""
     return x.input_data.new_empty((x.expert_ids.numel(), rank and tile_for(rank)), dtype=x.inner_dtype)
 
 
 class Grouped:
     """One call's routing, and the GEMMs on it."""
 
-    def __init__(self, x: Operands) -> None:
+    def __init__(self, x: Operands, path: Path) -> None:
         self.ids, self.E, self.dtype = x.expert_ids, x.gate_proj.shape[0], x.input_data.dtype
-        self.plan = self.ids.plan
-        self.tiling = tiling_for(self.ids.numel(), self.E, self.dtype == torch.float32)
-        self.routing = route(self.ids, x.weights, self.E, self.tiling.rows)
+        self.plan, self.path = self.ids.plan, path
+        self.routing = route(self.ids, x.weights, self.E, self.path.rows)
         self.precision = dot_precision(self.dtype) if self.dtype == torch.float32 else "tf32"
 
     def by_token(self, x: Array) -> Rows:
         return Rows(x[None], self.routing.tokens)
 
     def by_place(self, x: Array) -> Rows:
-        """x is [ways, P, D], in the inner dtype."""
+        """Return x [ways, P, D], which is in the inner dtype, as a product's input."""
         if x.dtype == self.dtype:
             return Rows(x)
         narrow, scales = rescale(x)
         return Rows(narrow, None, scales)
 
+    def takes_cuda(self, rows: Rows, projections: Sequence[Projection]) -> bool:
+        return self.path.cuda and hopper.takes_project(rows, projections)
+
     def low_rank(self, rows: Rows, projections: Sequence[Projection], lows: Sequence[Array]) -> None:
         """Fill each projection's low, in a pass of its own."""
         if not (ranks := sum(low.shape[1] for low in lows)):
             return
-        (ways, _, D), BM = rows.values.shape, self.tiling.rows
+        (ways, _, D), BM = rows.values.shape, self.path.rows
         BD = tile_for(D, 128 // self.dtype.itemsize if ranks <= 64 else 32)
         per_stage = (ways * BM + ranks) * BD * lows[0].element_size()
         options = {} if is_pipelined(rows.values, _first_factors(projections), D) else MMA_SYNC
@@ -110,31 +105,38 @@ class Grouped:
         lows: Sequence[Array],
         out: Array,
         *,
-        by_pair: bool = False,
         kept: Array | None = None,
         lows_ready: bool = False,
     ) -> None:
-        """Fill out [P, N], by place or by pair, and each projection's low. Gate and up go to `kept` if it has room."""
-        tiling, item, (ways, _, D), N = self.tiling, self.dtype.itemsize, rows.values.shape, out.shape[1]
-        in_loop = not (lows_ready or tiling.busy) and all(low.shape[1] <= 16 for low in lows)
+        """Fill out [P, N] and each projection's low. Gate and up go to `kept` if it has room.
+
+        Rows that are gathered from tokens leave their results by place. Rows by place leave them by pair.
+        """
+        path, item, (ways, _, D), N = self.path, self.dtype.itemsize, rows.values.shape, out.shape[1]
+        keep = kept is not None and kept.numel() > 0
+        in_loop = not (lows_ready or path.busy) and all(low.shape[1] <= 16 for low in lows)
         if not (lows_ready or in_loop):
             self.low_rank(rows, projections, lows)
-        BN, BD, bulk = tile_for(N, tiling.columns * ways // len(projections)), tile_for(D, 128 // item), None
+        if self.takes_cuda(rows, projections):
+            hopper.project(self.routing, rows, projections, lows, out, kept if keep else None)
+            return
+        BN, BD, bulk = tile_for(N, path.columns * ways // len(projections)), tile_for(D, 128 // item), None
         weights = [p.W for p in projections]
         pipelined = is_pipelined(rows.values, weights + (_first_factors(projections) if in_loop else []), D)
-        if tiling.busy and pipelined and card(out.device).hopper:
+        if path.busy and pipelined and card(out.device).hopper:
             bulk = _bulk(weights, BN, BD)
         # The bytes that a step loads for each unit of its depth
-        step = (ways * tiling.rows + len(projections) * BN) * item // (ways if bulk else 1)
+        step = (ways * path.rows + len(projections) * BN) * item // (ways if bulk else 1)
         step += sum(low.shape[1] * low.element_size() for low in lows) if in_loop else 0
         if not bulk and (ways == 2 or stages_that_fit(out.device, 3, step * BD, _SPARE_BYTES) < 3):
             BD = tile_for(BD // 2)
         stages = stages_that_fit(out.device, 4 if item == 2 else 2, step * BD, _SPARE_BYTES)
-        keep, descriptors = kept is not None and kept.numel() > 0, [*(bulk or ()), None, None][:2]
+        targets = self.routing.pairs if rows.sources is None else None
+        descriptors = [*(bulk or ()), None, None][:2]
         self.plan.launch(
             project_kernel, self.routing.tiles.shape[0] * ceil_div(N, BN),
             strided(rows.values), rows.sources, rows.scales, *_arguments(projections, lows), *descriptors,
-            strided(out[None]), self.routing.pairs if by_pair else None, None if kept is None else strided(kept),
-            int(keep), self.routing, N, D, tiling.rows, BN, BD, in_loop, ways == 2, self.precision,
-            num_warps=tiling.warps, num_stages=stages, **({} if pipelined else MMA_SYNC),
+            strided(out[None]), targets, None if kept is None else strided(kept),
+            int(keep), self.routing, N, D, path.rows, BN, BD, in_loop, ways == 2, self.precision,
+            num_warps=path.warps, num_stages=stages, **({} if pipelined else MMA_SYNC),
         )  # fmt: skip

@@ -14,7 +14,7 @@ _SHORTEST = 256  # A shorter sum may leave no loop.
 
 
 def _is_copied_whole(x: Array, grain: int) -> bool:
-    """Whether Triton copies the tiles of the stack x in the background, 16 bytes at a time."""
+    """Return whether Triton copies the tiles of the stack x in the background, 16 bytes at a time."""
     outer, *strides = x.stride()
     dense = 2 if strides[1] == 1 else 1
     rows_line_up = is_multiple(strides[2 - dense], grain) and is_multiple(x.shape[dense], grain)
@@ -23,5 +23,5 @@ def _is_copied_whole(x: Array, grain: int) -> bool:
 
 
 def is_pipelined(rows: Array, others: Sequence[Array], depth: int = _SHORTEST) -> bool:
-    """Of a loop over `depth` that multiplies the stack `rows` with others, whose strides are compiled in."""
+    """Return whether Triton pipelines a loop over `depth` that multiplies `rows` with stacks of fixed strides."""
     return depth >= _SHORTEST and _is_copied_whole(rows, 16) and all(_is_copied_whole(x, 8) for x in others)

@@ -20,7 +20,7 @@ def low_pointers(p: tl.tuple, places: tl.tensor, ranks: tl.tensor):
 def finish_low(
     p: tl.tuple, low: tl.tensor, scales: tl.tensor, places: tl.tensor, m_places: tl.tensor, store: tl.tensor
 ):
-    """Low, from the product of the rows and A^T."""
+    """Scale the product of the rows and A^T to make low, and store it if asked."""
     if p is not None and p.R > 0:
         if scales is not None:
             low *= tl.load(scales + places, mask=m_places, other=0.0)[:, None]
@@ -40,7 +40,7 @@ def add_lora(
     N: tl.constexpr,
     PRECISION: tl.constexpr,
 ):
-    """total + low B^T, for the ranks from `first` on."""
+    """Return total + low B^T, for the ranks from `first` on."""
     if p is not None and p.R > 0:
         b_B = load_weights(p.B, None, tile[0], tile[3], first, N, p.R, total.shape[1], low.shape[1])
         total = mixed_dot(low, b_B, total, PRECISION)
@@ -57,7 +57,7 @@ def add_stored_lora(
     N: tl.constexpr,
     PRECISION: tl.constexpr,
 ):
-    """The same for the low that is in memory, in units of the rows' scales."""
+    """Do what `add_lora` does with the low that is in memory, in units of the rows' scales."""
     if p is not None and p.R > 0:
         for first in tl.static_range(0, p.R, 16):
             low = tl.load(low_pointers(p, places, first + tl.arange(0, 16)), mask=tile[2][:, None], other=0.0)
@@ -81,7 +81,7 @@ def low_rank_kernel(
     FAN_IN: tl.constexpr,
     PRECISION: tl.constexpr,
 ):
-    """Each projection's low, in a pass of its own."""
+    """Store each projection's low, in a pass of its own."""
     spare, expert, start, end = locate_tile(routing, tl.program_id(0))
     if spare:
         return

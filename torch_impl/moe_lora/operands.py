@@ -10,26 +10,34 @@ from ..buffers import Array
 PROJECTIONS = ("gate", "up", "down")
 
 
+class Rows(NamedTuple):
+    """A GEMM's input. A place's row is values[way, sources[place]] * scales[place], without what is None."""
+
+    values: Array  # [ways, rows, D]
+    sources: Array | None = None
+    scales: Array | None = None
+
+
 class Projection(NamedTuple):
     """x -> x W^T + scaling (x A^T) B^T, for each expert. A and B are None if it has no adapter."""
 
     W: Array  # [E, N, D]
-    A: Array | None  # [E, r, D]
-    B: Array | None  # [E, N, r]
-    scaling: float
+    A: Array | None = None  # [E, r, D]
+    B: Array | None = None  # [E, N, r]
+    scaling: float = 0.0
 
     @property
     def rank(self) -> int:
         return 0 if self.A is None else self.A.shape[1]
 
     def transposed(self) -> "Projection":
-        """The projection that takes the gradient of this one's output to that of its input."""
+        """Return the projection that takes the gradient of this one's output to that of its input."""
         if self.A is None or self.B is None:
             return self._replace(W=self.W.mT)
         return Projection(self.W.mT, self.B.mT, self.A.mT, self.scaling)
 
     def columns(self, part: slice) -> "Projection":
-        """The projection that gives this part of the output."""
+        """Return the projection that gives this part of the output."""
         return self._replace(W=self.W[:, part], B=None if self.B is None else self.B[:, part])
 
 
@@ -49,14 +57,14 @@ class Operands(NamedTuple):
 
     @property
     def inner_dtype(self) -> torch.dtype:
-        """Of what passes between kernels. fp16 would overflow where the results fit, so it gives way to fp32."""
+        """The dtype of what passes between kernels. fp16 would overflow where the results fit, so it becomes fp32."""
         return torch.bfloat16 if self.input_data.dtype == torch.bfloat16 else torch.float32
 
     def factors(self, name: str) -> tuple[Array | None, Array | None]:
         return getattr(self, f"{name}_lora_a"), getattr(self, f"{name}_lora_b")
 
     def projections(self, alphas: Sequence[float]) -> list[Projection]:
-        """Gate, up and down."""
+        """Return gate, up and down."""
         found = []
         for name, alpha in zip(PROJECTIONS, alphas, strict=True):
             A, B = (None if x is None else self._readable(x) for x in self.factors(name))
@@ -64,7 +72,7 @@ class Operands(NamedTuple):
         return found
 
     def _readable(self, factor: Array) -> Array:
-        """A factor in place, or a copy for this call where every tile would otherwise pay for its dtype or layout.
+        """Return a factor as it is, or a copy for this call if every tile would otherwise pay for its dtype or layout.
 
         PEFT's B has the expert as its innermost axis, so each element of one expert lies in a sector of its own.
         """

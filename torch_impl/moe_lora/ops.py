@@ -22,7 +22,7 @@ _SAVED = ", ".join(f"Tensor {name}" for name in Saved._fields)
 
 
 def _unpacked(args: tuple[Any, ...]) -> tuple[Operands, list[float]]:
-    """The operands, and each projection's alpha. One that is not given is the first."""
+    """Return the operands, and each projection's alpha. One that is not given is the first."""
     alphas = [args[_COUNT] if alpha is None else alpha for alpha in (*args[_COUNT:], None, None)[:3]]
     return Operands(*args[:_COUNT]), alphas
 
@@ -42,7 +42,7 @@ def inference_op(*args: Any) -> Tensor:
     schema=f"({_OPERANDS}, {_ALPHAS}) -> ({', '.join(['Tensor'] * 5)})",
 )
 def training_op(*args: Any) -> tuple[Tensor, ...]:
-    """y, and then the fields of `Saved`."""
+    """Return y, and then the fields of `Saved`."""
     return tuple(outputs(*_unpacked(args), keep=True))
 
 
@@ -58,7 +58,7 @@ def _needed_gradients(*args: Any) -> list[Tensor]:
     schema=f"({_OPERANDS}, {_SAVED}, {_ALPHAS}, Tensor dy, bool[] needed) -> Tensor[]",
 )
 def backward_op(*args: Any) -> list[Tensor]:
-    """The gradients of the operands that are `needed`, in order."""
+    """Return the gradients of the operands that are `needed`, in order."""
     return _needed_gradients(*args)
 
 
@@ -121,7 +121,7 @@ backward_op.register_autograd(_no_second_derivative)
 
 
 def call(x: Operands, alphas: Sequence[float]) -> Tensor:
-    """y, for operands that have been checked."""
+    """Return y, for operands that have been checked."""
     refuse_tangents("moe_lora", x)
     training = needs_gradient(x)
     if unobserved(x):

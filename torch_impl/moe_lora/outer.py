@@ -7,6 +7,7 @@ It is None if that gradient is not wanted.
 import triton
 import triton.language as tl
 
+from .route import through
 from .views import below, load_tile, mixed_dot, store_tile
 
 
@@ -25,7 +26,7 @@ def add_outer(
     x: tl.tensor,
     PRECISION: tl.constexpr,
 ):
-    """total + x^T low, for low's columns from `corner` on."""
+    """Return total + x^T low, for low's columns from `corner` on."""
     if term is not None:
         ranks = corner + tl.arange(0, term.BR)
         low = load_tile(term.low, 0, places, m_places, ranks, below(corner, term.BR, term.WIDTH))
@@ -46,6 +47,7 @@ def store_sum(
 @triton.jit(do_not_specialize=["E"])
 def outer_kernel(
     x: tl.tuple,
+    sources: tl.tensor,
     one: tl.tuple,
     two: tl.tuple,
     routing: tl.tuple,
@@ -55,7 +57,7 @@ def outer_kernel(
     BH: tl.constexpr,
     PRECISION: tl.constexpr,
 ):
-    """The terms whose other side is x[token]. An idle expert gets zeros. Two terms must each fit one tile's width.
+    """Sum the terms whose other side is x[sources[place]]. An idle expert gets zeros. Two must each fit one tile.
 
     Neighbouring programs take the same columns of x for other experts, which then come from L2.
     """
@@ -67,7 +69,7 @@ def outer_kernel(
     for first in range(start, end, BM):
         places = first + tl.arange(0, BM)
         m_places = places < end
-        b_x = load_tile(x, 0, tl.load(routing.tokens + places, mask=m_places, other=0), m_places, h, h < H)
+        b_x = load_tile(x, 0, through(sources, places, m_places), m_places, h, h < H)
         total = add_outer(total, one, corner, places, m_places, b_x, PRECISION)
         other = add_outer(other, two, 0, places, m_places, b_x, PRECISION)
     store_sum(total, one, corner, expert, h, h < H)

@@ -13,7 +13,7 @@ from .views import below, mixed_dot, pointers
 
 @triton.jit
 def load_rows(x: tl.tuple, way: tl.tensor, tile: tl.tuple, first: tl.tensor, D: tl.constexpr, BD: tl.constexpr):
-    """x[way, rows, first : first + BD]."""
+    """Load x[way, rows, first : first + BD]."""
     _expert, rows, m_rows, _corner = tile
     p = pointers(x, way, rows, tl.arange(0, BD)) + tl.cast(first, tl.int64) * x[3]
     return tl.load(p, mask=m_rows[:, None] & below(first, BD, D)[None, :], other=0.0)
@@ -31,7 +31,7 @@ def load_weights(
     BN: tl.constexpr,
     BD: tl.constexpr,
 ):
-    """W[expert, corner : corner + BN, first : first + BD], transposed. `bulk` is None, or has W's dense axis last."""
+    """Load W[expert, corner : corner + BN, first : first + BD], transposed. Any `bulk` has W's dense axis last."""
     if bulk is None:
         p = pointers((W[0], W[1], W[3], W[2]), expert, tl.arange(0, BD), corner + tl.arange(0, BN))
         mask = below(first, BD, D)[:, None] & below(corner, BN, N)[None, :]
@@ -57,7 +57,7 @@ def add_step(
     LOW: tl.constexpr,
     PRECISION: tl.constexpr,
 ):
-    """total + b_x W^T if there are N > 0 columns, and low + b_x A^T with LOW, if there is an adapter."""
+    """Return total + b_x W^T if there are N > 0 columns, and low + b_x A^T with LOW, if there is an adapter."""
     expert, _rows, _m_rows, corner = tile
     if N > 0:
         b_W = load_weights(p.W, bulk, expert, corner, first, N, D, total.shape[1], b_x.shape[1])
@@ -109,7 +109,7 @@ def products_in_turn(
     BD: tl.constexpr,
     PRECISION: tl.constexpr,
 ):
-    """FAN_IN by bulk copies, with one product a step. Hopper would wait between two that add to the same total."""
+    """Do FAN_IN by bulk copies, with one product a step. Hopper would wait between two that add to one total."""
     STEPS: tl.constexpr = (D + BD - 1) // BD
     for step in range(2 * STEPS):
         way, first, chosen = step // STEPS, step % STEPS * BD, bulk[0]

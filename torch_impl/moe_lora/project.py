@@ -6,7 +6,7 @@ import triton.language as tl
 from ..tile_math import sigmoid
 from .low_rank import add_lora, add_stored_lora, finish_low
 from .products import products, products_in_turn
-from .route import locate_tile, through
+from .route import locate_in_bands, through
 from .views import below, store_tile
 
 
@@ -37,13 +37,11 @@ def project_kernel(
 
     With `keep`, gate and up go to `kept`. It is a run-time value, so training and inference run the same binary.
     With LOW, each projection's low is computed here and stored; otherwise it is read.
-    An expert's programs are neighbours, so its weights come from memory once and then from L2.
     """
-    ACROSS: tl.constexpr = (N + BN - 1) // BN
-    spare, expert, start, end = locate_tile(routing, tl.program_id(0) // ACROSS)
+    spare, expert, start, end, i_columns = locate_in_bands(routing, BM, (N + BN - 1) // BN)
     if spare:
         return
-    places, corner = start + tl.arange(0, BM), tl.program_id(0) % ACROSS * BN
+    places, corner = start + tl.arange(0, BM), i_columns * BN
     m_places, bulk = places < end, (bulk_one, bulk_two)
     tile, rows = (expert, through(sources, places, m_places), m_places, corner), through(targets, places, m_places)
 

@@ -30,7 +30,7 @@ def rescale_kernel(
 
 
 def rescale(x: Array) -> tuple[Array, Array]:
-    """For x [ways, P, D]: the same in fp16, and the scales [P] to multiply it by. The ways share them."""
+    """Return x [ways, P, D] in fp16, and the scales [P] to multiply it by. The ways share them."""
     ways, P, D = x.shape
     out, scales, BD = x.new_empty(x.shape, dtype=torch.float16), x.new_empty((P,)), tile_for(D, 256)
     BM = 2048 // BD

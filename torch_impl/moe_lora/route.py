@@ -14,6 +14,7 @@ from ..buffers import Array
 from ..launch import ceil_div, strided, tile_for
 
 _BLOCK = 128  # pairs that are placed at a time
+_BAND = tl.constexpr(16)  # the most rows of tiles in a band
 _MOST_SPANS = 128  # Each span's program reads the counts of all of them.
 
 
@@ -26,11 +27,12 @@ class Routing(NamedTuple):
     bounds: Array  # [E, 2]: each expert's first place, and the end of its places
     tiles: Array  # [tiles, 3]: an expert, a first place, and that expert's end.
     tiles_used: Array  # [1]. The others are spare, and unwritten.
+    tickets: Array  # [1]: the counter from which a CUDA kernel draws its tiles. It is zero before and after each.
 
 
 @triton.jit
 def experts_of(ids: tl.tensor, pairs: tl.tensor, P: tl.tensor, E: tl.tensor):
-    """Each pair's expert, and whether it has one."""
+    """Return each pair's expert, and whether it has one."""
     b_ids = tl.load(ids + pairs, mask=pairs < P, other=-1)
     routed = (b_ids >= 0) & (b_ids < E)
     return tl.where(routed, b_ids, 0).to(tl.int32), routed
@@ -38,7 +40,7 @@ def experts_of(ids: tl.tensor, pairs: tl.tensor, P: tl.tensor, E: tl.tensor):
 
 @triton.jit
 def count_span(ids: tl.tensor, P: tl.tensor, span: tl.tensor, E: tl.tensor, ALL_E: tl.constexpr, BP: tl.constexpr):
-    """How often this program's span names each expert."""
+    """Count how often this program's span names each expert."""
     count = tl.zeros([ALL_E], tl.int32)
     for first in range(0, span, BP):
         experts, routed = experts_of(ids, tl.program_id(0) * span + first + tl.arange(0, BP), P, E)
@@ -102,6 +104,7 @@ def place_kernel(
     tl.store(out.bounds + 2 * e, ends - load, mask=e < E)
     tl.store(out.bounds + 2 * e + 1, ends, mask=e < E)
     list_tiles(out, ends - load, ends, height)
+    tl.store(out.tickets, 0)
 
     next_place = ends - load + earlier
     for first in range(0, span, BP):
@@ -118,7 +121,7 @@ def place_kernel(
 
 
 def route(ids: Array, weights: Array, E: int, height: int) -> Routing:
-    """For dense ids [T, k] with at least one element, and tiles of `height` places."""
+    """Sort the dense ids [T, k], which have at least one element, into tiles of `height` places."""
     P, ALL_E = ids.numel(), tile_for(max(E, 32))
     span = _BLOCK * ceil_div(P, _BLOCK * _MOST_SPANS)
     spans, tiles = ceil_div(P, span), P // height + min(E, P)  # Each expert in use can end in one partial tile.
@@ -127,7 +130,7 @@ def route(ids: Array, weights: Array, E: int, height: int) -> Routing:
         return ids.new_empty(shape, dtype=dtype)
 
     counts = new(spans, ALL_E)
-    out = Routing(new(P), new(P), new(P, dtype=torch.float32), new(E, 2), new(tiles, 3), new(1))
+    out = Routing(new(P), new(P), new(P, dtype=torch.float32), new(E, 2), new(tiles, 3), new(1), new(1))
     if spans > 1:
         ids.plan.launch(count_kernel, spans, ids, counts, P, span, E, ALL_E, _BLOCK)
     ids.plan.launch(
@@ -139,14 +142,31 @@ def route(ids: Array, weights: Array, E: int, height: int) -> Routing:
 
 @triton.jit
 def locate_tile(routing: tl.tuple, i: tl.tensor):
-    """Whether tile i is a spare one; and if not, its expert, its first place, and the end of that expert's places."""
+    """Return whether tile i is a spare one, its expert, its first place, and the end of that expert's places."""
     p = routing.tiles + 3 * i
     return i >= tl.load(routing.tiles_used), tl.load(p), tl.load(p + 1), tl.load(p + 2)
 
 
 @triton.jit
+def locate_in_bands(routing: tl.tuple, BM: tl.constexpr, ACROSS: tl.constexpr):
+    """Return what `locate_tile` does for this program, and then which of the ACROSS tiles of columns it takes.
+
+    An expert's tiles are taken in bands of rows, column by column. Those that run at once then share their operands in
+    L2, however large the expert is.
+    """
+    spare, expert, listed, end = locate_tile(routing, tl.program_id(0) // ACROSS)
+    first = tl.load(routing.bounds + 2 * expert, mask=~spare, other=0)
+    down = tl.where(spare, 1, tl.cdiv(end - first, BM))
+    index = tl.where(spare, 0, (listed - first) // BM) * ACROSS + tl.program_id(0) % ACROSS
+    band = tl.cdiv(down, tl.cdiv(down, _BAND))
+    top = index // (band * ACROSS) * band
+    height, within = tl.minimum(band, down - top), index - top * ACROSS
+    return spare, expert, first + (top + within % height) * BM, end, within // height
+
+
+@triton.jit
 def through(table: tl.tensor, places: tl.tensor, m_places: tl.tensor):
-    """table[places], or the places themselves if there is no table."""
+    """Return table[places], or the places themselves if there is no table."""
     if table is not None:
         places = tl.load(table + places, mask=m_places, other=0)
     return places

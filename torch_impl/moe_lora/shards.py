@@ -8,9 +8,20 @@ from .validate import WEIGHT_AXES, check_weights
 
 
 def shard_moe_lora(tensors: Mapping[str, Tensor], rank: int, world_size: int) -> dict[str, Tensor]:
-    """One rank's share of the nine weights, by their names in `moe_lora`. Other entries pass through.
+    """Cut out one rank's share of the weights of `moe_lora`, for tensor parallelism.
 
-    The shards are views, which `moe_lora` reads in place. Clone them to let the full weights go.
+    Args:
+        tensors: The nine weights, by their names in `moe_lora`. Other entries pass through.
+        rank: Whose share to cut out.
+        world_size: The number of ranks, which must divide the intermediate size I.
+
+    Returns:
+        The same entries, with a view in place of each weight that has the axis I. `moe_lora` reads views in place.
+        Clone them to let the full weights go.
+
+    Example:
+        >>> y = torch_impl.moe_lora(**torch_impl.shard_moe_lora(arguments, rank, world_size))
+        >>> torch.distributed.all_reduce(y)
     """
     if world_size < 1 or not 0 <= rank < world_size:
         raise ValueError(f"rank: expected 0 <= rank < world_size, got rank {rank} and world_size {world_size}")

@@ -8,9 +8,11 @@ import triton.language as tl
 
 from ..buffers import Array
 from ..launch import MMA_SYNC, ceil_div, stages_that_fit, strided, tile_for
+from . import hopper
 from .activation import activation_back_kernel
 from .grouped import Grouped
 from .instructions import is_pipelined
+from .operands import Rows
 from .outer import outer_kernel
 from .views import fixed_view
 
@@ -41,21 +43,30 @@ def _argument(term: Term | None) -> _Argument | None:
     )
 
 
-def outer(grouped: Grouped, x: Array, *terms: Term | None) -> None:
-    """The terms whose row is x[token]: any one, or two of LoRA's factors."""
+def outer(grouped: Grouped, rows: Rows, *terms: Term | None) -> None:
+    """Sum the terms that share these rows: any one, or two of LoRA's factors."""
     if not (live := [term for term in terms if term is not None]):
         return
     (E, H, R), item = live[0].out.shape, live[0].low.element_size()
     width = sum(tile_for(term.low.shape[1], _WIDEST) for term in live)
-    BM, BH = (grouped.tiling.rows // 2, tile_for(H, 128)) if item == 2 else (32, tile_for(H, 64))
+    BM, BH = (grouped.path.rows // 2, tile_for(H, 128)) if item == 2 else (32, tile_for(H, 64))
     # The tokens' indices take a stage of their own.
-    stages = stages_that_fit(x.device, 5 if R > _WIDEST and item == 2 else 3, BM * (BH + width) * item)
-    options = {} if is_pipelined(x[None], [term.low[None] for term in live]) else MMA_SYNC
+    stages = stages_that_fit(rows.values.device, 5 if R > _WIDEST and item == 2 else 3, BM * (BH + width) * item)
+    options = {} if is_pipelined(rows.values, [term.low[None] for term in live]) else MMA_SYNC
     grouped.plan.launch(
         outer_kernel, ceil_div(H, BH) * E * ceil_div(R, _WIDEST),
-        strided(x[None]), *map(_argument, (*live, None)[:2]), grouped.routing, E, H, BM, BH, grouped.precision,
+        strided(rows.values), rows.sources, *map(_argument, (*live, None)[:2]),
+        grouped.routing, E, H, BM, BH, grouped.precision,
         num_warps=8 if width > 64 else 4, num_stages=stages, **options,
     )  # fmt: skip
+
+
+def base_outer(grouped: Grouped, x: Array, term: Term | None) -> None:
+    """Sum the term of a base weight, whose row is x[token]."""
+    if term is not None and grouped.path.cuda and hopper.takes_outer(x, term.low):
+        hopper.outer(grouped.routing, x, term.low, term.out)
+    else:
+        outer(grouped, grouped.by_token(x), term)
 
 
 def activation_back(
@@ -65,7 +76,7 @@ def activation_back(
 
     Returns the shares [column tiles, P] of the routing weights' gradient, by pair.
     """
-    (_, P, I), BM, BN = d.shape, grouped.tiling.activation_rows, 64
+    (_, P, I), BM, BN = d.shape, grouped.path.activation_rows, 64
     warps = BM // 8
     if sum(term.low.shape[1] for term in terms if term) > 96:  # The sums would crowd the tiles out of the registers.
         BM, BN, warps = 16, 32, 4

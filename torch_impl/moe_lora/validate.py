@@ -43,6 +43,8 @@ def _alphas(lora_alpha: Any) -> list[float]:
     if several and len(lora_alpha) != 3:
         raise ValueError(f"lora_alpha: expected one number, or three for gate, up and down, got {len(lora_alpha)}")
     for alpha in (alphas := lora_alpha if several else [lora_alpha] * 3):
+        if isinstance(alpha, Tensor):
+            raise TypeError("lora_alpha: expected a number, got a tensor. It gets no gradient: scale B to learn it.")
         if not isinstance(alpha, int | float):
             raise TypeError(f"lora_alpha: expected a number, got {type(alpha).__name__}")
     return [float(alpha) for alpha in alphas]
@@ -51,7 +53,7 @@ def _alphas(lora_alpha: Any) -> list[float]:
 def validate(
     x: Operands, lora_alpha: float | Sequence[float], dy: Tensor | None = None
 ) -> tuple[Operands, list[float]]:
-    """The operands as autocast passes them on, and each projection's alpha.
+    """Return the operands as autocast passes them on, and each projection's alpha.
 
     Factors in fp32 stay so, which gives their gradients all of fp32's digits.
     """

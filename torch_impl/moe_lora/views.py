@@ -10,20 +10,20 @@ from ..tile_math import dot
 
 
 def fixed_view(x: Array) -> tuple[Any, ...]:
-    """A weight's view. Its matrices' strides are compiled in: Triton would not see that a stride of 8 is aligned."""
+    """Return a weight's view, with its matrices' strides compiled in: Triton would not see that 8 is aligned."""
     return (x, x.stride(0), tl.constexpr(x.stride(1)), tl.constexpr(x.stride(2)))
 
 
 @triton.jit
 def pointers(view: tl.tuple, i: tl.tensor, rows: tl.tensor, columns: tl.tensor):
-    """To view[i, rows, columns]."""
+    """Return the pointers to view[i, rows, columns]."""
     corner = view[0] + tl.cast(i, tl.int64) * view[1]
     return corner + rows.to(tl.int64)[:, None] * view[2] + columns.to(tl.int64)[None, :] * view[3]
 
 
 @triton.jit
 def below(first: tl.tensor, SIZE: tl.constexpr, END: tl.constexpr):
-    """Which of the SIZE indices from `first`, a multiple of SIZE, are below END. Whole tiles need no mask."""
+    """Mark which of the SIZE indices from `first`, a multiple of SIZE, are below END. Whole tiles need no mask."""
     return tl.full([SIZE], True, tl.int1) if END // SIZE * SIZE == END else first + tl.arange(0, SIZE) < END
 
 
@@ -50,7 +50,7 @@ def store_tile(
 
 @triton.jit
 def mixed_dot(a: tl.tensor, b: tl.tensor, total: tl.tensor, PRECISION: tl.constexpr):
-    """total + a @ b. fp16 beside fp32 goes through tf32, which has the digits of one and the range of the other."""
+    """Return total + a @ b. fp16 beside fp32 takes tf32, which has the digits of one and the range of the other."""
     if a.dtype != b.dtype:
         a, b = a.to(tl.float32), b.to(tl.float32)
     return dot(a, b, total, PRECISION)

@@ -1,51 +1,76 @@
-"""The MoE-LoRA benchmarks' floor, and their first peer: what one would write in plain torch."""
+"""The benchmarks of `moe_lora`, and their floor."""
 
-from collections.abc import Callable
-from typing import Any
+import dataclasses
+import functools
 
-import torch
-from torch import Tensor
+from ...declare import Benchmark, Case, Inputs, Peer
+from ..naming import BF16, named
+from .inputs import MODELS, MoeInputs
+from .peers import GROUPED_MM, SCATTERMOE, SONIC_MOE, VLLM
+from .shards import BASE, WEIGHTS
 
-from ...declare import Inputs, Peer
-from .shards import WEIGHTS
 
+def work(inputs: Inputs, backward: bool, base_trained: bool = False) -> tuple[float, float]:
+    """Return the FLOPs and the bytes. Each routed pair meets every weight of its expert, and idle experts are not read.
 
-def work(inputs: Inputs, backward: bool) -> tuple[float, float]:
-    """Each routed pair meets every weight of its expert. Only the experts in use are read.
-
-    With a frozen base, the backward does as much again, and then the factors' gradients.
+    The backward does as much again for the input's gradient, and then once more for each weight that is trained.
     """
     ids, x = inputs["expert_ids"], inputs["input_data"]
-    per_expert = sum(inputs[name][0].numel() for name in WEIGHTS)
+    weights = {name: inputs[name] for name in WEIGHTS if inputs[name] is not None}
+    per_expert = sum(each[0].numel() for each in weights.values())
     flops, size = 2 * ids.numel() * per_expert, len(ids.unique()) * per_expert * x.element_size() + 2 * x.nbytes
     if not backward:
         return flops, size
-    factors = [inputs[name] for name in WEIGHTS if "lora" in name]
-    return 2 * flops + 2 * ids.numel() * sum(f[0].numel() for f in factors), 2 * size + sum(f.nbytes for f in factors)
+    trained = [each for name, each in weights.items() if base_trained or name not in BASE]
+    gradient_flops = 2 * ids.numel() * sum(each[0].numel() for each in trained)
+    return 2 * flops + gradient_flops, 2 * size + sum(each.nbytes for each in trained)
 
 
-def grouped_mm(x: Tensor, expert_ids: Tensor, weights: Tensor, *parameters: Tensor, lora_alpha: float) -> Tensor:
-    """Sort the pairs by expert, and multiply group by group. Every id must name an expert."""
-    gate, up, down, gate_a, gate_b, up_a, up_b, down_a, down_b = parameters
-    ids, order = expert_ids.flatten().int().sort()
-    ends = torch.searchsorted(
-        ids, torch.arange(len(gate), dtype=ids.dtype, device=x.device), right=True, out_int32=True
-    )
-
-    def project(rows: Tensor, W: Tensor, A: Tensor, B: Tensor) -> Tensor:
-        low_rank = torch._grouped_mm(torch._grouped_mm(rows, A.mT, ends), B.mT, ends)
-        return torch._grouped_mm(rows, W.mT, ends).float() + lora_alpha / A.shape[1] * low_rank.float()
-
-    rows = x[order // expert_ids.shape[1]]
-    hidden = torch.nn.functional.silu(project(rows, gate, gate_a, gate_b)) * project(rows, up, up_a, up_b)
-    places = torch.empty_like(order).scatter_(0, order, torch.arange(len(order), device=x.device))
-    per_pair = project(hidden.to(x.dtype), down, down_a, down_b)[places.view(expert_ids.shape)]
-    return (per_pair * weights[..., None]).sum(1).to(x.dtype)
+def _inference(model: str, T: int) -> Benchmark:
+    sizes = dataclasses.replace(MODELS[model], T=T)
+    case = Case(named(f"{model}-T{T}", BF16), sizes, BF16, quick=False, checks=(), gradients=False, gpu_gib=12)
+    return Benchmark(case, work, [GROUPED_MM, VLLM])
 
 
-def _compiled(inputs: Inputs) -> dict[str, Callable[..., Any]]:
-    torch.compiler.reset()  # Each shape gets its own code, and there are more shapes than dynamo will keep.
-    return {"": torch.compile(grouped_mm, fullgraph=True, dynamic=False)}
+def _training(name: str, sizes: MoeInputs, peers: list[Peer], gpu_gib: float, base_trained: bool = False) -> Benchmark:
+    frozen = () if base_trained else BASE
+    case = Case(named(f"{name}-T{sizes.T}", BF16), sizes, BF16, quick=False, checks=(), frozen=frozen, gpu_gib=gpu_gib)
+    return Benchmark(case, functools.partial(work, base_trained=base_trained), peers)
 
 
-GROUPED_MM = Peer("compiled grouped_mm", _compiled)
+def _with_adapters(model: str, T: int, gpu_gib: float = 20) -> Benchmark:
+    sizes = dataclasses.replace(MODELS[model], T=T, r=16)
+    return _training(f"train-{model}", sizes, [GROUPED_MM, SCATTERMOE], gpu_gib)
+
+
+def _without_adapters(T: int, base_trained: bool) -> Benchmark:
+    sizes = dataclasses.replace(MODELS["qwen3-30b-a3b"], T=T, r=0)
+    if base_trained:
+        return _training("full-qwen3-30b-a3b", sizes, [SONIC_MOE], 60, base_trained=True)
+    return _training("frozen-qwen3-30b-a3b", sizes, [SONIC_MOE], 30)
+
+
+def _skewed() -> Benchmark:
+    sizes = dataclasses.replace(MODELS["qwen3-30b-a3b"], T=8192, r=16, routing="zipf")
+    return _training("train-skewed-qwen3-30b-a3b", sizes, [GROUPED_MM, SCATTERMOE], 20)
+
+
+def _changing_lengths() -> Benchmark:
+    """Return a fine-tune whose T is somewhere else between 300 and 3,000 in each step."""
+    sizes = dataclasses.replace(MODELS["qwen3-30b-a3b"], T=1024, r=16)
+    others = [dataclasses.replace(sizes, T=300 + step * 1669 % 2700) for step in range(1, 20)]
+    return dataclasses.replace(_training("changing-qwen3-30b-a3b", sizes, [], 20), other_lengths=others)
+
+
+_MOST_MEASURED = ("deepseek-v2-lite", "qwen3-30b-a3b")
+BENCHMARKS = [
+    *(_inference(model, T) for model in _MOST_MEASURED for T in (16, 512, 4096, 16384)),
+    *(_with_adapters(model, T) for model in _MOST_MEASURED for T in (512, 4096, 16384)),
+    _with_adapters("mixtral", 8192, gpu_gib=50),
+    _with_adapters("deepseek-v3", 4096, gpu_gib=30),
+    _with_adapters("olmoe", 8192),
+    _with_adapters("512-experts", 8192, gpu_gib=30),
+    _skewed(),
+    *(_without_adapters(T, base_trained) for base_trained in (False, True) for T in (4096, 16384, 32768)),
+    _changing_lengths(),
+]

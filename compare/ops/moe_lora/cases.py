@@ -1,4 +1,4 @@
-"""The cases and benchmarks of `moe_lora`."""
+"""The cases of `moe_lora`."""
 
 import dataclasses
 from collections.abc import Callable
@@ -6,11 +6,9 @@ from typing import Any
 
 import torch
 
-from ...declare import EXTRA_CHECKS, Benchmark, Case, Draw, Inputs
+from ...declare import EXTRA_CHECKS, Case, Draw, Inputs
 from ..naming import BF16, DTYPES, FP16, FP32, named
-from .bench import GROUPED_MM, work
-from .inputs import MoeInputs, cancelling_slots
-from .peers import SCATTERMOE, VLLM
+from .inputs import MODELS, MoeInputs, cancelling_slots
 from .shards import BASE
 
 
@@ -24,10 +22,7 @@ _but = dataclasses.replace
 _SMALL = MoeInputs(T=37, E=5, H=136, I=72, k=3, r=5)
 _MEDIUM = MoeInputs(T=301, E=8, H=328, I=200, k=2, r=16)
 _HOSTILE = _but(_MEDIUM, routing="hostile")
-_REAL = {
-    "deepseek-v2-lite": MoeInputs(T=0, E=64, H=2048, I=1408, k=6, r=8),
-    "qwen3-30b-a3b": MoeInputs(T=0, E=128, H=2048, I=768, k=8, r=8, lora_alpha=16.0),
-}
+_REAL = {name: MODELS[name] for name in ("deepseek-v2-lite", "qwen3-30b-a3b")}
 _FORWARD: dict[str, Any] = {"gradients": False}
 
 _QUICK = (
@@ -124,20 +119,3 @@ _LARGE = (
     ),
 )
 CASES = (*_QUICK, *_OVERFLOW, *_ADAPTERS, *_SIZES, *_LARGE)
-
-BENCHMARKS = [
-    *(
-        Benchmark(_case(f"{model}-T{T}", BF16, _but(shape, T=T), gpu_gib=12, **_FORWARD), work, [GROUPED_MM, VLLM])
-        for model, shape in _REAL.items()
-        for T in (16, 512, 4096, 16384)
-    ),
-    *(
-        Benchmark(
-            _case(f"train-{model}-T{T}", BF16, _but(shape, T=T, r=16), gpu_gib=20, frozen=BASE),
-            work,
-            [GROUPED_MM, SCATTERMOE],
-        )
-        for model, shape in _REAL.items()
-        for T in (512, 4096, 16384)
-    ),
-]

@@ -4,12 +4,13 @@ import functools
 
 import jax_ref
 import torch_impl
-from torch_impl.launch import forcing
-from torch_impl.moe_lora.tilings import TILINGS
+from torch_impl.moe_lora.operands import Operands
+from torch_impl.moe_lora.paths import PATHS, fastest, forcing
 
 from ...declare import Groups, Op, Stages
 from . import plain
-from .cases import BENCHMARKS, CASES
+from .bench import BENCHMARKS
+from .cases import CASES
 from .replay import REPLAY
 from .sharding import SHARDINGS
 from .shards import WEIGHTS
@@ -49,7 +50,8 @@ MOE_LORA = Op(
         },
     ),
     groups=Groups("expert", labels="expert_ids", axis="expert"),
-    configs={f"config {row}": functools.partial(forcing, row) for row in range(len(TILINGS))},
+    configs={name: functools.partial(forcing, name) for name in PATHS},
+    path=lambda inputs: fastest(Operands(*(inputs[name] for name in Operands._fields))),
     replay=REPLAY,
     own_kernel=True,
     fully_marked=True,

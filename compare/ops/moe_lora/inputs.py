@@ -27,7 +27,8 @@ class MoeInputs:
     I: int
     k: int
     r: int | tuple[int, int, int]  # or those of gate, up and down, where 0 is no adapter
-    # Or "hostile": skipped and repeated ids, and an idle expert; "last": one expert only; "sparse": most are skipped.
+    # Or "hostile": skipped and repeated ids, and an idle expert; "last": one expert only; "sparse": most are skipped;
+    # "zipf": the nth expert is 1 / n times as likely as the first.
     routing: str = "top-k"
     lora_alpha: float | tuple[float, float, float] = 32.0
     zero_b: bool = False  # as at the start of training
@@ -44,14 +45,14 @@ class MoeInputs:
         if self.outlier:
             x[0] *= 30
         inputs: Inputs = {"input_data": x, "expert_ids": self._ids(draw)}
-        inputs["weights"] = draw.uniform(self.T, self.k, low=0.2, dtype=FP32 if self.routing == "top-k" else None)
+        inputs["weights"] = draw.uniform(
+            self.T, self.k, low=0.2, dtype=FP32 if self.routing in ("top-k", "zipf") else None
+        )
         inputs |= {name: self._weight(draw, name) for name in WEIGHTS}
         inputs |= {name: (inputs[name].float() * gain).to(inputs[name].dtype) for name, gain in self.gains.items()}
         if self.unread_nan:
-            x[1], inputs["weights"][(inputs["expert_ids"] < 0) | (inputs["expert_ids"] >= self.E)] = (
-                torch.nan,
-                torch.nan,
-            )
+            x[1] = torch.nan
+            inputs["weights"][(inputs["expert_ids"] < 0) | (inputs["expert_ids"] >= self.E)] = torch.nan
             for name in (name for name in WEIGHTS if inputs[name] is not None):
                 inputs[name][1] = torch.nan
         if self.up_transposed:
@@ -79,6 +80,9 @@ class MoeInputs:
     def _ids(self, draw: Draw) -> torch.Tensor:
         if self.routing == "top-k":
             return draw.uniform(self.T, self.E, dtype=FP32).topk(self.k).indices
+        if self.routing == "zipf":  # The highest of u^(1 / p) are a draw without replacement, with weights p.
+            ranks = torch.arange(1, self.E + 1, device=draw.device)
+            return (draw.uniform(self.T, self.E, dtype=FP32).log() * ranks).topk(self.k).indices
         if self.routing == "sparse":
             return draw.integers(self.T, self.k, high=32 * self.E)
         if self.routing == "last":
@@ -87,6 +91,17 @@ class MoeInputs:
         ids[ids == 1] = 0
         ids[1], ids[2], ids[3, 0], ids[4, 0] = -1, self.E - 1, -7, self.E + 100
         return ids
+
+
+# Layers of real models, for a T that is still to be set.
+MODELS = {
+    "deepseek-v2-lite": MoeInputs(T=0, E=64, H=2048, I=1408, k=6, r=8),
+    "qwen3-30b-a3b": MoeInputs(T=0, E=128, H=2048, I=768, k=8, r=8, lora_alpha=16.0),
+    "mixtral": MoeInputs(T=0, E=8, H=4096, I=14336, k=2, r=8),
+    "deepseek-v3": MoeInputs(T=0, E=32, H=7168, I=2048, k=8, r=8),  # one rank's eighth of the experts
+    "olmoe": MoeInputs(T=0, E=64, H=2048, I=1024, k=8, r=8),
+    "512-experts": MoeInputs(T=0, E=512, H=2048, I=512, k=10, r=8),
+}
 
 
 def cancelling_slots(draw: Draw) -> Inputs:

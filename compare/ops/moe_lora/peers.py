@@ -2,19 +2,79 @@
 
 import functools
 import importlib
-from collections.abc import Callable
-from typing import Any
 
 import torch
 from torch import Tensor
 
 from ...declare import Inputs, Peer
+from ...declare.case import Kernel
 
-Settings = dict[str, Callable[..., Any]]
+Settings = dict[str, Kernel]
+
+
+def grouped_mm(x: Tensor, expert_ids: Tensor, weights: Tensor, *parameters: Tensor, lora_alpha: float) -> Tensor:
+    """Sort the pairs by expert, and multiply group by group, as one would in plain torch."""
+    gate, up, down, gate_a, gate_b, up_a, up_b, down_a, down_b = parameters
+    ids, order = expert_ids.flatten().int().sort()
+    ends = torch.searchsorted(
+        ids, torch.arange(len(gate), dtype=ids.dtype, device=x.device), right=True, out_int32=True
+    )
+
+    def project(rows: Tensor, W: Tensor, A: Tensor, B: Tensor) -> Tensor:
+        low_rank = torch._grouped_mm(torch._grouped_mm(rows, A.mT, ends), B.mT, ends)
+        return torch._grouped_mm(rows, W.mT, ends).float() + lora_alpha / A.shape[1] * low_rank.float()
+
+    rows = x[order // expert_ids.shape[1]]
+    hidden = torch.nn.functional.silu(project(rows, gate, gate_a, gate_b)) * project(rows, up, up_a, up_b)
+    places = torch.empty_like(order).scatter_(0, order, torch.arange(len(order), device=x.device))
+    per_pair = project(hidden.to(x.dtype), down, down_a, down_b)[places.view(expert_ids.shape)]
+    return (per_pair * weights[..., None]).sum(1).to(x.dtype)
+
+
+def _compiled_grouped_mm(inputs: Inputs) -> Settings:
+    torch.compiler.reset()  # Each shape gets its own code, and there are more shapes than dynamo will keep.
+    return {"": torch.compile(grouped_mm, fullgraph=True, dynamic=False)}
+
+
+class _Interleaved(torch.autograd.Function):
+    """Stands for weaving gate's and up's rows into one tensor, which has been done once, as at load time."""
+
+    @staticmethod
+    def forward(ctx: object, gate: Tensor, up: Tensor, woven: Tensor) -> Tensor:
+        return woven.view_as(woven)
+
+    @staticmethod
+    def backward(ctx: object, cotangent: Tensor) -> tuple[Tensor, Tensor, None]:
+        return cotangent[:, 0::2], cotangent[:, 1::2], None
+
+
+def _sonic_moe(inputs: Inputs) -> Settings:
+    """Return SonicMoE's top-k layer without its router. It has no adapters.
+
+    It always computes the weights' gradients, so for a frozen base those two launches are taken out.
+    """
+    sonic, launches = (importlib.import_module(f"sonicmoe.functional{name}") for name in ("", ".backward"))
+    woven = torch.stack([inputs["gate_proj"], inputs["up_proj"]], 2).flatten(1, 2)
+
+    def kernel(x: Tensor, expert_ids: Tensor, weights: Tensor, *parameters: Tensor, lora_alpha: float) -> Tensor:
+        (gate, up, down), (T, k), swiglu = parameters[:3], expert_ids.shape, sonic.ActivationType.SWIGLU
+        for name in ("_up_projection_backward_weight", "_down_projection_backward_weight"):
+            setattr(sonic, name, getattr(launches, name) if gate.requires_grad else lambda **unused: None)
+        sizes = (len(gate), len(gate) + 1, T * k, T * k, T * k)
+        counts, starts, *order = (x.new_empty(size, dtype=torch.int32) for size in sizes)
+        sonic.TC_topk_router_metadata_triton(expert_ids.int(), len(gate), counts, starts, *order)
+        first, second = _Interleaved.apply(gate, up, woven).permute(1, 2, 0), down.permute(1, 2, 0)
+        inference = not torch.is_grad_enabled()
+        hidden = sonic._UpProjection.apply(
+            x, first, None, starts, T * k, k, *order, None, False, swiglu, inference, False
+        )
+        return sonic._DownProjection.apply(*hidden, second, None, weights, starts, T, k, *order, None, False, swiglu)
+
+    return {"": kernel}
 
 
 def _scattermoe(inputs: Inputs) -> Settings:
-    """axolotl's ScatterMoE-LoRA, which takes each factor as one matrix, with the expert as the outer index."""
+    """Return axolotl's ScatterMoE-LoRA, which takes each factor as one matrix, with the expert as the outer index."""
     library = importlib.import_module("axolotl.integrations.kernels.libs.scattermoe_lora")
 
     def kernel(
@@ -23,7 +83,7 @@ def _scattermoe(inputs: Inputs) -> Settings:
         gate, up, down, gate_a, gate_b, up_a, up_b, down_a, down_b = parameters
         order = library.flatten_sort_count(expert_ids, len(gate))
 
-        def project(rows: Tensor, W: Tensor, A: Tensor, B: Tensor, slots: int, **options: Any) -> Tensor:
+        def project(rows: Tensor, W: Tensor, A: Tensor, B: Tensor, slots: int, **options: object) -> Tensor:
             factors = A.flatten(0, 1), B.transpose(0, 1).flatten(1), lora_alpha / A.shape[1]
             return library.parallel_linear_lora(
                 rows, W.mT, slots, *order, *factors, use_fused_dX=fused, use_fused_gather=fused, **options
@@ -43,7 +103,7 @@ def _swiglu(both: Tensor) -> Tensor:
 
 
 def _vllm(inputs: Inputs) -> Settings:
-    """vLLM's fused MoE with its fused LoRA, for one adapter, in bf16. Its weights are packed once, as at load time."""
+    """Return vLLM's fused MoE and LoRA, for one adapter in bf16. Its weights are packed once, as at load time."""
     import triton.language as tl
 
     moe = importlib.import_module("vllm.model_executor.layers.fused_moe.fused_moe")
@@ -89,5 +149,7 @@ def _vllm(inputs: Inputs) -> Settings:
     return {"": kernel}
 
 
+GROUPED_MM = Peer("compiled grouped_mm", _compiled_grouped_mm)
+SONIC_MOE = Peer("SonicMoE", _sonic_moe)
 SCATTERMOE = Peer("axolotl's ScatterMoE-LoRA", _scattermoe)
 VLLM = Peer("vLLM's fused MoE-LoRA", _vllm)

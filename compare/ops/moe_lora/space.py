@@ -24,8 +24,10 @@ _VALUES = ("zero-rows", "outliers", "zero-b", "saturated", "signed-weights", "sm
 
 def _routed(draw: Draw, ids: torch.Tensor, E: int, regime: str) -> torch.Tensor:
     coins = draw.uniform(*ids.shape, dtype=FP32)
-    if regime in ("one-expert", "skewed"):
-        ids = ids.where(coins < 0.15 * (regime == "skewed"), E - 1)
+    if regime == "one-expert":
+        ids = torch.full_like(ids, E - 1)
+    elif regime == "skewed":
+        ids = ids.where(coins < 0.15, E - 1)
     elif regime == "repeated-ids":
         ids[::2] = ids[::2, :1]
     elif regime == "skipped-ids":

@@ -4,15 +4,9 @@ from collections.abc import Sequence
 
 import torch
 
-from ... import interpreter, nvrtc
-from ...launch import aligned, card
+from ... import nvrtc
+from ...launch import aligned
 from ..problem import Problem
-
-
-def device_refusal(device: torch.device) -> str | None:
-    if device.type != "cuda" or not card(device).hopper or interpreter.is_active():
-        return "it needs an H100 or H200"
-    return None if nvrtc.compiler() else "NVRTC did not load"
 
 
 def forward_refusal(
@@ -26,7 +20,7 @@ def forward_refusal(
         return f"K must be 64 or 128, and V a multiple of {values}"
     if not all(map(aligned, (p.q, p.k, p.v, p.g))):
         return "each row of q, k, v and g must be dense, and start on a 16-byte boundary"
-    return device_refusal(p.q.device) or nvrtc.build_failure()
+    return nvrtc.device_refusal(p.q.device) or nvrtc.build_failure()
 
 
 def chunks_refusal(p: Problem) -> str | None:

@@ -1,0 +1,112 @@
+"""MoE-LoRA's CUDA kernels, on a Hopper GPU or else in the emulator."""
+
+import contextlib
+import dataclasses
+import shutil
+from unittest import mock
+
+import pytest
+import torch
+from emulator import emulating
+from helpers import one_case, relative_error
+from moe_gradients import LORA, TRAINED, assert_equal, gradients
+
+import compare
+from compare.ops.moe_lora import WEIGHTS, MoeInputs, plain
+from torch_impl import moe_lora, nvrtc
+from torch_impl.moe_lora.paths import forcing
+
+BF16 = torch.bfloat16
+SMALL = MoeInputs(T=21, E=3, H=72, I=40, k=2, r=(8, 3, 20), routing="hostile")
+
+
+@pytest.fixture
+def launched(device):
+    """The CUDA kernels launched so far, as the arguments of `nvrtc.launch`."""
+    if device == "cuda" and nvrtc.device_refusal(torch.device("cuda")):
+        pytest.skip("needs a Hopper GPU, or no GPU")
+    if device == "cpu" and not shutil.which("g++"):
+        pytest.skip("needs g++ to build the emulator")
+    with emulating() if device == "cpu" else contextlib.nullcontext():
+        with mock.patch.object(nvrtc, "launch", wraps=nvrtc.launch) as spy, forcing("cuda"):
+            yield spy.call_args_list
+
+
+def names(launched):
+    return [call.args[0].kernel.source.stem for call in launched]
+
+
+def assert_close_to_plain_torch(x, names=TRAINED):
+    found = gradients(x, names=names)
+    for name, truth in gradients(x, plain.moe_lora, names).items():
+        assert relative_error(found[name], truth) < 2 * torch.finfo(BF16).eps, name
+
+
+def test_they_pass_the_gate_stage_by_stage(launched):
+    compare.assert_matches(one_case("moe_lora", SMALL, BF16, checks=("stages",)))
+    assert set(names(launched)) == {"project", "outer"}
+
+
+@pytest.mark.parametrize(
+    "sizes",
+    [
+        MoeInputs(T=170, E=2, H=264, I=272, k=1, r=0, routing="last"),
+        MoeInputs(T=110, E=3, H=136, I=136, k=2, r=(0, 72, 1), fp32_adapters=True, peft=True, shard=True),
+        pytest.param(MoeInputs(T=1400, E=1, H=8, I=136, k=1, r=0), marks=pytest.mark.slow),
+    ],
+    ids=["several-tiles-and-an-idle-expert", "as-in-peft", "several-bands"],
+)
+def test_they_have_the_gradients_of_plain_torch(launched, draw, sizes):
+    assert_close_to_plain_torch(sizes(draw(BF16)))
+    assert names(launched).count("outer") == 3 and names(launched).count("project") >= 4
+
+
+def test_the_fused_backward_of_the_activation_takes_the_adapter_of_down(launched, draw):
+    assert_close_to_plain_torch(SMALL(draw(BF16)), ("input_data", "weights", "down_proj", "gate_lora_a"))
+    assert 2 in [dict(call.args[0].kernel.defines).get("EPILOGUE") for call in launched]
+
+
+def test_they_read_weights_that_are_stored_transposed(launched, draw):
+    x = SMALL(draw(BF16))
+    assert_close_to_plain_torch(x | {name: x[name].mT.contiguous().mT for name in WEIGHTS}, LORA)
+    assert names(launched) == ["project"] * 4
+
+
+def test_triton_takes_each_product_that_they_cannot(launched, draw):
+    assert_close_to_plain_torch(dataclasses.replace(SMALL, up_transposed=True)(draw(BF16)), LORA)
+    assert names(launched) == ["project"] * 2
+
+
+@pytest.mark.parametrize(("dtype", "H", "reason"), [(torch.float16, 72, "needs bf16"), (BF16, 36, "multiples of 8")])
+def test_the_path_says_why_it_refuses_a_call(launched, draw, dtype, H, reason):
+    with pytest.raises(NotImplementedError, match=reason):
+        moe_lora(**dataclasses.replace(SMALL, H=H)(draw(dtype)))
+
+
+@pytest.mark.parametrize("ranks", [0, SMALL.r])
+def test_nan_in_one_expert_reaches_no_other(launched, draw, ranks):
+    x = dataclasses.replace(SMALL, r=ranks, routing="top-k", k=1)(draw(BF16))
+    clean, spoiled = gradients(x), x["expert_ids"][:, 0] == 1
+    x["input_data"][spoiled] = torch.nan
+    assert spoiled.any()
+    for name, found in gradients(x).items():
+        others = [0, 2] if name in WEIGHTS else ~spoiled
+        assert torch.equal(found[others], clean[name][others]), name
+
+
+def test_what_is_not_routed_is_not_read_and_inference_has_the_bits_of_training(launched, draw):
+    x = SMALL(draw(BF16))
+    found = gradients(x)
+    assert_equal(gradients(dataclasses.replace(SMALL, unread_nan=True)(draw(BF16))), found)
+    assert torch.equal(moe_lora(**x), found["y"])
+    x["expert_ids"].fill_(-1)
+    assert not any(each.any() for each in gradients(x).values())
+
+
+@pytest.mark.interpreter
+def test_they_compile_with_nvrtc(launched, draw):
+    if nvrtc.compiler() is None:
+        pytest.skip("needs NVRTC")
+    gradients(dataclasses.replace(SMALL, r=0)(draw(BF16)))
+    kernels = {call.args[0].kernel for call in launched}
+    assert [nvrtc.build(kernel, nvrtc.compiler())[:4] for kernel in kernels] == [b"\x7fELF"] * 6

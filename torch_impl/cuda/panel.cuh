@@ -1,0 +1,13 @@
+// The unit in which wgmma.cuh copies and multiplies.
+#pragma once
+
+#include "ptx.cuh"
+
+constexpr int SIDE = 64;  // of a panel
+constexpr int PIECE = 8;  // bf16 values in 16 bytes
+
+// A square of bf16 in shared memory. The pieces of each row are swizzled, as bulk copies and wgmma have them.
+struct alignas(1024) Panel {
+  Words pieces[SIDE][SIDE / PIECE];
+  DEVICE Words& piece(int row, int index) { return pieces[row][index ^ row % 8]; }
+};
