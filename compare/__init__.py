@@ -29,6 +29,7 @@ _HOMES = {
     "assert_matches": "api",
     "verify": "api",
     "from_jax": "harness.jax_kernels",
+    "pads_with_slot_0": "ops.kda.null_slot",
     "capture": "dumps.capturing",
     "watch": "dumps.watching",
     "load_dump": "dumps.reading",

@@ -91,7 +91,7 @@ def _members(cls: type) -> dict[str, str]:
 def _as_markdown(name: str, documented: Callable[..., object]) -> Iterator[str]:
     """The paragraphs of one name's entry."""
     yield f"## `{name}`"
-    yield f"```python\n{_signature(name.rpartition('.')[2], documented)}\n```"
+    yield f"```text\n{_signature(name.rpartition('.')[2], documented)}\n```"
     yield re.sub(r"\n{3,}", "\n\n", _SECTION.sub("", f"{inspect.getdoc(documented)}\n")).strip()
     for heading, body in sections(documented).items():
         if heading == "Example":

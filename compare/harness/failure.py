@@ -72,13 +72,13 @@ def _is_deliberate(error: BaseException) -> bool:
 
 
 def failure_from(error: BaseException, device: str) -> KernelFailure:
-    if isinstance(error, NotImplementedError) and _is_deliberate(error):
-        return KernelFailure(Kind.REFUSED, f"the kernel refused: {describe(error)}", error=error)
     if is_out_of_room(error):
         return KernelFailure(Kind.OUT_OF_ROOM, f"memory or disk ran out in the kernel: {describe(error)}", error=error)
     if device == "cpu" and needs_a_gpu(error):
         reason = f"it cannot run without a GPU: {describe(error).splitlines()[0]}"
         return KernelFailure(Kind.UNAVAILABLE, reason, error=error)
+    if isinstance(error, NotImplementedError) and _is_deliberate(error):
+        return KernelFailure(Kind.REFUSED, f"the kernel refused: {describe(error)}", error=error)
     if isinstance(error, RuntimeError | ValueError) and any(words in str(error) for words in _NO_BACKWARD):
         return no_backward(error)
     kind = Kind.BAD_MEMORY if any(isinstance(cause, OutOfBounds) for cause in causes(error)) else Kind.RAISED

@@ -104,6 +104,68 @@ def test_so_is_a_kernel_that_asks_for_the_gpu():
     assert [row.kind for row in report.rows] == ["unavailable"]
 
 
+def asserts_cuda(x):
+    assert x.is_cuda and x.ndim == 2
+    return x.clone()
+
+
+def raises_off_cuda(x):
+    if x.device.type != "cuda":
+        raise ValueError("wrong place")
+    return x.clone()
+
+
+def has_only_a_cuda_branch(x):
+    if all(each.is_cuda for each in (x,)):
+        return x.clone()
+    else:
+        raise NotImplementedError
+
+
+def fails_in_its_cpu_branch(x):
+    if not x.is_cuda:
+        if x.shape[0] == 8:
+            raise ValueError("a fault of the code for CUDA and CPU alike")
+    return x.clone()
+
+
+def fails_after_a_guard(x):
+    assert x.is_cuda or x.is_cpu
+    assert x.shape[0] == 7
+    return x.clone()
+
+
+@pytest.mark.interpreter
+@pytest.mark.parametrize("kernel", [asserts_cuda, raises_off_cuda, has_only_a_cuda_branch])
+def test_so_is_a_guard_on_the_device(kernel):
+    report = compare.verify(op(kernel, lambda x: x))
+    assert (report.exit_status, [row.kind for row in report.rows]) == (3, ["unavailable"])
+
+
+@pytest.mark.interpreter
+@pytest.mark.parametrize("kernel", [fails_in_its_cpu_branch, fails_after_a_guard])
+def test_a_guard_on_the_device_excuses_no_other_exception(kernel):
+    assert [row.kind for row in compare.verify(op(kernel, lambda x: x)).failures] == ["raised"]
+
+
+@triton.jit
+def python_on_tiles(x, y, scale, ABSENT: tl.constexpr = None):
+    value = tl.load(x + tl.arange(0, 512))
+    low, high = value < 0.25, value > 0.75
+    chosen = tl.where(not low and not high, 1.0, 0.0) + tl.where(low or high, 4.0, 0.0)
+    if ABSENT is not None and tl.load(ABSENT) > 0:
+        chosen = -chosen
+    tl.store(y + tl.arange(0, 512), chosen + max(min(value, 0.6), 0.4) + tl.log2(value + 1).floor() + value.exp().abs())
+
+
+@pytest.mark.filterwarnings("ignore:.*deprecated")
+def test_python_operators_and_methods_of_maths_work_on_tiles_as_on_a_gpu():
+    def reference(x):
+        return jnp.where((x < 0.25) | (x > 0.75), 4.0, 1.0) + x.clip(0.4, 0.6) + jnp.exp(x)
+
+    assert compare.verify(op(launching(python_on_tiles), reference)).ok
+
+
 def pallas(body, interpret, *arrays):
     options = {}
     if not interpret and jax.default_backend() == "gpu":

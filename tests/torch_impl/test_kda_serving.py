@@ -36,6 +36,34 @@ def test_plain_torch_raises_no_false_alarm(op):
     assert set(compare.assert_matches(op, op.plain).counts()) <= {"pass", "info"}
 
 
+def padding_with_slot_0(q, k, v, g, beta, **options):
+    """As vLLM's kernels: it tests no other bound, and leaves rubbish in slot 0 and in the padding's outputs."""
+    slots, pool = options["ssm_state_indices"], options["initial_state"]
+    assert ((slots >= 0) & (slots < len(pool))).all()
+    o, _ = plain.in_pool(
+        plain.kda_recurrent, q, k, v, g, beta, **options | {"ssm_state_indices": slots - (slots == 0).int()}
+    )
+    pool[0] = 7
+    if "cu_seqlens" not in options:
+        o[slots == 0] = torch.nan
+    return o, pool
+
+
+@pytest.mark.parametrize("case", ["one-token-bf16", "slot-past-the-pool-bf16", "speculative-out-of-range-bf16"])
+def test_a_kernel_may_say_that_it_pads_with_slot_0(case, unexplained):
+    assert compare.verify(KDA_DECODE, compare.pads_with_slot_0(padding_with_slot_0), pattern=case).ok
+    assert compare.verify(KDA_DECODE, padding_with_slot_0, pattern=case).failures
+
+
+def test_one_that_says_so_is_still_held_to_its_live_slots(unexplained):
+    def also_skips_slot_1(*tokens, **options):
+        slots = options["ssm_state_indices"]
+        return padding_with_slot_0(*tokens, **options | {"ssm_state_indices": slots.where(slots != 1, 0)})
+
+    report = compare.verify(KDA_DECODE, compare.pads_with_slot_0(also_skips_slot_1), pattern="one-token-bf16")
+    assert failed(report) >= {"o", "pool"}
+
+
 def updates_a_copy(x):
     x["initial_state"] = x["initial_state"].clone()
 

@@ -1,8 +1,7 @@
-"""What compiles for a GPU, but fails in Triton's interpreter: autotuning, libdevice, and methods on plain numbers."""
+"""What compiles for a GPU, but fails in Triton's interpreter: autotuning, libdevice, and some methods and operators."""
 
 import ast
 import math
-import traceback
 from collections.abc import Callable, Iterator
 from unittest import mock
 
@@ -15,43 +14,20 @@ from triton.runtime import interpreter as stock
 
 from torch_impl.interpreter.patches import Original, Patches
 
-from ...errors import causes
-from . import libdevice
+from . import libdevice, on_tiles
 from .calls import Function
+from .needs_gpu import CannotInterpret
 from .proof import Patch, proven
 
-_REWRITTEN: dict[
-    Function, Function
-] = {}  # Triton's own cache may hold functions that were rewritten without these idioms.
-# What torch and Triton say when code asks for a GPU that is not there, or is not in use.
-_NO_GPU = (
-    "not compiled with CUDA", "Found no NVIDIA driver", "No CUDA GPUs", "0 active drivers", "need CUDA tensors",
-    "cannot be accessed from Triton", "Only interpret mode is supported on CPU",
-)  # fmt: skip
-
-
-class CannotInterpret(NotImplementedError):
-    """The kernel calls a function that exists only on a GPU."""
-
-
-def needs_a_gpu(error: BaseException) -> bool:
-    """Whether an exception on the CPU says only that this code cannot run there."""
-    *_, cause = causes(error)
-    frames = [frame.f_globals.get("__name__") for frame, _ in traceback.walk_tb(cause.__traceback__)]
-    in_interpreter = frames[-1:] == [stock.__name__]
-    return (
-        isinstance(cause, CannotInterpret)
-        or (
-            isinstance(cause, AttributeError)
-            and isinstance(cause.obj, stock.InterpreterBuilder | stock.InterpretedFunction)
-        )
-        or (in_interpreter and any(words in str(cause).lower() for words in ("not supported", "unsupported")))
-        or any(words in str(cause) for words in _NO_GPU)
-    )
+# Triton's own cache may hold functions that were rewritten without these idioms.
+_REWRITTEN: dict[Function, Function] = {}
+_MATH_METHODS = [name for name, x in vars(tl.math).items() if tl.core.is_builtin(x) and hasattr(tl.tensor, name)]
 
 
 def _callee(function: Function) -> Function:
-    """What a kernel's call of this function must run: for one of libdevice's, its stand-in."""
+    """Return what a kernel's call of this function must run. For one of libdevice's, that is its stand-in."""
+    if function is min or function is max:
+        return on_tiles.smallest if function is min else on_tiles.largest
     module = getattr(function, "__module__", None)
     if not (isinstance(module, str) and module.startswith("triton.language.extra")):
         return function
@@ -78,6 +54,25 @@ class _Idioms(ast.NodeTransformer):
         self.generic_visit(node)
         node.func = ast.copy_location(_of_semantic("kerntwin_callee", node.func), node.func)
         return node
+
+    def visit_UnaryOp(self, node: ast.UnaryOp) -> ast.AST:
+        self.generic_visit(node)
+        if isinstance(node.op, ast.Not):
+            return ast.copy_location(_of_semantic("kerntwin_not", node.operand), node)
+        return node
+
+    def visit_BoolOp(self, node: ast.BoolOp) -> ast.AST:
+        """Each operand becomes a lambda, since a constant may stop those after it from being evaluated."""
+        self.generic_visit(node)
+        no_arguments = ast.arguments([], [], None, [], [], None, [])
+        operands = [ast.copy_location(ast.Lambda(no_arguments, value), value) for value in node.values]
+        name = "kerntwin_and" if isinstance(node.op, ast.And) else "kerntwin_or"
+        return ast.copy_location(_of_semantic(name, *operands), node)
+
+
+def _call_of_math(name: str) -> Function:
+    """Return `tile.name()` as a call of `tl.math.name`. The interpreter replaces that function, but not the method."""
+    return lambda *args, **kwargs: getattr(tl.math, name)(*args, **kwargs)
 
 
 def _transform(original: Original, self: stock.FunctionRewriter, source: str) -> ast.AST:
@@ -130,6 +125,11 @@ def gpu_idioms() -> Iterator[None]:
     with Patches() as patches:
         patches.replace(stock.InterpretedFunction, "rewritten_fn", _REWRITTEN)
         patches.add(stock.interpreter_semantic, "kerntwin_callee", _callee)
+        patches.add(stock.interpreter_semantic, "kerntwin_not", on_tiles.logical_not)
+        patches.add(stock.interpreter_semantic, "kerntwin_and", on_tiles.logical_and)
+        patches.add(stock.interpreter_semantic, "kerntwin_or", on_tiles.logical_or)
+        for name in _MATH_METHODS:
+            patches.replace(tl.tensor, name, _call_of_math(name))
         patches.wrap(stock.FunctionRewriter, "_transform_ast", _transform)
         patches.wrap(stock.InterpreterBuilder, "create_fp_to_fp", libdevice.cast_fp8)
         patches.wrap(stock.InterpreterBuilder, "create_dot", libdevice.dot_fp8)
