@@ -41,6 +41,6 @@ def test_each_walkthrough_does_what_it_says(job, shown, tmp_path):
 
 def test_the_docs_show_the_example_as_it_is_and_their_links_lead_somewhere():
     assert (ROOT / "examples/rmsnorm.py").read_text() in (ROOT / "docs/your-kernel.md").read_text()
-    for page in [ROOT / "README.md", *(ROOT / "docs").glob("*.md")]:
+    for page in [*ROOT.glob("*.md"), *(ROOT / "docs").glob("*.md")]:
         links = re.findall(r"\]\((?!https?:)([^)#]+)", page.read_text())
         assert [link for link in links if not (page.parent / link).exists()] == [], page
