@@ -55,7 +55,7 @@ def activate(
 
 
 def in_sequences(tokens: Sequence[Array], cu_seqlens: Sequence[int] | None) -> list[Array]:
-    """With zeros after the last sequence. A NaN there would otherwise reach the gradients through the activations."""
+    """Put zeros after the last sequence. A NaN there would otherwise reach the gradients through the activations."""
     if cu_seqlens is None or cu_seqlens[-1] >= tokens[0].shape[1]:
         return list(tokens)
     return [jnp.asarray(x).at[:, cu_seqlens[-1] :].set(0) for x in tokens]

@@ -70,7 +70,7 @@ def sizes_of(part: Region) -> tuple[int, ...]:
 
 
 def own_region(x: Any) -> Region:
-    """Of a DTensor. It raises if the local tensor is not what the placements say."""
+    """Return the region of a DTensor that this rank holds. It raises if that is not what the placements say."""
     mesh = x.device_mesh
     part = region(x.shape, x.placements, mesh.shape, mesh.get_coordinate())
     if sizes_of(part) != (held := x.to_local().shape):

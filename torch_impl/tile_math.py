@@ -35,7 +35,7 @@ def rounded(x: tl.tensor, DTYPE: tl.constexpr, PRECISION: tl.constexpr):
 
 @triton.jit
 def exp(x: tl.tensor):
-    """As tl.exp, less the three instructions that keep subnormal results."""
+    """Compute tl.exp without the three instructions that keep subnormal results."""
     return tl.exp2(x * 1.4426950408889634)
 
 

@@ -190,7 +190,7 @@ class Traced(NamedTuple):
         return self.problem.program(self.problem.reference.op.reference).exact(*self._args, orders=self.problem.orders)
 
     def copies(self) -> Arrays:
-        """For each result that may hold elements of the inputs as they are: a mask of those."""
+        """Return a mask of the elements that are plain copies of the inputs, for each result that may have some."""
         program = self.program
         return program.copies(*self._args, orders=self.problem.orders) if program.may_be_copies else {}
 

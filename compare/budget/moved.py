@@ -72,11 +72,11 @@ class Errors(NamedTuple):
 
     @property
     def along_the_truth(self) -> Tensor:
-        """For each copy: the multiple of the truth that is in its error."""
+        """The multiple of the truth that is in each copy's error."""
         return (self.errors * self.truths).sum(1, dtype=torch.float64)
 
     def shared(self) -> Tensor:
-        """For each copy: the mean product of its error with another copy's. Only what stays adds to that."""
+        """Return the mean product of each copy's error with another copy's. Only what stays adds to that."""
         errors = self.errors.double()
         return (errors * (errors.sum(0) - errors)).sum(1) / (len(errors) - 1)
 

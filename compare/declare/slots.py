@@ -75,7 +75,7 @@ class Call:
         return list(dict.fromkeys(paths))
 
     def axes(self, label: str) -> Axes | None:
-        """Of the tensor that a report or a stage calls by this name."""
+        """Return the axes of the tensor that a report or a stage calls by this name."""
         if slot := self.inputs.get(label) or self._all_gradients.get(label):
             return slot.axes
         cotangents = {gradient_label(name): self._declared_axes.get(name) for name in self._op.outputs}

@@ -35,10 +35,12 @@ def _tf32(allowed: bool) -> Iterator[None]:
     try:
         yield
     finally:
-        torch.set_float32_matmul_precision(
-            "medium" if before[1] == "bf16" else "high" if before[0] == "tf32" else "highest"
-        )
-        backends.cudnn.allow_tf32 = before[2] == "tf32"
+        of_cuda, of_cpu, of_convolutions, _ = before
+        if of_cpu == "bf16":
+            torch.set_float32_matmul_precision("medium")
+        else:
+            torch.set_float32_matmul_precision("high" if of_cuda == "tf32" else "highest")
+        backends.cudnn.allow_tf32 = of_convolutions == "tf32"
         for each, precision in zip(newer, before, strict=True):
             each.fp32_precision = precision
 

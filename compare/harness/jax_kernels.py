@@ -19,7 +19,7 @@ _ARITHMETIC = (Rule.ARITHMETIC, Rule.FUNCTION, Rule.MATMUL, Rule.SUM, Rule.RUNNI
 
 
 def _as_jax(x: Tensor) -> jax.Array:
-    """In the dtype that JAX would give it."""
+    """Return the tensor as an array, in the dtype that JAX would give it."""
     narrower = {} if jax.config.read("jax_enable_x64") else {torch.int64: torch.int32, torch.float64: torch.float32}
     return to_jax(x.to(narrower.get(x.dtype, x.dtype)), widen=False)
 

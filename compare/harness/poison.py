@@ -27,11 +27,11 @@ class Guarded(AllocationCopy):
 
     @property
     def allowed(self) -> dict[int, tuple[int, int]]:
-        """By the address of a storage: the range of addresses in it that a kernel may touch."""
+        """Map the address of a storage to the range of addresses in it that a kernel may touch."""
         return {x.untyped_storage().data_ptr(): (self.inside.start, self.inside.stop) for x in self._views.values()}
 
     def damage(self, writable: Collection[str]) -> dict[str, str]:
-        """By tensor: what the kernel wrote that it must not have. The `writable` tensors' own elements do not count."""
+        """Say what the kernel wrongly wrote to each tensor. The `writable` tensors' own elements do not count."""
         self._accept(name for name in self._views if name in writable)
         if torch.equal(self.bytes, self._before):
             return {}

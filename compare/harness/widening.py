@@ -81,7 +81,7 @@ class Widening(TorchDispatchMode):
         self._chose_on_narrow_maths = self._narrow_reduction = False
 
     def observation(self, results: Mapping[str, Tensor]) -> Observation:
-        """Of tensors that were made within the context."""
+        """Return what was seen of these results, which were made within the context."""
         twins = {label: self._twin(x) for label, x in results.items()}
         narrow = frozenset(label for label, twin in twins.items() if twin and twin.narrow_maths)
         followed = [label for label, twin in twins.items() if self._keeps_values and not (twin and twin.is_lost)]
@@ -188,7 +188,7 @@ class Widening(TorchDispatchMode):
 
 
 def note_unseen_narrow_maths(tensors: Iterable[Tensor], has_any: Callable[[], bool]) -> None:
-    """For a kernel outside ATen whose arithmetic can be read in another way. `has_any` is asked only if observed."""
+    """Report the 16-bit arithmetic of a kernel outside ATen. `has_any` is asked only while the kernel is observed."""
     for mode in _get_current_dispatch_mode_stack():
         if isinstance(mode, Widening) and has_any():
             mode.lose(tensors)

@@ -15,7 +15,7 @@ def _as_text(sensitivity: float | None) -> str:
 
 
 def _best(rows: list[Row]) -> dict[str, dict[str, float]]:
-    """By result and dtype. A result that is all zeros has a sensitivity of 0, which says nothing beside another."""
+    """Return the best sensitivity by result and dtype. That of all zeros is 0, and says nothing beside another."""
     found: dict[str, dict[str, list[float]]] = {}
     for row in rows:
         if row.status == "pass" and row.check in _CHECKS and row.dtype and row.sensitivity is not None:

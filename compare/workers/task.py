@@ -34,13 +34,13 @@ class Task(Protocol):
         """The mesh of the ranks that it starts on the card, if any. Its worker keeps them for the next such task."""
 
     def load(self) -> Any:
-        """In the worker: import what it needs. This does not count towards the timeout."""
+        """Import what the task needs, in the worker. This does not count towards the timeout."""
 
     def rows(self, loaded: Any) -> Iterator[Row]:
-        """In the worker: do the work."""
+        """Do the work, in the worker."""
 
     def finish(self, rows: list[Row]) -> list[Row]:
-        """In the parent: the report's rows. Those given end in a `process` row if the worker was lost."""
+        """Make the report's rows, in the parent. The given ones end in a `process` row if the worker was lost."""
 
     def label(self) -> str:
         """Its name in the progress display."""

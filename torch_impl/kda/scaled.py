@@ -48,7 +48,7 @@ def unit_pointers(units: tl.tensor, i_block: tl.tensor, d_v: tl.tensor, V: tl.co
 
 @triton.jit
 def shares_kernel(units: tl.tensor, d_units: tl.tensor, shares: tl.tensor, V: tl.constexpr, ALL_V: tl.constexpr):
-    """For the four sums over V in grad_keys.cu: each term's unit as a share of the largest, and then that largest.
+    """Store the units of grad_keys.cu's four sums over V: each term's as a share of the largest, then the largest.
 
     The sums are those of S do, S dR, dS D and S dS, and `shares` is [chunks, HV, 4, V + 2].
     """

@@ -134,7 +134,7 @@ def _check_written(name: str, x: Any) -> None:
 
 
 def output_dtype(p: Problem, chunked: bool) -> torch.dtype:
-    """As fla's two functions have it."""
+    """Return the dtype of o, which differs between the two functions as it does in fla-core."""
     return p.q.dtype if chunked else p.v.dtype
 
 

@@ -101,7 +101,7 @@ def _rebuilds(graph: Graph, forward: Set[Variable]) -> Iterator[tuple[Variable, 
 
 
 def sums_kept_as_logarithms(graph: Graph, forward_outputs: Iterable[Variable]) -> dict[Variable, list[SumAndLogarithm]]:
-    """By variable: the sums that must take on a logarithm's error as soon as that variable has been computed.
+    """Map each variable to the sums that must take on a logarithm's error as soon as it has been computed.
 
     A sum that is computed again counts only if none of the `forward_outputs` needs it. A forward has no saved
     logarithm to read.

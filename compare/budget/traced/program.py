@@ -127,7 +127,7 @@ class Program:
         return self._run(level, self._interpreter(level, {MAIN: None}, kind=kind), args)
 
     def _copies(self, *args: Any, orders: Arrays | None = None) -> Arrays:
-        """For each result that may hold copies: a mask of the elements that are."""
+        """Return a mask of the copied elements, for each result that may have some."""
         results = self._run(_EXACT, self._interpreter(_EXACT, {MAIN: None, LEAD: None}, orders, kind=CopyFinder), args)
         return {label: ~jnp.isnan(results[label]) for label in self.may_be_copies}
 

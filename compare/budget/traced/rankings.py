@@ -58,7 +58,7 @@ class Ranking(NamedTuple):
         return self.eqn.inputs[list(self.eqn.outputs).index(self.ids)]
 
     def places(self) -> Array:
-        """For each element of the result: its flat index among the primitive's ids."""
+        """Return the flat index that each element of the result has among the primitive's ids."""
         shape = self.ids.aval.shape
         places = jnp.arange(np.prod(shape, dtype=int)).reshape(shape)
         for step in self.steps:

@@ -1,5 +1,6 @@
 """Every launch config that could be picked, not only the one that this size and this card pick."""
 
+import functools
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager
 from typing import Any
@@ -31,10 +32,10 @@ def configs(trial: FunctionTrial) -> Iterator[Row]:
         yield _verify(trial, name, forcing)
     if trial.op.configs:
         return
-    counts: list[int] = []
+    counts: list[int] = []  # Each autotuner that runs adds its number of configs.
     index = 0
     while index == 0 or index < max(counts, default=0):
-        row = _verify(trial, f"autotuner config {index}", lambda i=index: autotuners_take(i, counts))  # type: ignore[misc]
+        row = _verify(trial, f"autotuner config {index}", functools.partial(autotuners_take, index, counts))
         if max(counts, default=0) > 1:
             yield row
         index += 1

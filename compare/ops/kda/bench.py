@@ -48,7 +48,7 @@ def _prefill(B: int, T: int, H: int, gib: float, packed: bool = False, forgetful
 
 
 def _unfused(B: int, T: int, H: int, gib: float) -> Benchmark:
-    """In the one form that cuDNN's backward takes."""
+    """Return a benchmark in the one form that cuDNN's backward takes."""
     inputs = KdaInputs("plain", T, H, 128, 128, B=B, v_first=True)
     case = Case(named(f"unfused-B{B}-T{T}-H{H}", BF16), inputs, BF16, gpu_gib=gib, axes=V_FIRST)
     return Benchmark(case, _work, [peers.CUDNN_TRAINING])

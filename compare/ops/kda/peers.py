@@ -108,7 +108,7 @@ def _cudnn_training(inputs: Inputs) -> Settings:
 
 
 def _vllm_step(inputs: Inputs) -> Settings:
-    """For one sequence. It updates a pool in place, so it gets one of its own, where slot 0 stands for padding."""
+    """Return vLLM's step for one sequence. It gets a pool of its own to update, where slot 0 stands for padding."""
     module = importlib.import_module("vllm.models.kimi_k3.nvidia.ops.third_party.kda.fused_recurrent")
     pool, bounds = inputs["initial_state"].repeat(2, 1, 1, 1), _bounds(inputs)
     slots, final = torch.ones_like(bounds[:1]), pool[1:]

@@ -63,7 +63,7 @@ class _Option(NamedTuple):
 
 
 def _options_of(kernel: Kernel, reference: Callable[..., Any]) -> dict[str, _Option]:
-    """By the op's name: those of its options that the kernel names."""
+    """Return those of the op's options that the kernel names, each under the op's own name for it."""
     by_position = len(required(reference))
     theirs = {
         parameter.name: parameter
