@@ -235,7 +235,9 @@ class Oracle:
         if not isinstance(model := self.models[0], Traced):
             return {}
         with self.tracing():
-            return {label: to_torch(mask) for label, mask in model.copies().items()}
+            copies = {label: to_torch(mask) for label, mask in model.copies().items()}
+        # Under a vjp, JAX spells a scatter's own result as a sum, in which no copy can be seen.
+        return copies if self.of_outputs is self else copies | self.of_outputs._copies
 
     @functools.cached_property
     def truths(self) -> dict[str, Tensor]:
@@ -290,7 +292,8 @@ class Oracle:
         def slack() -> Tensor | None:
             """A gradient gets no room for other rankings if the outputs show that the kernel ranked as the truth."""
             of_ties = self._allowance(ties_of or model)
-            if label in self.outputs.slots or not run:
+            # Where the kernel's ids are followed, they agree with the truth's and so prove nothing of other rankings.
+            if label in self.outputs.slots or not run or self.problem.orders:
                 return of_ties.slack(rankings=True).get(label)
             return of_ties.slack(not of_ties.kept_rankings({path: run[path] for path in self.outputs.slots})).get(label)
 

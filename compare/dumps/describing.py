@@ -89,7 +89,8 @@ def _result_entries(call: Call, arguments: Mapping[str, object], origin: Origin)
     entries: dict[str, object]
     if is_flat(call.result):
         origin.outputs = [f"outputs.{i}" if i else "output" for i in range(len(call.outputs))]
-        cotangents = [_cotangent_name(i, arguments) for i in range(len(call.outputs))]
+        # The call of a whole model has its cotangents, but no copy of its result.
+        cotangents = [_cotangent_name(i, arguments) for i in range(max(call.cotangents, default=-1) + 1)]
         entries = {name: x for name, x in zip(origin.outputs, call.outputs, strict=True) if x is not None}
     else:
         entries = {"output": call.result}

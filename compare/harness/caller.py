@@ -229,4 +229,4 @@ def _gradients(
         retain_graph=retain,
         materialize_grads=True,
     )
-    return dict(zip(leaves, found, strict=True))
+    return {label: x.detach() for label, x in zip(leaves, found, strict=True)}  # One may be an overwritten input.

@@ -78,6 +78,8 @@ def _serve(connection: Connection) -> NoReturn:
 def _import_and_serve(connection: Connection, environment: Mapping[str, str], modules: Sequence[str]) -> None:
     os.setsid()
     multiprocessing.current_process().daemon = False  # A kernel may start processes.
+    # Under "spawn", each lock that a library makes in a worker would be reported as leaked when the run ends.
+    multiprocessing.set_start_method(None, force=True)
     os.environ.update(environment)
     gc.set_threshold(_OBJECTS_PER_COLLECTION)
     # No fork can use CUDA once an import has started it, as torch does by default to see if there is a GPU.

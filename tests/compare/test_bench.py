@@ -109,7 +109,6 @@ def test_new_lengths_are_timed_apart_from_known_ones_and_late_compiles_are_count
         return lambda draw: {"x": draw.normal(T, 8)}
 
     monkeypatch.setattr(clock, "wall_ms_once", pretended_ms)
-    monkeypatch.setattr(triton.knobs.cache, "dir", triton.knobs.cache.dir)  # The job changes it.
     benchmark = Benchmark(Case("case", rows_by(4)), lambda *_: (0, 0), other_lengths=[*map(rows_by, range(5, 11))])
     (table,) = tables(list(new_lengths(Op("double", kernel, lambda x: 2 * x, []), benchmark, device, 0)))
     assert table.rows == [["double", "case", "forward", 9.0, 1.0, 9.0, 10.0, late]]

@@ -210,7 +210,7 @@ def test_a_summary_does_not_drop_what_is_not_finite():
     measures = {"peak": lambda inputs, results: float(results["y"].max())}
     said = as_text(compare.verify(op(lambda x: x * (torch.nan if len(x) == 2 else 3), cases=cases, measures=measures)))
     assert "largest peak not finite (2)" in said
-    assert said.splitlines()[2].split()[-2:] == ["2,", "y"]
+    assert said.splitlines()[2].split()[-3:-1] == ["2,", "y"]
 
 
 SETTINGS = {

@@ -79,7 +79,9 @@ def test_a_copy_keeps_every_bit():
 
     right = judged(write, reference, cache_inputs, differentiable=("cache", "x"))
     assert right.ok and right.rows[0].sensitivity == 0
-    assert [row.kind for row in judged(loses_a_bit, reference, cache_inputs).failures] == ["not_equal"]
+    for trained in ((), ("cache", "x")):
+        first, *_ = judged(loses_a_bit, reference, cache_inputs, differentiable=trained).failures
+        assert (first.tensor, first.kind) == ("y", "not_equal")
 
 
 @pytest.mark.parametrize(("factor", "elsewhere", "ok"), [(1, 0, True), (1.008, 0, False), (1, 2**-7, False)])

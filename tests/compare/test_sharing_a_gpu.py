@@ -74,7 +74,7 @@ def test_a_kernel_that_has_no_override_is_compiled_as_usual(tmp_path, monkeypatc
 def test_a_worker_is_replaced_if_the_driver_could_not_shrink_its_stack(stack, status, goes_on, monkeypatch):
     driver = mock.Mock(**{"cuCtxGetLimit.return_value": (0, stack), "cuCtxSetLimit.return_value": (status,)})
     driver.CUresult.CUDA_SUCCESS = 0
-    monkeypatch.setattr(memory, "_pool", lambda: (driver, None))
+    monkeypatch.setattr(memory, "_driver_and_pool", lambda: (driver, None))
     monkeypatch.setattr(worker, "is_usable", lambda device: True)
     monkeypatch.setattr(worker, "_is_worn_out", lambda: False)
     assert worker._can_go_on("cuda", []) is goes_on

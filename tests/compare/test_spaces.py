@@ -170,7 +170,7 @@ def test_a_search_shrinks_its_first_failure_and_both_its_command_and_its_dump_re
     found = python("-m", "compare", "search", *args, "--save", "small.pt", "--json", "out.json", cwd=tmp_path)
     assert found.returncode == 1, found.stdout + found.stderr
     (row,) = compare.Report.load(tmp_path / "out.json").failures
-    assert (row.case, "maths differs" in row.explanation) == ("rows=1,width=33,negated=true-fp32", True)
+    assert (row.case, row.kind) == ("rows=1,width=33,negated=true-fp32", "not_equal")
     assert python("-m", "compare", *shlex.split(row.repeat)[1:], cwd=tmp_path).returncode == 1
     theirs = {}
     exec(THEIRS, theirs)

@@ -223,10 +223,13 @@ def test_ties_excuse_neither_a_wrong_weight_nor_a_wrong_choice_nor_a_wrong_gradi
     def wrong_dw(x, w):
         return op.kernel(x, w + (w - w.detach()) / 10)
 
-    assert [(row.tensor, row.kind) for row in compare.verify(op, second_best_for_one_token).failures] == [
-        ("ids", "not_equal")
-    ]
+    assert ("ids", "not_equal") in [(x.tensor, x.kind) for x in compare.verify(op, second_best_for_one_token).failures]
     assert failed(compare.verify(op, wrong_dw)) == {"dw"}
+
+
+def test_an_order_of_its_own_in_one_ranking_excuses_no_wrong_gradient_through_another(unexplained):
+    op = zoo.op("sort, argmax and sign", BF16, fused=False)
+    assert failed(compare.verify(op, lambda x, w: op.kernel(x + (x - x.detach()) / 10, w))) == {"dx"}
 
 
 @pytest.mark.parametrize(("picked", "ok"), [(1, True), (3, True), (2, False)])

@@ -3,6 +3,7 @@
 Such a row's `tensor` is OURS or a peer's name, its `stage` the pass, and its `reason` a peer's setting.
 """
 
+import contextlib
 import dataclasses
 import os
 import statistics
@@ -86,12 +87,18 @@ def timings(op: Op, benchmark: Benchmark, device: str, seed: int) -> Iterator[Ro
             yield trial.row(TIME, peer.name, "info", kind=Kind.RAISED, reason=str(failure))
 
 
+@contextlib.contextmanager
+def _empty_triton_cache() -> Iterator[None]:
+    with triton.knobs.cache.scope(), tempfile.TemporaryDirectory() as triton.knobs.cache.dir:
+        yield
+
+
 def first_call(op: Op, benchmark: Benchmark, device: str, seed: int) -> Iterator[Row]:
     """Time a call that must compile. No Triton kernel may have run in this process yet."""
     exam = exam_for(op, benchmark.case, device, seed)
     last = exam.passes()[-1]
     try:
-        with tempfile.TemporaryDirectory() as triton.knobs.cache.dir, calling_kernel(exam.trial):
+        with _empty_triton_cache(), calling_kernel(exam.trial):
             ms = clock.wall_ms_once(last.prepare(op.kernel))
         yield exam.trial.row(FIRST_CALL, OURS, "info", stage=last.name, value=ms)
     except KernelFailure as failure:
@@ -103,7 +110,7 @@ def new_lengths(op: Op, benchmark: Benchmark, device: str, seed: int) -> Iterato
     exam = exam_for(op, benchmark.case, device, seed)
     new, known, cached = defaultdict(list), defaultdict(list), []
     try:
-        with tempfile.TemporaryDirectory() as triton.knobs.cache.dir:
+        with _empty_triton_cache():
             usual = [each.prepare(op.kernel) for each in exam.passes()]
             for draw in benchmark.other_lengths:
                 other = exam_for(op, dataclasses.replace(benchmark.case, draw=draw), device, seed)
