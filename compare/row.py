@@ -95,7 +95,7 @@ class Row:
         path: The code path that the op's own kernel took, if it has several.
         sensitivity: Of a pass: the smallest relative error in the result's scale that would have failed. It is 0 for
             a result that must be exact.
-        dtype: The case's working dtype, such as "bf16".
+        dtype: The case's working dtype, such as "bf16". For an optimizer, it is that of the row's parameter.
         lengths: The length of each axis of the inputs, on one row of each call that was judged or refused.
         unset: The kernel's parameters that this case left at their defaults, on that same row.
 

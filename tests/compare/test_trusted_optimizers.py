@@ -286,6 +286,13 @@ def test_an_error_of_the_reported_sensitivity_fails(case):
     assert sensitivity > 0 and statuses == ["fail", "fail", "pass"]
 
 
+def test_an_fp32_parameter_in_a_mixed_group_does_not_count_as_a_sharp_result_in_bf16():
+    report = compare.verify("adamw", pattern="parameters=mixed-bf16")
+    rows = [row for row in report.rows if row.result == "update" and row.check == "trajectory"]
+    sharpest = {dtype: min(row.sensitivity for row in rows if row.dtype == dtype) for dtype in ("bf16", "fp32")}
+    assert sharpest["fp32"] < 1e-3 < sharpest["bf16"]
+
+
 # Explanations
 
 

@@ -15,6 +15,7 @@ from ...budget.stepping.reference import STATE, UPDATE
 from ...budget.stepping.series import Outcome, Series
 from ...budget.verdict import Verdict
 from ...declare.optimizer import ReferenceFactory
+from ...declare.space import as_text
 from ...row import Kind, Row
 from ..trial import sought
 from .causes import cause
@@ -64,6 +65,8 @@ class _ParameterCheck:
             fields["sensitivity"] = None
         if tensor == UPDATE:
             fields["curves"] = outcome.curves
+        if self._dtype is not self._trial.case.dtype:  # In a mixed group, an fp32 parameter says nothing about bf16.
+            fields["dtype"] = as_text(self._dtype)
         fields["reason"] = "; ".join(filter(None, reasons))
         return self._trial.row(check, f"{self._parameter.name}.{tensor}", status, step=step, **figures | fields)
 
