@@ -129,6 +129,22 @@ def test_a_wrong_gradient_under_torch_compile_fails():
     assert [(row.check, row.tensor) for row in report.failures] == [("compiled", "dw")]
 
 
+def test_the_compiler_gets_no_offset_that_the_case_does_not_have():
+    """Inductor can misread such a tensor, which would be blamed on the kernel."""
+    offsets = []
+
+    @torch.compiler.disable
+    def look(*tensors):
+        offsets.append([x.storage_offset() for x in tensors])
+
+    def kernel(x, w):
+        look(x, w)
+        return x.mul_(w)
+
+    assert outcomes(verify(kernel, "compiled", differentiable=(), mutates="x"), "compiled") == ["pass"]
+    assert all(offsets[0]) and offsets[-1] == [0, 0]
+
+
 def test_a_long_loop_in_python_is_not_compiled():
     def looping(x, w):
         return torch.stack([a * b + 0 for a, b in zip(x.flatten(), w.flatten(), strict=True)]).view_as(x)

@@ -13,6 +13,7 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from ...declare import Kernel
+from ...declare.aliases import copied
 from ...harness.caller import Run, TorchCaller
 from ...harness.failure import KernelFailure
 from ...harness.patches.dynamo import launches_not_traced
@@ -37,7 +38,13 @@ class _OpCount(TorchDispatchMode):
 
 
 def _run_with(trial: FunctionTrial, kernel: Kernel, backward: bool = True) -> Run:
-    return TorchCaller(trial, trial.oracle.outputs, trial.oracle.cotangents, kernel=kernel)(backward=backward)
+    """Call it on copies that have no guard bands, and so start where their storage does.
+
+    torch 2.11's Inductor misreads any other tensor that a Triton kernel overwrites (pytorch issue 192226).
+    """
+    oracle, inputs = trial.oracle, trial.call.with_tensors(copied(trial.call.tensors))
+    caller = TorchCaller(trial, oracle.outputs, oracle.cotangents, kernel=kernel)
+    return caller(inputs, copied(oracle.cotangents), backward=backward)
 
 
 def _op_count(trial: FunctionTrial) -> int:
@@ -82,6 +89,8 @@ def _as_if_compiling(trial: FunctionTrial) -> Run:
 
 
 def compiled(trial: FunctionTrial) -> Iterator[Row]:
+    if trial.case.window:  # Such a case is too large to copy.
+        return
     if _op_count(trial) > _MOST_OPS:
         reason = f"torch.compile was not tried, since the kernel calls more than {_MOST_OPS} of torch's ops"
         yield trial.row("compiled", "", "info", kind=Kind.DECLINED, reason=reason)
