@@ -148,6 +148,8 @@ class ForkServer:
         try:
             yield self._connection
         except (EOFError, OSError) as error:
+            # The frames of `send` hold a view of a BytesIO. Python 3.12.1 crashes if it collects that in a cycle.
+            traceback.clear_frames(error.__traceback__)
             raise ForkServerGone from error
 
 
