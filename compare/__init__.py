@@ -28,6 +28,8 @@ _HOMES = {
     "Row": "row",
     "assert_matches": "api",
     "verify": "api",
+    "assert_close": "api",
+    "verify_call": "api",
     "from_jax": "harness.jax_kernels",
     "pads_with_slot_0": "ops.kda.null_slot",
     "capture": "dumps.capturing",

@@ -1,11 +1,15 @@
-"""The gate as two functions, for a test or a notebook. The kernel runs in the caller's process."""
+"""The gate as functions, for a test or a notebook. The kernel runs in the caller's process."""
 
-from collections.abc import Mapping
-from typing import Any
+from collections.abc import Mapping, Sequence
+from typing import Any, Literal
+
+import torch
+from torch import Tensor
 
 from .commands.in_process import judge_here
 from .commands.request import RunRequest, as_pins
-from .declare import BaseOp, Kernel
+from .declare import BaseOp, Kernel, tree
+from .errors import BadInput
 from .harness.device import choose_device
 from .report.terminal import as_text
 from .result import Report
@@ -80,7 +84,99 @@ def assert_matches(op: BaseOp | str, kernel: Kernel | str | None = None, **optio
         >>> report = compare.assert_matches("matmul", torch.matmul, pattern="usual-fp32")
     """
     __tracebackhide__ = True
-    report = verify(op, kernel, **options)
+    return _required(verify(op, kernel, **options))
+
+
+def verify_call(
+    kernel: Kernel,
+    reference: Kernel,
+    args: Sequence[object] | Tensor,
+    kwargs: Mapping[str, object] | None = None,
+    *,
+    mask: Tensor | Mapping[str, Tensor] | None = None,
+    mutates: str | tuple[str, ...] = (),
+    unordered: str | tuple[str, ...] = (),
+    output_dtypes: Mapping[str, torch.dtype] | None = None,
+    regimes: bool = False,
+    checks: str | tuple[str, ...] = ("determinism", "layout"),
+    precision: Literal["fused", "eager"] | None = None,
+    forward_only: bool = False,
+    seed: int = 0,
+) -> Report:
+    """Judge one call of a kernel against a slow function. Nothing is declared, and nothing of yours is changed.
+
+    Reports call what is returned `y`, and an argument `out` that is written `written.out`. The gradient of `x` is `dx`.
+
+    Args:
+        kernel: The function or `nn.Module` to judge.
+        reference: The same maths as a torch function, an `nn.Module` or a JAX function. With two modules, the
+            parameters' gradients and the buffers are judged too.
+        args: What both get by position. The gradient of each tensor that requires one is judged.
+        kwargs: What both get by name.
+        mask: True for the elements that somebody reads. It is broadcast to every result. A dict has a mask for each
+            result or gradient that it names.
+        mutates: Arguments and cotangents, such as "dy", that the kernel may overwrite although the reference does not.
+        unordered: Integer results whose rows are sets, such as "y.1" for the ids of a top-k.
+        output_dtypes: The dtypes of the kernel's results, where they are not the reference's.
+        regimes: Whether to try harder values on the same shapes too, such as large ones and rows of zeros.
+        checks: The checks to run beside accuracy, gradients and memory, as in a `Case`.
+        precision: "eager" declares a fused kernel that rounds its steps to 16 bits.
+        forward_only: Whether to ask for no gradient, since the kernel has no backward.
+        seed: It decides the cotangents and the budget's noise.
+
+    Returns:
+        A `Report`. A wrong kernel does not raise. An exception of the reference's is raised as it is.
+
+    Example:
+        >>> x = torch.randn(8, 64, dtype=torch.bfloat16, requires_grad=True)
+        >>> compare.verify_call(torch.nn.functional.silu, lambda x: x * x.sigmoid(), (x,)).ok
+        True
+    """
+    if not (callable(kernel) and callable(reference)):
+        raise BadInput("expected the kernel and the reference themselves, and not their results")
+    args, kwargs = (args,) if isinstance(args, Tensor) else tuple(args), dict(kwargs or {})
+    gpus = [x.device for x in tree.tensors_in((args, kwargs)).values() if x.is_cuda]
+    device = choose_device("cuda" if gpus else "cpu")
+    from .dumps.calls import random_streams_kept  # These import triton, which must wait until the device is chosen.
+    from .ops.from_call import op_from_call
+
+    with torch.cuda.device(gpus[0] if gpus else -1), random_streams_kept((args, kwargs)):
+        op = op_from_call(
+            kernel, reference, args, kwargs, mask=mask, mutates=mutates, unordered=unordered, regimes=regimes,
+            output_dtypes=output_dtypes, checks=checks, precision=precision, forward_only=forward_only,
+        )  # fmt: skip
+        with torch.inference_mode(False):
+            return judge_here(RunRequest(op, device=device, seed=seed), op, op.cases)
+
+
+def assert_close(
+    kernel: Kernel,
+    reference: Kernel,
+    args: Sequence[object] | Tensor,
+    kwargs: Mapping[str, object] | None = None,
+    **options: Any,
+) -> Report:
+    """As `verify_call`, but raise unless every result was judged and passed.
+
+    Args:
+        kernel: As in `verify_call`.
+        reference: As in `verify_call`.
+        args: As in `verify_call`.
+        kwargs: As in `verify_call`.
+        options: The keywords of `verify_call`.
+
+    Returns:
+        The `Report`, if it is ok. Otherwise an AssertionError shows it, and has it as its attribute `report`.
+
+    Example:
+        >>> report = compare.assert_close(torch.square, lambda x: x * x, (torch.randn(8, 64),))
+    """
+    __tracebackhide__ = True
+    return _required(verify_call(kernel, reference, args, kwargs, **options))
+
+
+def _required(report: Report) -> Report:
+    __tracebackhide__ = True
     if not report.ok:
         error = AssertionError(as_text(report))
         error.report = report  # type: ignore[attr-defined]

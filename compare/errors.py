@@ -7,7 +7,7 @@ import traceback
 from collections.abc import Iterable, Iterator
 from typing import Any
 
-_LIBRARIES = {"torch", "triton", "jax", "jaxlib", "numpy", "torchax", __package__, *sys.stdlib_module_names}
+_LIBRARIES = {"torch", "triton", "jax", "jaxlib", "numpy", __package__, *sys.stdlib_module_names}
 _INSIDE_TRITON = "torch_impl.interpreter."  # our patches to Triton's interpreter
 _NO_ROOM = (errno.ENOSPC, errno.EDQUOT, errno.ENOMEM, errno.EMFILE)
 _ALLOCATORS_SAY = (

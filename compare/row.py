@@ -8,7 +8,8 @@ from typing import Any, Literal
 from .errors import describe, is_out_of_room, origin
 
 Status = Literal["pass", "fail", "inconclusive", "unsupported", "info"]
-_DECISIVE = ("accuracy", "gradients", "trajectory", "convergence", "shards", "mutant", "recorded")
+_OF_A_FUNCTIONS_RESULTS = ("accuracy", "gradients", "distribution")
+_DECISIVE = ("distribution", "accuracy", "gradients", "trajectory", "convergence", "shards", "mutant", "recorded")
 # The first reports of schema 1 lack these fields.
 _STORED_WHEN_SET = (
     "kind",
@@ -33,6 +34,7 @@ class Kind(enum.StrEnum):
     OVER_BUDGET = "over_budget"
     NOT_FINITE = "not_finite"  # NaN or infinite where the truth is not, or the other way round
     NOT_EQUAL = "not_equal"  # integers or booleans
+    OTHER_DISTRIBUTION = "other_distribution"  # of a random result
     MALFORMED = "malformed"  # a result of the wrong type, shape, dtype or device
     BAD_MEMORY = "bad_memory"  # an access outside its tensors, a write to an input, or a read of unwritten memory
     NOT_REPEATABLE = "not_repeatable"
@@ -144,7 +146,7 @@ class Row:
     @property
     def is_about_a_result(self) -> bool:
         """Whether it holds an output, a gradient or an optimizer's update to its budget."""
-        return self.check in ("accuracy", "gradients") or (self.check == "trajectory" and self.result == "update")
+        return self.check in _OF_A_FUNCTIONS_RESULTS or (self.check == "trajectory" and self.result == "update")
 
     @property
     def decides(self) -> bool:

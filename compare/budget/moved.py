@@ -116,6 +116,9 @@ class MovedCopies:
             path: _moved(x, index, self._moves) if _may_move(x) else x.clone() for path, x in oracle.cotangents.items()
         }
         problem = oracle.problem_on(tensors, cotangents)  # It copies them, before the kernel can write to them.
+        if problem is None:  # A truth of zeros makes the copy unusable.
+            zeros = {label: torch.zeros_like(x) for label, x in oracle.truths.items()}
+            return _Copy(oracle.problem, zeros, zeros)
         with oracle.tracing():
             truths = {label: to_torch(x) for label, x in oracle.models[0].on(problem).truth().items()}
         return _Copy(problem, self._run(call.with_tensors(tensors), cotangents), truths)

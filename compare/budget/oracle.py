@@ -28,7 +28,7 @@ from .noise import Noise, noise_draws
 from .reference import Arrays, Constants, Reference, current
 from .ring import Ring, narrow_results
 from .tiles import Tiling
-from .torch_reference import traceable
+from .torch_reference import traceable, translated_in_any_dtype
 from .traced.program import Dtypes
 from .traced.rounding import Level
 from .traced.rules import is_float
@@ -87,10 +87,19 @@ class Oracle:
         self._arrays = {path: self.array(x, path not in not_widened, share) for path, x in tensors.items()}
         self._allowances: dict[tuple[object, ...], Allowance] = {}
         self._followers: list[tuple[dict[str, Tensor], Oracle]] = []  # each with the ids that it follows
+        self._op = drawn.op
         with self.tracing():
-            self._reference, shapes = traceable(drawn, constants, self._arrays)
-        self.outputs = self._outputs_of(shapes)
+            self._traceable = traceable(drawn, constants, self._arrays, tensors)
+        self._reference, self._op = self._traceable.reference, self._traceable.reference.op
+        self.outputs = self._outputs_of(self._traceable.shapes)
         self.slots = self.outputs.slots | call.gradients
+
+    @property
+    def random_labels(self) -> list[str]:
+        """The results that depend on what a reference in torch draws. If an output does, so may every gradient."""
+        recording = self._traceable.recording
+        random = [path for path in self.outputs.slots if recording and path in recording.random]
+        return [*random, *self._drawn.call.gradients] if random else []
 
     def _outputs_of(self, shapes: Mapping[str, Any]) -> Results:
         """`shapes` are those of the reference's results, which sees only the case's window."""
@@ -119,7 +128,7 @@ class Oracle:
     @contextlib.contextmanager
     def tracing(self) -> Iterator[None]:
         """The context in which to use a rounding model."""
-        op = self._drawn.op
+        op = self._op
         references = (op.reference, op.kernel_form, op.chunked, op.stages.reference if op.stages else None)
         with in_fp64_on(self._drawn.judged_on), current(*references):
             yield
@@ -200,11 +209,17 @@ class Oracle:
         dtypes = Dtypes(_dtypes({path: call.inputs[path] for path in self._arrays}), _dtypes(self.slots))
         return Problem(self._reference, self._arrays, cotangents, wanted, dtypes, _seed(drawn))
 
-    def problem_on(self, tensors: Mapping[str, Tensor], cotangents: Mapping[str, Tensor]) -> Problem:
-        """The problem with copies of other values for the inputs and the cotangents."""
+    def problem_on(self, tensors: Mapping[str, Tensor], cotangents: Mapping[str, Tensor]) -> Problem | None:
+        """The problem with copies of other values for the inputs and the cotangents. None if its shapes then differ."""
+        reference, recording = self._reference, self._traceable.recording
+        if recording and recording.depends_on_floats:
+            given = {path: tensors[path] for path in self._arrays}
+            reference, shapes, _ = translated_in_any_dtype(self._drawn, reference.constants, given)
+            if shapes != self._traceable.shapes:
+                return None
         arrays = {path: self.array(tensors[path], x.dtype == "float64") for path, x in self._arrays.items()}
         pulled_back = {path: self.array(cotangents[path]) for path in self.problem.cotangents}
-        return self.problem._replace(arrays=arrays, cotangents=pulled_back)
+        return self.problem._replace(reference=reference, arrays=arrays, cotangents=pulled_back)
 
     @functools.cached_property
     def models(self) -> list[RoundingModel]:
@@ -244,6 +259,8 @@ class Oracle:
         """Each output and each gradient in fp64, by label."""
         with self.tracing():
             truths = {label: to_torch(x) for label, x in self.models[0].truth().items()}
+        if not self.problem.orders:
+            self._traceable.confirm(truths)
         for label, x in truths.items():
             if not self.slots[label].exact and x.dtype != torch.float64:
                 raise self._drawn.refuse(f"expected the reference to give {label} in float64, got {x.dtype}")

@@ -3,6 +3,7 @@
 import dataclasses
 import itertools
 import sys
+import weakref
 from collections.abc import Callable, Hashable, Mapping
 from contextlib import AbstractContextManager
 from typing import Any, NamedTuple
@@ -21,6 +22,7 @@ Arrays = dict[str, Any]  # JAX arrays or their tracers, by path or by label
 _trace_key = jax.make_user_context(0)
 _epochs = itertools.count(1)
 _epoch = 0
+_pure = weakref.WeakSet[Callable[..., Any]]()
 _PLAIN_DATA = (bool, int, float, str, torch.dtype, type(None))
 
 
@@ -42,9 +44,15 @@ def name_of(*functions: Callable[..., Any]) -> str | None:
     return " ".join(f"{x.__module__}:{x.__name__}" for x in functions) if all(map(is_ours, functions)) else None
 
 
+def mark_as_pure(function: Callable[..., Any]) -> Callable[..., Any]:
+    """Promise that a function reads nothing but its arguments, so that its compiled code stays good."""
+    _pure.add(function)
+    return function
+
+
 def epoch(*functions: Callable[..., Any] | None) -> int:
     """A number that changes when these references must be traced anew. Ours read nothing but their arguments."""
-    return 0 if all(map(is_ours, functions)) else _epoch
+    return 0 if all(is_ours(x) or x in _pure for x in functions) else _epoch
 
 
 def current(*functions: Callable[..., Any] | None) -> AbstractContextManager[Any]:
@@ -96,6 +104,11 @@ class Reference:
         if (text := constants.as_text()) is None:
             return cls(object(), op, constants)
         return cls((id(op.reference), id(op.kernel_form), tuple(op.outputs), text), op, constants)
+
+    @classmethod
+    def of_a_translation(cls, op: Op, constants: Constants) -> "Reference":
+        """A translation has the constants in its steps, so two with the same steps are equal."""
+        return cls((op.reference, id(op.kernel_form), tuple(op.outputs)), op, constants)
 
     def named(self, function: Callable[..., Any]) -> str | None:
         """A text that identifies this reference and one of its functions in any process, if there is one."""

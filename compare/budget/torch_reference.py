@@ -1,89 +1,107 @@
-"""A reference that is written in torch, which torchax turns into JAX."""
+"""Telling a reference that is written in torch from one in JAX, and translating the first kind."""
 
 import dataclasses
 import functools
 import inspect
-import sys
-import warnings
-from collections.abc import Callable
-from typing import Any
-from unittest import mock
+import traceback
+from collections.abc import Callable, Mapping
+from typing import Any, NamedTuple
 
 import jax
+import numpy as np
 import torch
 from torch import Tensor
 
 from ..declare import tree
-from ..declare.calling import by_output, invoke
+from ..declare.calling import as_nested_dicts, by_output, invoke
 from ..declare.drawn import DrawnCall
 from ..errors import CannotJudge, describe, is_out_of_room, origin
-from . import disk_cache
-from .bridge import to_torch
-from .reference import Arrays, Constants, Reference
+from . import aten, disk_cache
+from .aten.nodes import widest
+from .aten.table.entries import jax_dtype
+from .reference import Arrays, Constants, Reference, mark_as_pure
 
 _IN_JAX = (
-    "A reference gets JAX arrays in fp64, so write it with jax.numpy: jnp.einsum for torch.einsum, "
+    "A reference in JAX gets arrays in fp64, so write it with jax.numpy: jnp.einsum for torch.einsum, "
     "jax.nn.softmax(x) for x.softmax(-1), keepdims= for keepdim=, and jnp.where in place of an `if` on values"
 )
-_AGREEMENT = 0.02  # torch rounds where the reference casts, so only a gross difference shows
+_KEPT = 64  # translations, whose compiled code a later case with the same steps uses again
 
 
-@functools.cache
-def load_torchax() -> Any:
-    """Import torchax 0.0.13 with two corrections. Raises CannotJudge if it is installed but does not fit this torch.
+class Traceable(NamedTuple):
+    """A reference as JAX can trace it."""
 
-    It registers a device with torch, after which no backward runs on a GPU in that process. Here that device stays
-    nameless. And it lists the overloads for named tensors, which torch 2.13 has dropped.
-    """
-    find = torch._ops.OpOverloadPacket.__getattr__
+    reference: Reference
+    shapes: dict[str, Any]  # of its outputs, nested as they are
+    recording: aten.Recording | None = None  # if it is written in torch
 
-    def or_any_other(packet: Any, name: str) -> Any:
-        dropped = "name" in name.lower() and not name.startswith("_") and name not in packet.overloads()
-        return find(packet, packet.overloads()[0] if dropped else name)
-
-    with (
-        mock.patch.object(torch._ops.OpOverloadPacket, "__getattr__", or_any_other),
-        mock.patch.object(torch.utils, "rename_privateuse1_backend"),
-        mock.patch.object(torch, "_register_device_module"),
-    ):
-        try:
-            import torchax.interop
-
-            torchax.default_env()
-        except Exception as error:
-            if isinstance(error, ModuleNotFoundError) and (error.name or "").partition(".")[0] == "torchax":
-                raise
-            raise CannotJudge(
-                f"the reference is in torch, but torchax does not load with torch {torch.__version__} "
-                f"and jax {jax.__version__} ({describe(error).splitlines()[0]}). Use torch 2.13 or older, or else JAX. "
-                f"{_IN_JAX}."
-            ) from error
-    sys.modules.setdefault("torch.privateuseone", torchax.device_module)
-    return torchax
+    def confirm(self, truths: Mapping[str, Tensor]) -> None:
+        """Raise unless a translation's outputs are those that torch computes in fp64."""
+        if self.recording:
+            for path in self.recording.exact.keys() & truths.keys():
+                if self.recording.disagrees(path, truths[path]):
+                    raise CannotJudge(
+                        f"the reference's {path} is not the same in torch and in its translation to JAX, although both "
+                        "compute in fp64. Either it depends on an order that torch leaves open, as when two writes "
+                        "have one index, or this is a fault in kerntwin."
+                    )
 
 
-@functools.cache
-def _in_jax(function: Callable[..., Any]) -> Callable[..., Any]:
-    torchax = load_torchax()
+@functools.lru_cache(_KEPT)
+def _as_reference(run: Callable[[Arrays], Arrays], paths: tuple[str, ...], nesting: "_Nesting") -> Callable[..., Any]:
+    def translated(**inputs: object) -> dict[str, Any]:
+        arrays = tree.leaves(inputs)
+        return tree.replaced(nesting.tree, run({path: arrays[path] for path in paths}))
 
-    @functools.wraps(function)
-    def translated(*args: Any, **kwargs: Any) -> Any:
-        device = torch.device("privateuseone", 0)
-        with mock.patch.object(torchax.tensor.Tensor, "device", device), torchax.default_env(), device:
-            return torchax.interop.jax_view(function)(*args, **kwargs)
-
-    return translated
+    return mark_as_pure(translated)
 
 
-def _in_torch(drawn: DrawnCall, constants: Constants, arrays: Arrays) -> dict[str, Tensor] | None:
-    """The reference's outputs on torch tensors in fp64, if it is a function of those."""
+@dataclasses.dataclass(frozen=True)
+class _Nesting:
+    """The outputs' tree, with None for each leaf."""
+
+    text: str
+    tree: dict[str, Any] = dataclasses.field(compare=False)
+
+
+def _as_tensor(leaf: object) -> Tensor | None:
+    """A record among the results may also hold a name or a dtype, which is not judged."""
+    if isinstance(leaf, bool | int | float | np.generic):
+        return torch.tensor(leaf, dtype=torch.float64 if isinstance(leaf, float) else None)
+    if isinstance(leaf, jax.Array | np.ndarray):
+        raise TypeError(f"it returns a {type(leaf).__name__}, and no torch tensor")
+    return leaf if isinstance(leaf, Tensor) else None
+
+
+def _translated(drawn: DrawnCall, constants: Constants, tensors: Mapping[str, Tensor]) -> Traceable:
+    """Record the reference on these tensors. What it raises is not caught."""
+    op, returned = drawn.op, {}
+
+    def outputs(copies: dict[str, Tensor]) -> dict[str, Tensor]:
+        results = by_output(op.outputs, invoke(op.reference, op.reference, constants.with_arrays(copies)))
+        returned.update(as_nested_dicts(results, _as_tensor))
+        return tree.tensors_in(returned)
+
+    with torch.random.fork_rng([] if drawn.device == "cpu" else [torch.cuda.current_device()]):
+        recording = aten.record(outputs, tensors, [slot.path for slot in drawn.call.gradients.values()])
+    nesting = as_nested_dicts(returned, lambda x: None)
+    function = _as_reference(aten.as_jax(recording.steps), tuple(tensors), _Nesting(repr(nesting), nesting))
+    shapes = {path: jax.ShapeDtypeStruct(x.shape, jax_dtype(x.dtype)) for path, x in recording.exact.items()}
+    reference = Reference.of_a_translation(dataclasses.replace(op, reference=function), constants)
+    return Traceable(reference, tree.replaced(nesting, shapes), recording)
+
+
+def translated_in_any_dtype(drawn: DrawnCall, constants: Constants, tensors: Mapping[str, Tensor]) -> Traceable:
+    """A reference may be written for fp64 alone. It may multiply inputs of two dtypes, or use an op that bf16 lacks."""
     try:
-        with warnings.catch_warnings(action="ignore"), torch.device(drawn.judged_on):
-            inputs = constants.with_arrays({path: to_torch(x) for path, x in arrays.items()})
-            returned = by_output(drawn.op.outputs, invoke(drawn.op.reference, drawn.op.reference, inputs))
-    except Exception:
-        return None
-    return tree.tensors_in(returned) or None
+        return _translated(drawn, constants, tensors)
+    except RuntimeError as error:
+        if is_out_of_room(error) or isinstance(error, aten.Untranslatable):
+            raise
+        try:
+            return _translated(drawn, constants, {path: x.to(widest(x.dtype)) for path, x in tensors.items()})
+        except RuntimeError:
+            raise error from None
 
 
 def _shapes(reference: Reference, arrays: Arrays) -> Arrays:
@@ -92,46 +110,45 @@ def _shapes(reference: Reference, arrays: Arrays) -> Arrays:
     return disk_cache.value(lambda: jax.eval_shape(outputs, arrays), *key)
 
 
-def _translated(
-    drawn: DrawnCall, constants: Constants, arrays: Arrays, in_torch: dict[str, Tensor]
-) -> tuple[Reference, Arrays]:
-    reference = Reference.of(dataclasses.replace(drawn.op, reference=_in_jax(drawn.op.reference)), constants)
-    nested = jax.jit(functools.partial(reference.outputs, reference.op.reference))(arrays)
-    outputs = tree.leaves(nested)
-    for name, expected in in_torch.items():
-        got, expected = (x.double().nan_to_num(0, 0, 0) for x in (to_torch(outputs[name]), expected))
-        if in_torch[name].is_floating_point() and (got - expected).norm() > _AGREEMENT * expected.norm():
-            raise ValueError(f"its {name} is not what torch computes")
-    return reference, jax.eval_shape(lambda: nested)
+def wanted_jax(error: BaseException) -> bool:
+    """Return whether a function that raised this on torch's tensors is plainly written in JAX."""
+    modules = [str(frame.f_globals.get("__name__")) for frame, _ in traceback.walk_tb(error.__traceback__)]
+    lacks_a_method = (
+        isinstance(error, AttributeError) and isinstance(error.obj, Tensor) and hasattr(jax.Array, str(error.name))
+    )
+    return lacks_a_method or any(module.partition(".")[0] == "jax" for module in modules)
 
 
-def traceable(drawn: DrawnCall, constants: Constants, arrays: Arrays) -> tuple[Reference, Arrays]:
-    """Returns the reference as JAX can trace it, and the shapes and dtypes of its outputs, nested as they are.
+def _cause(error: Exception) -> str:
+    what = str(error) if isinstance(error, aten.Untranslatable) else describe(error).splitlines()[0]
+    where = origin(error)["location"]
+    return f"{what}, at {where}" if where else what
+
+
+def traceable(drawn: DrawnCall, constants: Constants, arrays: Arrays, tensors: Mapping[str, Tensor]) -> Traceable:
+    """Return the op's reference as JAX can trace it. `arrays` and `tensors` have the same inputs.
 
     A function such as `x.var(-1)` runs in both frameworks, and means two things. It is JAX unless annotated as torch.
     """
     annotations = [p.annotation for p in inspect.signature(drawn.op.reference).parameters.values()]
-    problem: Exception = TypeError("its arguments are annotated as torch tensors")
+    in_jax: Exception | None = None
     if not any(each in (Tensor, "Tensor", "torch.Tensor") for each in annotations):
         try:
-            return (reference := Reference.of(drawn.op, constants)), _shapes(reference, arrays)
+            return Traceable(reference := Reference.of(drawn.op, constants), _shapes(reference, arrays))
         except Exception as error:
             if is_out_of_room(error):
                 raise
-            problem = error
-    what = "JAX cannot trace the reference"
-    branches_on_values = isinstance(problem, jax.errors.TracerBoolConversionError)  # torchax could not trace it either.
-    if not branches_on_values and (in_torch := _in_torch(drawn, constants, arrays)):
-        try:
-            return _translated(drawn, constants, arrays, in_torch)
-        except CannotJudge:
+            in_jax = error
+    try:
+        return translated_in_any_dtype(drawn, constants, tensors)
+    except Exception as error:
+        if is_out_of_room(error):
             raise
-        except ImportError as error:
-            what = "the reference is in torch, which needs torchax (`pip install torchax`) and torch 2.13 or older"
-            problem = error
-        except Exception as error:
-            what, problem = "torchax cannot turn the reference into JAX", error
-    cause = describe(problem).splitlines()[0]
-    if where := origin(problem)["location"]:
-        cause += f", at {where}"
-    raise drawn.refuse(f"{what} ({cause}). {_IN_JAX}.")
+        if in_jax and (wanted_jax(error) or drawn.op.has_marks):
+            raise drawn.refuse(f"JAX cannot trace the reference ({_cause(in_jax)}). {_IN_JAX}.") from in_jax
+        if isinstance(error, aten.Untranslatable):
+            raise drawn.refuse(f"the reference cannot be run in fp64: {_cause(error)}") from error
+        what = f"the reference raises on torch's tensors ({_cause(error)})"
+        if in_jax:
+            what += f", and JAX cannot trace it either ({_cause(in_jax)}). {_IN_JAX}."
+        raise drawn.refuse(what) from error

@@ -45,11 +45,12 @@ class RunRequest:
 
     def prepare(self) -> BaseOp:
         """The op as it is to be judged. This may import triton, so the device must have been chosen."""
-        op = find_op(self.op) if isinstance(self.op, str) else self.op
-        if not isinstance(op, BaseOp):
-            raise BadInput(f"expected a compare.Op or the name of one, got a {type(op).__name__}")
-        if self.kernel is not None:
-            op = op.with_kernel(find_kernel(self.kernel))
+        if isinstance(self.op, str):
+            op = find_op(self.op, self.kernel)
+        elif not isinstance(self.op, BaseOp):
+            raise BadInput(f"expected a compare.Op or the name of one, got a {type(self.op).__name__}")
+        else:
+            op = self.op if self.kernel is None else self.op.with_kernel(find_kernel(self.kernel))
         op = op.where(dict(self.where))
         if self.starts_ranks:
             op = op.on_ranks(self.ranks)

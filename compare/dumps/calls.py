@@ -1,14 +1,16 @@
 """One call out of a training run: what went in, what came out, and the conditions that it ran under."""
 
+import contextlib
 import dataclasses
 import random
+from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
-from torch.utils._pytree import tree_map
+from torch.utils._pytree import tree_leaves, tree_map
 
 from .tensors import Data, map_tensors, tensors_in
 
@@ -37,6 +39,19 @@ class RandomState(NamedTuple):
             random.setstate(self.python)
         if self.numpy is not None:
             np.random.set_state(self.numpy)
+
+
+@contextlib.contextmanager
+def random_streams_kept(arguments: object) -> Iterator[None]:
+    """Put every global source of random numbers back afterwards, and each generator among these arguments."""
+    state = RandomState.now()
+    generators = [(x, x.get_state()) for x in tree_leaves(arguments) if isinstance(x, torch.Generator)]
+    try:
+        yield
+    finally:
+        state.restore()
+        for generator, own in generators:
+            generator.set_state(own)
 
 
 @dataclass

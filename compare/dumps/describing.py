@@ -35,7 +35,7 @@ def entries_of(function: Callable[..., object], call: Call, origin: Origin, op: 
 
     `op` is the name on a command line of the op that has this function as its kernel.
     """
-    names = [*_positional_names(function, len(call.args)), *call.kwargs]
+    names = [*positional_names(function, len(call.args)), *call.kwargs]
     keys = [f"inputs.{name}" if name in _RESERVED_NAMES else name for name in names]
     arguments = dict(zip(keys, (*call.args, *call.kwargs.values()), strict=True))
     origin.positional, origin.keywords = keys[: len(call.args)], keys[len(call.args) :]
@@ -63,7 +63,7 @@ def replay_command(path: Path, entries: Mapping[str, object]) -> str:
     return shlex.join(command)
 
 
-def _positional_names(function: Callable[..., object], count: int) -> list[str]:
+def positional_names(function: Callable[..., object], count: int) -> list[str]:
     try:
         parameters = inspect.signature(function.forward if isinstance(function, nn.Module) else function).parameters
     except ValueError:  # A compiled function has no signature.

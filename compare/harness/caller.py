@@ -18,7 +18,7 @@ from .device import is_usable
 from .failure import KernelFailure, no_backward
 from .poison import Guarded
 
-_REPLACED = "the kernel took this tensor out of its argument. If that is meant, declare it with Op(mutates=...)"
+_REPLACED = "the kernel took this tensor out of its argument. If that is meant, allow it with mutates=..."
 
 
 class Run(NamedTuple):

@@ -13,7 +13,7 @@ from ..declare.aliases import AllocationCopy, by_allocation, extent, overwrite, 
 
 BAND_BYTES = 16384
 _POISON = 0xFF  # In every byte: NaN in each float dtype, -1 in each signed integer.
-_CHANGED = "the kernel changed this input. If that is meant, declare it with Op(mutates=...)"
+_CHANGED = "the kernel changed this input. If that is meant, allow it with mutates=..."
 
 
 class Guarded(AllocationCopy):

@@ -46,8 +46,13 @@ def find_kernel(kernel: Kernel | str) -> Kernel:
     return function
 
 
-def find_op(spec: str, kernel: str | None = None) -> BaseOp:
-    """A built-in op by its name, anyone's as MODULE:NAME, or a dump's with that dump as its case."""
+def find_op(spec: str, kernel: Kernel | str | None = None) -> BaseOp:
+    """A built-in op by its name, anyone's as MODULE:NAME, a problem file's, or a dump's with that dump as its case."""
+    if spec.endswith(".py"):
+        from .from_call import op_from_problem_file
+
+        candidate = None if kernel is None else find_kernel(kernel)
+        return op_from_problem_file(spec, lambda name: load(f"{spec}:{name}"), candidate)
     if is_dump(spec):
         from ..dumps.recognising import open_dump
         from .registry import NAMED

@@ -286,6 +286,6 @@ def test_only_a_declared_overwrite_is_allowed():
     report = compare.assert_matches(declared("inp", "dy"))
     assert {"determinism", "stale", "layout"} < {row.check for row in report.rows}
     (row,) = compare.verify(declared("inp")).failures
-    assert (row.tensor, "Op(mutates=" in row.reason) == ("cotangent of y", True)
+    assert (row.tensor, "mutates=" in row.reason) == ("cotangent of y", True)
     assert failed(compare.verify(declared())) == {"inp", "cotangent of y"}
     assert "past the end" in compare.verify(declared("inp", "dy", kernel=overshooting)).failures[0].reason

@@ -42,7 +42,8 @@ def _unless_rounded(eqn: Equation, x: Array) -> Array:
     if eqn.name == "reduce_precision":
         bits = eqn.params["exponent_bits"], eqn.params["mantissa_bits"]
     else:
-        info = jnp.finfo(eqn.outputs[0].aval.dtype)
+        dtype = str(eqn.params["after"]).removeprefix("torch.") if eqn.name == "held_in" else eqn.outputs[0].aval.dtype
+        info = jnp.finfo(dtype)
         bits = info.nexp, info.nmant
     return jnp.where(lax.reduce_precision(x, *bits) == x, x, jnp.nan)
 

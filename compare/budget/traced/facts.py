@@ -59,6 +59,8 @@ def facts_of_results(eqn: Equation, operands: Sequence[Facts], working: torch.dt
     facts = facts._replace(reduced=still_reduced or (facts.backward and eqn.name == "reduce_sum"))
     if eqn.name == "convert_element_type" and is_float(first) and eqn.rule is Rule.CAST:
         facts = _cast(facts, as_torch(first.dtype))
+    elif eqn.name == "held_in":
+        facts = _cast(facts, eqn.params["after"])
     elif eqn.rule is Rule.MATMUL and facts.dtype is not None:
         facts = facts._replace(dtype=working)  # as under autocast, if its operands are wider
     return [facts if is_float(output.aval) else Facts() for output in eqn.outputs]

@@ -61,7 +61,7 @@ def _sums_of_exponentials(graph: Graph) -> dict[Variable, _Exponentials]:
         return x in makers and makers[x].name == "broadcast_in_dim" and size_of(makers[x].inputs[0]) < size_of(x)
 
     def before_shifts_and_masks(x: Variable) -> Variable:
-        while x in makers and makers[x].name in ("sub", "select_n", "convert_element_type"):
+        while x in makers and makers[x].name in ("sub", "select_n", "convert_element_type", "held_in"):
             operands = [operand for operand in _same_size(makers[x]) if not is_broadcast(operand)]
             if len(operands) != 1 or (makers[x].name == "sub" and operands[0] is not makers[x].inputs[0]):
                 break

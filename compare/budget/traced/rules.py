@@ -38,7 +38,7 @@ _NAMES = {
         bitcast_convert_type debug_callback debug_print is_finite
     """,
     Rule.KINK: "abs clamp max min reduce_max reduce_min",
-    Rule.CAST: "convert_element_type reduce_precision",
+    Rule.CAST: "convert_element_type held_in reduce_precision",
     Rule.ARITHMETIC: """
         add add_any cbrt div fma fmuladd integer_pow mul nextafter one_minus_square polynomial rsqrt scatter-mul sqrt
         square sub

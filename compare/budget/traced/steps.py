@@ -176,7 +176,7 @@ def _cast(site: Site, noise: Rounding, x: Array) -> Array:
     eqn, (y,) = site.eqn, exactly(site.eqn, x)
     if eqn.name == "reduce_precision":
         return noise.relative(y, 2.0 ** -(eqn.params["mantissa_bits"] + 1))
-    to = as_torch(eqn.outputs[0].aval.dtype)
+    to = eqn.params.get("rounds_to") or as_torch(eqn.outputs[0].aval.dtype)
     narrow = to if to.itemsize == 2 else noise.level.held_in(site.result.dtype)
     return noise.stored(y, narrow) if narrow and narrow is not noise.level.held_in(site.operands[0].dtype) else y
 

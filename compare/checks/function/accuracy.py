@@ -64,7 +64,8 @@ def _rows(trial: FunctionTrial, check: str, labels: Iterable[str]) -> Iterator[R
 
 
 def outputs(trial: FunctionTrial) -> Iterator[Row]:
-    yield from _rows(trial, "accuracy", trial.oracle.outputs.slots)
+    random = trial.oracle.random_labels
+    yield from _rows(trial, "accuracy", (path for path in trial.oracle.outputs.slots if path not in random))
     yield from trial.no_rule_rows(trial.oracle.unmodelled())
     if trial.case.window:
         return

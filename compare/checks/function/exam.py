@@ -15,6 +15,7 @@ from . import (
     compiled,
     configs,
     determinism,
+    distribution,
     grad_modes,
     graphed,
     layout,
@@ -61,6 +62,10 @@ class FunctionExam:
         if not trial.has_result:
             return
         yield "accuracy", accuracy.outputs
+        if trial.oracle.random_labels:  # The other checks compare single calls.
+            yield "distribution", distribution.distribution
+            yield "memory", memory.memory
+            return
         forward_failed = trial.failed
         yield "gradients", accuracy.gradients
         backward_failed = trial.failed and bool(trial.op.stages and trial.op.stages.backward)
