@@ -17,6 +17,8 @@ _TIE_RUNS, _INTEGER_TIE_RUNS_PER_NOISY_RUN = 32, 64
 # A sum over many ties can fall further than it did in any of the runs.
 TIE_ROOM = 2
 _FP32_UNDERFLOW = 2.0**-126
+_FP64_OF_FP32 = 2.0**-26  # The truth's own rounding is 2^-29 of what the same steps have in fp32.
+_TRULY_ZERO = "it is zero in exact maths, and the kernel is within rounding of that"
 
 
 class Allowance:
@@ -140,7 +142,19 @@ class Allowance:
         verdict = budget.judge(got, origin, dtype)
         if verdict.status == "fail" and (room := slack()) is not None:
             return budget.judge(got, origin, dtype, room)
+        if verdict.status == "inconclusive" and self._is_zero_in_exact_maths(budget, dtype):
+            figures = {"kind": None, "reason": _TRULY_ZERO, "relative_error": None, "relative_spread": None}
+            return Verdict("pass", verdict.figures | figures, verdict.tiles)
         return verdict
+
+    def _is_zero_in_exact_maths(self, budget: Budget, dtype: torch.dtype) -> bool:
+        """Whether the truth is only fp64's own rounding, as the gradient of the bias on attention's keys is.
+
+        A reference that rounding merely blows up is told from that by its spread, which dwarfs the other results too.
+        """
+        spread = budget.spread(dtype).norm
+        largest = max(float(each.truth.nan_to_num(0, 0, 0).norm()) for _, each in self._floats())
+        return float(budget.truth.norm()) <= _FP64_OF_FP32 * spread and spread <= largest / 16
 
     def kept_rankings(self, outputs: Mapping[str, Tensor]) -> bool:
         """Whether these outputs prove that the kernel ranked as the truth does: it would show in them if it had not."""

@@ -108,12 +108,15 @@ class Statistics:
             if scores.shape[1] > 1:
                 echo = sum(map(_strongest_echo, scores), torch.zeros(())) / 2
                 yield Statistic(label, "how alike its rows or other parts are", echo[None], 2 * blur[0])
+                yield Statistic(label, "how its elements move together", scores.mean(1).abs().mean()[None], blur[0])
             both = torch.stack([first[label].flatten(), second[label].flatten()])
             if standard.is_float:
                 is_bad = ~both.double().isfinite()
                 yield Statistic(label, "how many values are not finite", is_bad.double().mean()[None], 0)
             else:
                 shares = torch.stack([(standard.pilot == x).double().mean(0) for x in both])
+                equal_pairs = sum(x.unique(return_counts=True)[1].double().square().sum() for x in both)
+                yield Statistic(label, "how often its elements are equal", torch.as_tensor(equal_pairs)[None], 0)
                 yield Statistic(label, "how usual its values are", _by_block(shares.mean(0)), 0)
                 yield Statistic(label, "how many values are unheard of", _by_block((shares == 0).double().mean(0)), 0)
         along = [self._along_the_weights(sample) for sample in (first, second)]

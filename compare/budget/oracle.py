@@ -272,7 +272,9 @@ class Oracle:
 
     def _allowance(self, model: RoundingModel) -> Allowance:
         if (key := (model.name, model.level, self.to_earn(model))) not in self._allowances:
-            unordered = [path for path in self.outputs.slots if tree.innermost(path, self._drawn.op.unordered)]
+            recording = self._traceable.recording
+            sets = [*self._drawn.op.unordered, *(recording.unordered if recording else [])]
+            unordered = [path for path in self.outputs.slots if tree.innermost(path, sets)]
             with self.tracing():
                 self._allowances[key] = Allowance(
                     model, self.truths, self.tiling, self._noisy_runs, self._copies, unordered

@@ -5,7 +5,9 @@ import functools
 import inspect
 import traceback
 from collections.abc import Callable, Mapping
+from contextlib import AbstractContextManager
 from typing import Any, NamedTuple
+from unittest import mock
 
 import jax
 import numpy as np
@@ -110,13 +112,22 @@ def _shapes(reference: Reference, arrays: Arrays) -> Arrays:
     return disk_cache.value(lambda: jax.eval_shape(outputs, arrays), *key)
 
 
+def _no_autograd_function() -> AbstractContextManager[object]:
+    """The forward of such a function may run on JAX's arrays, and its backward would then be passed over in silence."""
+    error = TypeError("it calls a torch.autograd.Function")
+    return mock.patch.object(
+        torch._C, "_are_functorch_transforms_active", side_effect=error
+    )  # `apply` asks that first.
+
+
 def wanted_jax(error: BaseException) -> bool:
     """Return whether a function that raised this on torch's tensors is plainly written in JAX."""
     modules = [str(frame.f_globals.get("__name__")) for frame, _ in traceback.walk_tb(error.__traceback__)]
     lacks_a_method = (
         isinstance(error, AttributeError) and isinstance(error.obj, Tensor) and hasattr(jax.Array, str(error.name))
     )
-    return lacks_a_method or any(module.partition(".")[0] == "jax" for module in modules)
+    was_refused = isinstance(error, TypeError) and str(Tensor) in str(error)  # JAX hides its own frames from these.
+    return lacks_a_method or was_refused or any(module.partition(".")[0] == "jax" for module in modules)
 
 
 def _cause(error: Exception) -> str:
@@ -134,7 +145,8 @@ def traceable(drawn: DrawnCall, constants: Constants, arrays: Arrays, tensors: M
     in_jax: Exception | None = None
     if not any(each in (Tensor, "Tensor", "torch.Tensor") for each in annotations):
         try:
-            return Traceable(reference := Reference.of(drawn.op, constants), _shapes(reference, arrays))
+            with _no_autograd_function():
+                return Traceable(reference := Reference.of(drawn.op, constants), _shapes(reference, arrays))
         except Exception as error:
             if is_out_of_room(error):
                 raise

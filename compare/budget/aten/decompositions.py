@@ -63,7 +63,7 @@ def _for_each(name: str) -> Callable[..., list[Tensor]]:
     return each
 
 
-_OWN: dict[str, Callable[..., Any]] = {
+OWN: dict[str, Callable[..., Any]] = {
     "copy": _copy,
     "fill": _fill,
     "zero": torch.zeros_like,
@@ -87,8 +87,8 @@ def decomposition_of(op: OpOverload) -> Callable[..., Any] | None:
     name = op.overloadpacket.__name__
     if op.namespace == "prims":
         return op.impl_aten
-    if op.namespace == "aten" and name in _OWN:
-        return _OWN[name]
+    if op.namespace == "aten" and name in OWN:
+        return OWN[name]
     if name.startswith("_foreach_") and hasattr(aten, name.removeprefix("_foreach_")):
         return _for_each(name.removeprefix("_foreach_"))
     return decomposition_table.get(op) or op.decompose

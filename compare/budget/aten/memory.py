@@ -45,7 +45,7 @@ class _Contents:
     node: Node  # It has the value of a tensor that fills the storage.
     order: tuple[int, ...]  # that tensor's axes, from the outermost in memory
     exact: Tensor  # flat
-    reads: dict[Layout, Node] = field(default_factory=dict)  # the views that have been read since the last write
+    reads: dict[Layout, Node] = field(default_factory=dict)  # its reshapes and transposes
 
 
 class Memory:
@@ -98,10 +98,11 @@ class Memory:
         if not x.numel():
             return self.add("full", (0,), x)
         contents, layout = self._of(x), _layout(x)
-        if layout not in contents.reads:
-            view = View(contents.order, *layout[:2])
-            contents.reads[layout] = self.add("read", (contents.node, view, Varying(layout[2])), x)
-        node = self.add("conj_physical", (contents.reads[layout],), x) if x.is_conj() else contents.reads[layout]
+        if (node := contents.reads.get(layout)) is None:
+            node = self.add("read", (contents.node, View(contents.order, *layout[:2]), Varying(layout[2])), x)
+            if fills_its_storage(x):  # A part is read anew each time, so that all turns of a loop have the same steps.
+                contents.reads[layout] = node
+        node = self.add("conj_physical", (node,), x) if x.is_conj() else node
         return self.add("neg", (node,), x) if x.is_neg() else node
 
     def write(self, x: Tensor, node: Node, exact: Tensor) -> None:
@@ -116,7 +117,6 @@ class Memory:
             like = torch.empty(contents.node.shape or (), dtype=x.dtype, device="meta")
             view = View(contents.order, *layout[:2])
             contents.node, contents.reads = self.add("write", (contents.node, node, view, Varying(layout[2])), like), {}
-            contents.reads[layout] = node
             self.exact(x).copy_(exact.clone())
         if not is_inexact(x.dtype):
             x.data.copy_(self.exact(x))

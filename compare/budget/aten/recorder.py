@@ -13,9 +13,10 @@ from torch import Tensor
 from torch._ops import OpOverload
 from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
 from torch.utils._pytree import tree_leaves, tree_map
+from torch.utils.weak import WeakIdKeyDictionary
 
 from . import table
-from .decompositions import decomposition_of
+from .decompositions import OWN, decomposition_of
 from .memory import Memory, fills_its_storage
 from .nodes import Node, Untranslatable, Varying, is_inexact, widest
 
@@ -24,6 +25,7 @@ Args, Kwargs = Sequence[Any], Mapping[str, Any]
 _READ_ONLY_A_SHAPE = ("new_empty", "new_empty_strided", "new_zeros", "new_ones", "new_full")
 _COMPARISONS = ("eq", "ne", "lt", "le", "gt", "ge")
 _TAKE_VARYING_NUMBERS = ("add", "sub", "mul", "div", *_COMPARISONS)
+_16_BITS = (torch.bfloat16, torch.float16)
 _TAKE_INDICES = ("index", "index_put")
 
 
@@ -58,6 +60,7 @@ class Recorder(TorchDispatchMode):
         self.overwritten: list[tuple[Tensor, Tensor]] = []
         self._decomposing: list[OpOverload] = []
         self._own_storages: set[int] = set()
+        self._made_below_autograd = WeakIdKeyDictionary()
 
     def __torch_dispatch__(self, op: Any, types: Sequence[type], args: Args = (), kwargs: Kwargs | None = None) -> Any:
         if subclasses := [kind for kind in types if kind is not Tensor and not issubclass(kind, torch.nn.Parameter)]:
@@ -76,6 +79,8 @@ class Recorder(TorchDispatchMode):
                 self.memory.read(x)
             return returned
         self.own(outputs)
+        if op is aten.clone.default and (args[0].is_conj() or args[0].is_neg()):
+            self._made_below_autograd[returned] = True  # torch resolves such a view before the op that reads it.
         return self._computed(op, *self._as_autograd_sees((args, kwargs)), returned)
 
     def own(self, tensors: Iterable[Tensor]) -> None:
@@ -100,7 +105,7 @@ class Recorder(TorchDispatchMode):
         def seen(x: object) -> object:
             if not isinstance(x, Tensor) or (x.requires_grad and torch.is_grad_enabled()):
                 return x
-            if not (self.memory.knows(x) and self.memory.read(x).has_gradient):
+            if x in self._made_below_autograd or not (self.memory.knows(x) and self.memory.read(x).has_gradient):
                 return x
             stand_in = x.clone()
             self.memory.write(stand_in, self.node_for_autograd(x, False), self.memory.exact(x))
@@ -160,10 +165,10 @@ class Recorder(TorchDispatchMode):
         if op.namespace != "aten" or not hasattr(aten, pure):
             raise Untranslatable(f"{op} has no translation")
         with self._inside(op):
-            values = _tensors(getattr(aten, pure)(*pure_args, **pure_kwargs))
+            values = _tensors((OWN.get(pure) or getattr(aten, pure))(*pure_args, **pure_kwargs))
         returned = op(*args, **kwargs)
         for target, value in zip(targets, values, strict=True):
-            self._assign(target, value.view(target.shape))
+            self._assign(target, value.reshape(target.shape))
         return returned
 
     def _computed(self, op: OpOverload, args: Args, kwargs: Kwargs, returned: Any) -> Any:
@@ -179,21 +184,30 @@ class Recorder(TorchDispatchMode):
             with self._inside(op):
                 decomposed = _without_masks(op, *args)
             return self._same_as(returned, decomposed)
+        elif name in ("sort", "topk") and not is_inexact(args[0].dtype) and not self.memory.read(args[0]).from_floats:
+            return self._as_constants(op, args, kwargs)  # Only torch knows in what order it leaves equal integers.
         elif op.namespace == "aten" and (entry := table.entry_for(op)):
             return self._translated(op, entry, args, kwargs, returned)
         elif (decomposed := self._decomposed(op, args, kwargs)) is not NotImplemented:
             return self._same_as(returned, decomposed)
         elif any(is_inexact(x.dtype) for x in outputs):
             raise Untranslatable(f"{op} has no translation")
-        else:  # Integers are exact, so the truth's will do.
-            returned = self._as_python(op, args, kwargs)
-            for x in _tensors(returned):
-                self.memory.write(x, self.memory.constant(x, x), x)
+        else:
+            return self._as_constants(op, args, kwargs)
+        return returned
+
+    def _as_constants(self, op: OpOverload, args: Args, kwargs: Kwargs) -> Any:
+        """Record an op that gives integers. Those are exact, so it is enough to know the truth's."""
+        returned = self._as_python(op, args, kwargs)
+        for x in _tensors(returned):
+            self.memory.write(x, self.memory.constant(x, x), x)
         return returned
 
     def _from_nothing(self, op: OpOverload, args: Args, kwargs: Kwargs, x: Tensor) -> None:
-        if "empty" in op.__name__:
-            exact = torch.full_like(x, torch.nan if is_inexact(x.dtype) else 0, dtype=widest(x.dtype))
+        if "empty" in op.__name__:  # It starts as a kernel's memory does.
+            exact = (
+                torch.full_like(x, torch.nan, dtype=widest(x.dtype)) if is_inexact(x.dtype) else ~torch.zeros_like(x)
+            )
         elif "dtype" in (each.name for each in op._schema.arguments):
             exact = op(*args, **{**kwargs, "dtype": widest(x.dtype)})
         else:
@@ -203,8 +217,10 @@ class Recorder(TorchDispatchMode):
     def _cast(self, x: Tensor, y: Tensor) -> None:
         """The truth keeps only those roundings that are part of the maths: to integers, and to fp8."""
         node, exact = self.memory.read(x), self.memory.exact(x).to(y.device)
-        if y.dtype != x.dtype:
-            is_own = self.is_casting and not self._decomposing and y.dtype.is_floating_point and y.element_size() == 2
+        if self._decomposing and x.dtype in _16_BITS and y.dtype is torch.float32:
+            node = self.memory.add("clone", (node,), y)  # Not every form of the op computes in fp32, as this one does.
+        elif y.dtype != x.dtype:
+            is_own = self.is_casting and not self._decomposing and y.dtype in _16_BITS
             node = self.memory.add("cast", (node, x.dtype, is_own), y)
             exact = exact.to(y.dtype if y.element_size() == 1 else widest(y.dtype))
         self.memory.write(y, node, exact)

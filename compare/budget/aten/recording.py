@@ -53,6 +53,11 @@ class Recording:
     random: frozenset[str]
     depends_on_floats: bool
 
+    @property
+    def unordered(self) -> list[str]:
+        """The names of the results that are the ids of a `topk(sorted=False)`."""
+        return [name for name, node in self.steps.results.items() if _are_unsorted_ids(node)]
+
     def disagrees(self, name: str, translated: Tensor) -> bool:
         """Return whether this is not the result of that name, as torch computes it."""
         got, exact, rounded = (
@@ -68,8 +73,18 @@ class Recording:
         return bool(differing > (_SHARE_OF_TIES * got.numel() if jumps else 0))
 
 
+def _are_unsorted_ids(node: Node) -> bool:
+    while node.op in ("cast", "clone") and not is_inexact(node.dtype):
+        node = node.args[0]
+    if node.op != "item" or node.args[1] != 1 or (topk := node.args[0]).op != "topk":
+        return False
+    return len(topk.args) == 5 and not topk.args[4] and topk.args[2] in (-1, len(node.shape or ()) - 1)
+
+
 def _quantises(node: Node) -> bool:
-    return node.op == "cast" and is_inexact(node.args[1]) and (not is_inexact(node.dtype) or node.dtype.itemsize == 1)  # type: ignore[union-attr]
+    if node.op != "cast" or node.dtype is None or not is_inexact(node.args[1]):
+        return False
+    return node.dtype.itemsize == 1 or not is_inexact(node.dtype)
 
 
 def _refuse_own_backwards(results: Iterable[Tensor]) -> None:

@@ -11,6 +11,7 @@ import numpy as np
 from jax import Array, lax
 
 from .entries import translates
+from .reductions import extreme
 
 Sizes = Sequence[int]
 
@@ -87,9 +88,8 @@ def _max_pool(
     dilation: Sizes = (1,),
     ceil_mode: bool = False,
 ) -> tuple[Array]:
-    """As in torch, the gradient goes to the first of equal values."""
     windows = _Windows.of(axes, size, stride, padding, dilation, ceil_mode).stacked(x, -math.inf, -math.inf)
-    return (jnp.take_along_axis(windows, windows.argmax(0, keepdims=True), 0)[0],)
+    return (extreme(True, windows, 0)[0][0],)
 
 
 def _average_pool(

@@ -96,7 +96,7 @@ def _gather(x: Array, dim: int, index: Array, sparse_grad: bool = False) -> Arra
 
 
 def _source(source: Array | float, index: Array) -> Array | float:
-    return source[tuple(map(slice, index.shape))] if isinstance(source, Array) else source
+    return source[tuple(map(slice, index.shape))] if isinstance(source, Array) and source.ndim else source
 
 
 @translates("scatter")
@@ -111,8 +111,9 @@ translates("scatter_add")(lambda x, dim, index, source: _scatter(x, dim, index, 
 @translates("scatter_reduce")
 def _scatter_reduce(x: Array, dim: int, index: Array, source: Array, reduce: str, include_self: bool = True) -> Array:
     method = {"sum": "add", "mean": "add", "prod": "multiply", "amax": "max", "amin": "min"}[reduce]
-    if not include_self:  # An extreme may start from any one of its own terms.
-        x = _scatter(x, dim, index, {"add": 0, "multiply": 1}.get(method, lax.stop_gradient(source)))
+    if not include_self:
+        least, most = (-jnp.inf, jnp.inf) if jnp.issubdtype(x.dtype, jnp.floating) else (source.min(), source.max())
+        x = _scatter(x, dim, index, {"add": 0, "multiply": 1, "max": least, "min": most}[method])
     result = _scatter(x, dim, index, source, method)
     if reduce != "mean":
         return result

@@ -1,5 +1,6 @@
 """Sums, extremes and rankings along axes."""
 
+import functools
 import math
 from collections.abc import Callable, Sequence
 
@@ -72,16 +73,25 @@ def _norm(x: Array, ord: float = 2, dim: Dims = None, keepdim: bool = False, dty
     return jnp.where(total == 0, 0, jnp.sqrt(safe) if ord == 2 else safe ** (1 / ord))
 
 
-def _extreme(find: Callable[..., Array]) -> Callable[..., tuple[Array, Array]]:
-    def run(x: Array, dim: int, keepdim: bool = False) -> tuple[Array, Array]:
-        ids = find(x, dim, keepdims=True)
-        return jnp.take_along_axis(x, ids, dim), ids
-
-    return run
+@functools.partial(jax.custom_jvp, nondiff_argnums=(0, 1))
+def _extreme_at(largest: bool, dim: int, x: Array, ids: Array) -> Array:
+    """The value does not depend on how a near tie falls. As in torch, the whole gradient goes to the chosen place."""
+    return x.max(dim, keepdims=True) if largest else x.min(dim, keepdims=True)
 
 
-translates("max.dim")(_extreme(jnp.argmax))
-translates("min.dim")(_extreme(jnp.argmin))
+@_extreme_at.defjvp
+def _of_the_chosen(largest: bool, dim: int, given: Sequence[Array], tangents: Sequence[Array]) -> tuple[Array, Array]:
+    return _extreme_at(largest, dim, *given), jnp.take_along_axis(tangents[0], given[1], dim)
+
+
+def extreme(largest: bool, x: Array, dim: int, keepdim: bool = False) -> tuple[Array, Array]:
+    """Return the largest or the least values along an axis, and their first places."""
+    ids = (jnp.argmax if largest else jnp.argmin)(x, dim, keepdims=True)
+    return _extreme_at(largest, dim, x, ids), ids
+
+
+translates("max.dim")(functools.partial(extreme, True))
+translates("min.dim")(functools.partial(extreme, False))
 
 
 def _stable_sort(x: Tensor, dim: int = -1, descending: bool = False, stable: bool | None = None) -> Sequence[Tensor]:
