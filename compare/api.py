@@ -100,6 +100,7 @@ def verify_call(
     regimes: bool = False,
     checks: str | tuple[str, ...] = ("determinism", "layout"),
     precision: Literal["fused", "eager"] | None = None,
+    tf32: bool | None = None,
     forward_only: bool = False,
     seed: int = 0,
 ) -> Report:
@@ -121,6 +122,7 @@ def verify_call(
         regimes: Whether to try harder values on the same shapes too, such as large ones and rows of zeros.
         checks: The checks to run beside accuracy, gradients and memory, as in a `Case`.
         precision: "eager" declares a fused kernel that rounds its steps to 16 bits.
+        tf32: Whether a kernel may multiply fp32 in tf32. By default it may on a GPU where torch's setting allows that.
         forward_only: Whether to ask for no gradient, since the kernel has no backward.
         seed: It decides the cotangents and the budget's noise.
 
@@ -143,7 +145,7 @@ def verify_call(
     with torch.cuda.device(gpus[0] if gpus else -1), random_streams_kept((args, kwargs)):
         op = op_from_call(
             kernel, reference, args, kwargs, mask=mask, mutates=mutates, unordered=unordered, regimes=regimes,
-            output_dtypes=output_dtypes, checks=checks, precision=precision, forward_only=forward_only,
+            output_dtypes=output_dtypes, checks=checks, precision=precision, tf32=tf32, forward_only=forward_only,
         )  # fmt: skip
         with torch.inference_mode(False):
             return judge_here(RunRequest(op, device=device, seed=seed), op, op.cases)

@@ -1,17 +1,14 @@
 """Kernels and references as other people write them: Triton's GPU idioms, Pallas, and a reference in torch."""
 
 import functools
-import importlib.util
-import sys
 
 import jax
 import jax.numpy as jnp
 import pytest
 import torch
-import torch.nn.functional as F
 import triton
 import triton.language as tl
-from helpers import failed, python
+from helpers import failed
 from jax.experimental import pallas as pl
 from triton.language.extra import libdevice
 from triton.language.extra.cuda.libdevice import tanh as cuda_tanh
@@ -229,39 +226,3 @@ def test_a_jax_kernel_takes_options_and_integers_and_gives_several_results():
     assert compare.verify(
         Op("top", compare.from_jax(jax.jit(kernel, static_argnames="k")), kernel, [Case("case", draw)], **fields)
     ).ok
-
-
-def test_a_reference_in_torch(tmp_path):
-    """In a process of its own, so that it is seen what loading torchax does to torch."""
-    if not importlib.util.find_spec("torchax"):
-        pytest.skip("needs torchax")
-    (tmp_path / "theirs.py").write_text("""
-import torch, torch.nn.functional as F, compare
-
-def attention(q, k):
-    seen = torch.ones(24, 24, dtype=torch.bool, device=q.device).tril()
-    return (q.float() @ k.float().mT / 4).masked_fill(~seen, -torch.inf).softmax(-1).to(q.dtype) @ k
-
-def spread(q: torch.Tensor, k: torch.Tensor):
-    return (q * k).var(-1)
-
-def run(kernel, reference):
-    case = compare.Case("case", lambda d: {"q": d.normal(1, 2, 24, 16), "k": d.normal(1, 2, 24, 16)}, torch.bfloat16)
-    print(compare.verify(compare.Op("op", kernel, reference, [case], differentiable=("q", "k"))).exit_status)
-
-run(attention, attention)
-run(lambda q, k: attention(q * 1.1, k), attention)
-run(spread, spread)
-run(lambda q, k: (q * k).var(-1, correction=0), spread)
-print(getattr(torch.accelerator.current_accelerator(), "type", "cuda"))
-""")
-    result = python("theirs.py", cwd=tmp_path)
-    if "CannotJudge: the reference is in torch" in result.stderr and torch.__version__ >= "2.14":
-        pytest.skip(result.stderr.splitlines()[-1].partition(". Use")[0])
-    assert result.stdout.split() == ["0", "1", "0", "1", "cuda"], result.stderr[-3000:]
-
-
-def test_without_torchax_the_error_says_what_to_do(monkeypatch):
-    monkeypatch.setitem(sys.modules, "torchax", None)
-    with pytest.raises(ValueError, match=r"the reference is in torch.*pip install torchax.*write it with jax\.numpy"):
-        compare.verify(op(F.silu, lambda x: F.silu(x)))

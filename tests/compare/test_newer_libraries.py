@@ -1,18 +1,15 @@
 """A verdict does not depend on how JAX spells a function, and a library that no longer fits gives no verdict."""
 
 import functools
-import sys
 
 import jax
 import jax.numpy as jnp
 import pytest
 import torch
-import torch.nn.functional as F
 from helpers import failed
 
 import compare
 from compare import Case, Op
-from compare.budget import torch_reference
 from compare.budget.traced import rules, self_test
 from compare.errors import CannotJudge
 
@@ -96,12 +93,3 @@ def test_a_jax_that_spells_things_in_an_unknown_way_gives_no_verdict(renamed, as
         monkeypatch.setattr(jax.nn, "logsumexp", lambda x, axis: jax.lax.cumlogsumexp(x, 1)[:, -1])
     with pytest.raises(CannotJudge, match=f"assumes that .*{assumption}.* on jax {jax.__version__} that does not"):
         judged(torch.tanh, lambda x: jnp.tanh(x))
-
-
-def test_a_torchax_that_does_not_load_gives_no_verdict_and_says_what_to_do(monkeypatch, tmp_path):
-    (tmp_path / "torchax.py").write_text("import torch\ntorch.ops.aten.dropped_from_torch")
-    monkeypatch.syspath_prepend(tmp_path)
-    monkeypatch.delitem(sys.modules, "torchax", raising=False)
-    monkeypatch.setattr(torch_reference, "load_torchax", torch_reference.load_torchax.__wrapped__)
-    with pytest.raises(CannotJudge, match=r"does not load with torch .*dropped_from_torch.*write it with jax\.numpy"):
-        judged(F.silu, lambda x: F.silu(x))

@@ -202,3 +202,27 @@ def layer(draw):
 def test_a_fault_of_logic_is_never_laid_to_rounding(kernel, reference, draw, dtype):
     (row,) = judged(kernel, reference, draw, dtype).failures
     assert row.check == "accuracy" and "the maths differs" in row.explanation
+
+
+@pytest.mark.parametrize(("factor", "wrong"), [(1, set()), (1.003, {"dlogits"})])
+def test_a_loss_may_store_its_gradient_in_the_forward_and_is_still_held_to_it(factor, wrong, draw):
+    class Loss(torch.autograd.Function):
+        @staticmethod
+        def forward(ctx, logits, target):
+            with torch.enable_grad():
+                wide = logits.detach().float().requires_grad_()
+                loss = torch.nn.functional.cross_entropy(wide, target)
+                ctx.gradient = (factor * torch.autograd.grad(loss, wide)[0]).to(logits.dtype)
+            return loss.detach()
+
+        @staticmethod
+        def backward(ctx, dloss):
+            return (ctx.gradient.float() * dloss).to(ctx.gradient.dtype), None
+
+    def reference(logits, target):
+        return torch.nn.functional.cross_entropy(logits.float(), target)
+
+    for rows in (27, 31, 47):
+        made = draw(torch.bfloat16)
+        args = made.normal(rows, 2000).requires_grad_(), made.integers(rows, high=2000)
+        assert {row.tensor for row in compare.verify_call(Loss.apply, reference, args, checks=()).failures} == wrong

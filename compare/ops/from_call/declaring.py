@@ -79,6 +79,7 @@ def op_from_call(
     regimes: bool = False,
     checks: str | tuple[str, ...] = CHECKS,
     precision: Literal["fused", "eager"] | None = None,
+    tf32: bool | None = None,
     forward_only: bool = False,
     pairs_modules: bool = True,
 ) -> Op:
@@ -124,11 +125,12 @@ def op_from_call(
 
     device = device_of(tensors.values()).type
     dtype = _working_dtype(tensors.values(), results.values(), device)
-    tf32 = device == "cuda" and dtype is torch.float32 and torch.backends.cuda.matmul.fp32_precision == "tf32"
+    if tf32 is None:
+        tf32 = device == "cuda" and dtype is torch.float32 and torch.backends.cuda.matmul.fp32_precision == "tf32"
 
     def case(name: str, values: Inputs, checks: tuple[str, ...]) -> Case:
         plain = tree.replaced(values, {path: x.detach() for path, x in tree.tensors_in(values).items()})
-        return Case(name, lambda draw: plain, dtype, checks=checks, tf32=tf32, precision=precision)
+        return Case(name, lambda draw: plain, dtype, checks=checks, tf32=bool(tf32), precision=precision)
 
     given_dtypes = dict(output_dtypes or {})
     dtypes = {
