@@ -127,7 +127,8 @@ def verify_call(
         seed: It decides the cotangents and the budget's noise.
 
     Returns:
-        A `Report`. A wrong kernel does not raise. An exception of the reference's is raised as it is.
+        A `Report`, which is ok only if every result was judged and passed. A wrong kernel does not raise. An exception
+        of the reference's is raised as it is.
 
     Example:
         >>> x = torch.randn(8, 64, dtype=torch.bfloat16, requires_grad=True)
@@ -148,7 +149,7 @@ def verify_call(
             output_dtypes=output_dtypes, checks=checks, precision=precision, tf32=tf32, forward_only=forward_only,
         )  # fmt: skip
         with torch.inference_mode(False):
-            return judge_here(RunRequest(op, device=device, seed=seed), op, op.cases)
+            return judge_here(RunRequest(op, device=device, seed=seed, strict=True), op, op.cases)
 
 
 def assert_close(

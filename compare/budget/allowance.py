@@ -156,11 +156,16 @@ class Allowance:
         largest = max(float(each.truth.nan_to_num(0, 0, 0).norm()) for _, each in self._floats())
         return float(budget.truth.norm()) <= _FP64_OF_FP32 * spread and spread <= largest / 16
 
+    def _shows_near_ties(self, label: str) -> bool:
+        """Whether any near tie changes this result of integers."""
+        return any((to_torch(run[label]) != self._budgets[label].truth).any() for run in self.model.tied(_TIE_RUNS))
+
     def kept_rankings(self, outputs: Mapping[str, Tensor]) -> bool:
         """Whether these outputs prove that the kernel ranked as the truth does: it would show in them if it had not."""
         if any(self.budget(label, x.dtype).judge(x).status == "fail" for label, x in outputs.items()):
             return False
-        if any(not x.is_floating_point() for x in outputs.values()):
+        integers = [label for label, x in outputs.items() if not x.is_floating_point()]
+        if any(self._shows_near_ties(label) for label in integers):  # A count of steps, say, shows no ranking.
             return True
         working, slacks = self.model.level.working, self.slack(rankings=True)
         ranked_otherwise = {

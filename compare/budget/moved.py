@@ -20,7 +20,6 @@ from .oracle import Oracle
 from .reference import Arrays
 
 RunKernel = Callable[[Inputs, Mapping[str, Tensor]], Mapping[str, Tensor]]  # from inputs and cotangents, to results
-_FEWEST_CLASSES = 16  # A result that is so many times smaller than a trained input is taken for a loss.
 _GOLDEN_RATIO = (math.sqrt(5) - 1) / 2  # Its multiples spread evenly, however few are taken.
 
 
@@ -108,23 +107,14 @@ class MovedCopies:
     def anything_moves(self) -> bool:
         return bool(self._paths)
 
-    def _moved_cotangent(self, x: Tensor, index: int) -> Tensor:
-        """That of a loss becomes a power of two.
-
-        A loss kernel often stores its gradient in the forward, and scales that in the backward. The target's element
-        barely moves, so its first rounding would stay. With an exact scaling, that is the result's only rounding.
-        """
-        largest = max(math.prod(slot.shape) for slot in self._drawn.call.gradients.values())
-        if x.numel() * _FEWEST_CLASSES <= largest:
-            return (x.float().abs().log2().round().exp2() * x.float().sign()).to(x.dtype)
-        return _moved(x, index, self._moves) if _may_move(x) else x.clone()
-
     def _make_copy(self, index: int) -> _Copy:
         call, oracle = self._drawn.call, self._oracle
         tensors = copied(call.tensors)
         for path in self._paths:
             overwrite(tensors[path], _moved(call.tensors[path], index, self._moves))
-        cotangents = {path: self._moved_cotangent(x, index) for path, x in oracle.cotangents.items()}
+        cotangents = {
+            path: _moved(x, index, self._moves) if _may_move(x) else x.clone() for path, x in oracle.cotangents.items()
+        }
         problem = oracle.problem_on(tensors, cotangents)  # It copies them, before the kernel can write to them.
         if problem is None:  # A truth of zeros makes the copy unusable.
             zeros = {label: torch.zeros_like(x) for label, x in oracle.truths.items()}

@@ -57,6 +57,16 @@ def tiling_for(drawn: Drawn[BaseOp], label: str, shape: Sequence[int]) -> Tiling
     return Tiling(shape, drawn.axes(label), drawn.op.tile)
 
 
+def _as_powers_of_two(x: Tensor) -> Tensor:
+    """Return the cotangent of a loss: 1/4, 1/2 or 2, with x's signs. A kernel that ignores it could hide behind a 1.
+
+    Many loss kernels store their gradient in the forward, and scale it in the backward. That rounds only once if the
+    factor is a power of two. Otherwise the targets, which have nearly one value, would all err twice in the same way.
+    """
+    size = x.float().abs()
+    return torch.where(size > 1, 2, torch.where(size > 0.4, 0.5, 0.25)).copysign(x.float()).to(x.dtype)
+
+
 @functools.lru_cache(32)
 def _stages(reference: Reference, function: Callable[..., Arrays]) -> Callable[..., Arrays]:
     def evaluate(arrays: Arrays, extra: Arrays, noise: Noise | None) -> Arrays:
@@ -199,7 +209,10 @@ class Oracle:
                 for path, slot in slots.items()
             }
         draw = drawn.draw("cotangents")
-        return {path: draw.normal(*slot.shape, dtype=slot.dtype) for path, slot in slots.items()}
+        cotangents = {path: draw.normal(*slot.shape, dtype=slot.dtype) for path, slot in slots.items()}
+        of_rows = {slot.shape[:-1] for slot in drawn.call.gradients.values()}
+        losses = [path for path, slot in slots.items() if slot.shape in {(), *of_rows}]
+        return cotangents | {path: _as_powers_of_two(cotangents[path]) for path in losses}
 
     @functools.cached_property
     def problem(self) -> Problem:

@@ -71,6 +71,26 @@ def test_what_cannot_be_judged_raises_too(x):
         assert_close(lambda x: (2 * x, x.clone()), lambda x: (2 * x, x + 1e8 - 1e8), x.float())
 
 
+def test_a_result_that_is_not_judged_is_no_pass(x):
+    class NoBackward(torch.autograd.Function):
+        forward = staticmethod(lambda ctx, x: x.tanh())
+
+        @staticmethod
+        def backward(ctx, dy):
+            raise NotImplementedError("not yet")
+
+    assert verify_call(NoBackward.apply, torch.tanh, x.requires_grad_()).exit_status == 3
+    assert_close(NoBackward.apply, torch.tanh, x, forward_only=True)
+
+
+def test_a_count_among_the_results_does_not_take_the_near_ties_from_a_pooling(x):
+    def pooled(x, gain=1.0):
+        return F.max_pool1d((x + (gain - 1) * (x - x.detach())).sigmoid(), 4), torch.tensor(1, device=x.device)
+
+    assert_close(pooled, pooled, x.requires_grad_())
+    assert failed(verify_call(lambda x: pooled(x, 1.1), pooled, x)) == {"dx"}
+
+
 def test_the_reference_may_be_in_jax(x):
     assert judged_tensors(assert_close(F.silu, lambda x: jax.nn.silu(x), x.requires_grad_())) == ["y", "dx"]
     assert not verify_call(F.gelu, lambda x: jax.nn.silu(x), x).ok

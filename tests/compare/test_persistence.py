@@ -10,7 +10,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import jax_ref
-from compare import Draw
+from compare import Draw, verify_call
 from compare.budget.moved import FOR_8_BITS, _moved
 from compare.report.terminal import as_text
 
@@ -225,4 +225,4 @@ def test_a_loss_may_store_its_gradient_in_the_forward_and_is_still_held_to_it(fa
     for rows in (27, 31, 47):
         made = draw(torch.bfloat16)
         args = made.normal(rows, 2000).requires_grad_(), made.integers(rows, high=2000)
-        assert {row.tensor for row in compare.verify_call(Loss.apply, reference, args, checks=()).failures} == wrong
+        assert {row.tensor for row in verify_call(Loss.apply, reference, args, checks=()).failures} == wrong
