@@ -102,4 +102,5 @@ if __name__ == "__main__":
     else:
         dist.init_process_group("gloo")
     train(arguments.steps, arguments.checkpoint, "cuda" if cards else "cpu")
+    dist.destroy_process_group()  # Without it, a thread of gloo's can abort the process as it ends.
     dist.destroy_process_group()

@@ -18,7 +18,8 @@ from tests import emulator
 
 Check = Callable[[], Row | None]  # It runs one case, and returns a row if that fails.
 _BAD_ACCESS = (signal.SIGSEGV, signal.SIGBUS, signal.SIGILL, signal.SIGFPE)  # SIGILL is the build's own trap.
-_SPARE_BYTES = 2**31  # An endless loop of copies would otherwise take all memory.
+# An endless loop of copies would otherwise take all memory. Each build of a kernel needs room for its threads' stacks.
+_SPARE_BYTES = 2**33
 _LONGEST_ROW = 2**20  # bytes
 
 

@@ -28,7 +28,7 @@ class Op(BaseOp):
         name: What reports call the op.
         kernel: The function under test. It gets a case's inputs as torch tensors. Those that the reference requires
             go by position, and the others by name.
-        reference: The same maths in JAX. It gets the same values, with every float in fp64. If it has a `marks`
+        reference: The same maths in torch or JAX. It is run on the same values, in fp64. If one in JAX has a `marks`
             keyword, it says itself where a kernel must round. Otherwise that is read off its jaxpr.
         cases: A list of `Case`s. A `Space` may stand among them, or in place of the list.
         axes: A name for each axis of an input, a result or a stage, so that a failure says "token 32-47, head 1".

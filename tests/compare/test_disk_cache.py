@@ -221,7 +221,7 @@ def test_a_speed_up_that_xla_does_not_know_is_skipped(folder, monkeypatch):
 
 THEIRS = """
 from compare import Case, Op
-OP = Op("theirs", lambda x: 2 * x, lambda x: 2 * x, [Case("T75-bf16", lambda draw: {"x": draw.normal(8)}, checks=())])
+OP = Op("theirs", lambda x: 2 * x, lambda x: 2 * x, [Case("a-T75-bf16", lambda d: {"x": d.normal(8)}, checks=())])
 """
 
 

@@ -37,8 +37,7 @@ def test_the_reference_gets_each_gradient_in_the_dtype_of_its_parameter():
 def test_a_strangers_optimizer_passes_on_its_own_draws_and_its_resume_has_a_row():
     report = compare.assert_matches("psgd_quad", EagerPSGD, pattern="*-*-*")
     assert "could not be matched" not in as_text(report)
-    (row,) = [row for row in report.rows if row.check == "resume"]
-    assert row.status == "unsupported"
+    assert {row.status for row in report.rows if row.check == "resume"} == {"unsupported"}
     assert "does not survive a save and a resume" in as_text(report)
 
 

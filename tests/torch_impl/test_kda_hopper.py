@@ -214,7 +214,7 @@ def test_each_size_takes_the_path_that_is_fastest_on_an_h100(launched, device, B
     ("inputs", "dtype"),
     [
         (KdaInputs("lasting", 560, 1, 64, 64, lengths=(390, 0, 20, 130), fresh=(3,)), BF16),
-        pytest.param(KdaInputs("lasting", 390, 1, 128, 128, B=2, v_first=True), BF16, marks=pytest.mark.slow),
+        pytest.param(KdaInputs("lasting", 390, 2, 128, 128, B=2, v_first=True), BF16, marks=pytest.mark.slow),
         pytest.param(KdaInputs("steep", 270, 1, 128, 256, state=False), BF16, marks=pytest.mark.slow),
         pytest.param(KdaInputs("model", 390, 1, 64, 64, group=2), torch.float16, marks=pytest.mark.slow),
     ],
