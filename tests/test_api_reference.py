@@ -14,7 +14,10 @@ from docs.generate_api import PAGE, entries, page, public_names, sections
 
 PUBLIC = dict(public_names())
 # Their examples need no file, model or GPU.
-RUNNABLE = "Op Case Draw Space edges Sharding Stages Groups Carry Peer from_jax verify assert_matches verify_call assert_close Report Row"
+RUNNABLE = """
+    Op Case Draw Space edges Sharding Stages Groups Carry Peer from_jax verify assert_matches verify_call assert_close
+    Report Row
+"""
 
 
 @pytest.mark.parametrize("name", PUBLIC)

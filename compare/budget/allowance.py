@@ -7,7 +7,7 @@ from torch import Tensor
 
 from . import disk_cache
 from .bridge import lent, to_torch
-from .choice import Choice, RankedScores
+from .choice import RankedScores
 from .exact import Exact
 from .models import RoundingModel
 from .tiles import Tiling
@@ -127,7 +127,7 @@ class Allowance:
         """`ranked` has the scores behind them, if they are the ids of a ranking."""
         exact = self._budgets[label]
         assert isinstance(exact, Exact)
-        choice: Choice | None = ranked and ranked.judge(got, self._reach(label), label in self._unordered)
+        choice = ranked.judge(got, self._reach(label), label in self._unordered) if ranked else None
         # The scores settle this ranking's own near ties, so the runs need only show those of an earlier choice.
         runs = _TIE_RUNS if choice else _INTEGER_TIE_RUNS_PER_NOISY_RUN * self._noisy_runs
         ties = (to_torch(run[label]) for run in self.model.tied(runs))

@@ -51,7 +51,8 @@ class Drawn(Generic[OpKind]):
 
     def row(self, check: str, tensor: str, status: Status, **fields: Any) -> Row:
         dtype = "tf32" if self.case.tf32 and self.case.dtype is torch.float32 else as_text(self.case.dtype)
-        return Row(self.op.name, self.case.name, check, tensor, status, **{"dtype": dtype} | fields)
+        fields.setdefault("dtype", dtype)
+        return Row(self.op.name, self.case.name, check, tensor, status, **fields)
 
     def refuse(self, what: str) -> BadInput:
         """The error to raise for a mistake in the declaration that shows in this case."""

@@ -222,7 +222,7 @@ class _TrainingSpace(Space):
         crossed = Space.cases(dataclasses.replace(self, allows=self._is_crossed))
         cases = {case.name: case for case in crossed}
         for values, quick in self._further(crossed):
-            if self.allows(choice := self.usual | values | self.pins):
+            if self.allows(choice := {**self.usual, **values, **self.pins}):
                 case = self.case(choice, quick)
                 if case.quick or case.name not in cases:
                     cases[case.name] = case

@@ -67,10 +67,11 @@ def as_shardings(given: object) -> tuple[Sharding, ...]:
     if given is None:
         return ()
     several = given if isinstance(given, tuple | list) else [given]
-    found = tuple(Sharding(x) if isinstance(x, Mapping) else x for x in several)
-    for x in found:
-        if not isinstance(x, Sharding):
+    found: list[Sharding] = []
+    for x in several:
+        if not isinstance(x, Sharding | Mapping):
             raise ValueError(f"sharding: expected a compare.Sharding or a dict of placements, got {type(x).__name__}")
+        found.append(x if isinstance(x, Sharding) else Sharding(x))
     if len({x.name for x in found}) < len(found):
         raise ValueError(f"sharding: expected a distinct name for each, got {[x.name for x in found]}")
-    return found
+    return tuple(found)

@@ -170,9 +170,9 @@ class Widening(TorchDispatchMode):
             return returned
         computes = name not in _MOVES and any(x.dtype in _NARROW for x in outputs)
         only_read = {id(x.untyped_storage()) for x in inputs} - {id(x.untyped_storage()) for x in written}
-        for x, twin_values in zip(outputs, wide or [None] * len(outputs), strict=True):
+        for index, x in enumerate(outputs):
             if id(x.untyped_storage()) not in only_read:  # Some views do not say that they are.
-                self._keep(x, twin_values, inherits or computes, twins.get(id(x)))
+                self._keep(x, wide[index] if wide else None, inherits or computes, twins.get(id(x)))
         return returned
 
     def _foreign(

@@ -89,7 +89,7 @@ def _through_down_and_activation(
         grouped.low_rank(rows, [down], [low])
         shares = hopper.project_back(grouped.routing, rows, down, low, saved.gate_up, d, weighted)
         for side, term in zip((d[0], d[1], weighted), terms, strict=True):
-            if term is not None:
+            if side is not None and term is not None:
                 outer(grouped, Rows(side[None]), term)
     else:
         grouped.project(rows, [down], [low], d[0])

@@ -86,7 +86,7 @@ def decomposition_of(op: OpOverload) -> Callable[..., Any] | None:
     """Return a function that computes the op from others. It may return NotImplemented."""
     name = op.overloadpacket.__name__
     if op.namespace == "prims":
-        return op.impl_aten
+        return op.impl_aten  # type: ignore[attr-defined]
     if op.namespace == "aten" and name in OWN:
         return OWN[name]
     if name.startswith("_foreach_") and hasattr(aten, name.removeprefix("_foreach_")):

@@ -21,11 +21,13 @@ class _Turn(NamedTuple):
     """The value of one turn, among those that a scan has stacked."""
 
     stacked: Any
-    index: int
+    number: int
 
     def value(self) -> Any:
         return (
-            tuple(x[self.index] for x in self.stacked) if isinstance(self.stacked, tuple) else self.stacked[self.index]
+            tuple(x[self.number] for x in self.stacked)
+            if isinstance(self.stacked, tuple)
+            else self.stacked[self.number]
         )
 
 
@@ -38,14 +40,14 @@ def _joined(node: Node, values: Sequence[Any]) -> Array:
         if (
             isinstance(x, _Turn)
             and isinstance(last, _Turn)
-            and (x.stacked is last.stacked, x.index) == (True, last.index + 1)
+            and (x.stacked is last.stacked, x.number) == (True, last.number + 1)
         ):
             runs[-1].append(x)
         else:
             runs.append([x])
     pieces = []
     for first, *others in runs:
-        rows = first.stacked[first.index : first.index + 1 + len(others)] if isinstance(first, _Turn) else first[None]
+        rows = first.stacked[first.number : first.number + 1 + len(others)] if isinstance(first, _Turn) else first[None]
         if rows.size:
             shape = list(node.shape or ())
             shape[axis] = -1

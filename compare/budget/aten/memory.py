@@ -19,7 +19,7 @@ def _layout(x: Tensor) -> Layout:
 
 
 def _order(x: Tensor) -> tuple[int, ...]:
-    return tuple(sorted(range(x.ndim), key=lambda axis: -x.stride(axis)))
+    return tuple(sorted(range(x.ndim), key=lambda axis: -x.stride()[axis]))
 
 
 def _elements(x: Tensor) -> int:

@@ -21,7 +21,8 @@ from .memory import Memory, fills_its_storage
 from .nodes import Node, Untranslatable, Varying, is_inexact, widest
 
 aten = torch.ops.aten
-Args, Kwargs = Sequence[Any], Mapping[str, Any]
+Args = Sequence[Any]
+Kwargs = Mapping[str, Any]
 _READ_ONLY_A_SHAPE = ("new_empty", "new_empty_strided", "new_zeros", "new_ones", "new_full")
 _COMPARISONS = ("eq", "ne", "lt", "le", "gt", "ge")
 _TAKE_VARYING_NUMBERS = ("add", "sub", "mul", "div", *_COMPARISONS)
@@ -81,7 +82,8 @@ class Recorder(TorchDispatchMode):
         self.own(outputs)
         if op is aten.clone.default and (args[0].is_conj() or args[0].is_neg()):
             self._made_below_autograd[returned] = True  # torch resolves such a view before the op that reads it.
-        return self._computed(op, *self._as_autograd_sees((args, kwargs)), returned)
+        args, kwargs = self._as_autograd_sees((args, kwargs))
+        return self._computed(op, args, kwargs, returned)
 
     def own(self, tensors: Iterable[Tensor]) -> None:
         """Note that these were made for the recording, so that a write to them need not be undone."""

@@ -56,7 +56,7 @@ def read(whole: Array, view: View, offset: int | Array | np.ndarray) -> Array:
     if box is None:
         return in_memory.reshape(-1).at[view.positions(offset)].get(mode="promise_in_bounds")
     if math.prod(box.sizes) < whole.size:
-        in_memory = lax.slice(in_memory.reshape(box.shape), box.starts, np.add(box.starts, box.sizes))
+        in_memory = lax.slice(in_memory.reshape(box.shape), box.starts, np.add(box.starts, box.sizes).tolist())
     shape = [size if axis in box.axes else 1 for axis, size in enumerate(view.shape)]
     if box.axes != sorted(box.axes):
         in_memory = in_memory.reshape(box.sizes[:-1]).transpose(np.argsort(box.axes))

@@ -17,7 +17,7 @@ import triton
 
 from ...checks.runner import exam_for, examine
 from ...checks.trial import Exam, Trial
-from ...declare import Benchmark, Op, Peer
+from ...declare import BaseOp, Benchmark, Peer
 from ...declare.hooks import WARM_UP_LENGTHS
 from ...errors import describe
 from ...harness.conditions import calling_kernel
@@ -62,7 +62,7 @@ def _measured(exam: Exam, who: str, kernels: Mapping[str, Kernel]) -> Iterator[R
                 yield exam.trial.row(check, who, "info", stage=each.name, reason=setting, value=value)
 
 
-def timings(op: Op, benchmark: Benchmark, device: str, seed: int) -> Iterator[Row]:
+def timings(op: BaseOp, benchmark: Benchmark, device: str, seed: int) -> Iterator[Row]:
     exam = exam_for(op, benchmark.case, device, seed)
     trial = exam.trial
     with calling_kernel(trial):
@@ -93,7 +93,7 @@ def _empty_triton_cache() -> Iterator[None]:
         yield
 
 
-def first_call(op: Op, benchmark: Benchmark, device: str, seed: int) -> Iterator[Row]:
+def first_call(op: BaseOp, benchmark: Benchmark, device: str, seed: int) -> Iterator[Row]:
     """Time a call that must compile. No Triton kernel may have run in this process yet."""
     exam = exam_for(op, benchmark.case, device, seed)
     last = exam.passes()[-1]
@@ -105,10 +105,10 @@ def first_call(op: Op, benchmark: Benchmark, device: str, seed: int) -> Iterator
         yield exam.trial.failure_row(FIRST_CALL, failure)
 
 
-def new_lengths(op: Op, benchmark: Benchmark, device: str, seed: int) -> Iterator[Row]:
+def new_lengths(op: BaseOp, benchmark: Benchmark, device: str, seed: int) -> Iterator[Row]:
     """Time each of the other lengths when it is new, and again. No Triton kernel may have run in this process yet."""
     exam = exam_for(op, benchmark.case, device, seed)
-    new, known, cached = defaultdict(list), defaultdict(list), []
+    new, known, cached = defaultdict[str, list[float]](list), defaultdict[str, list[float]](list), []
     try:
         with _empty_triton_cache():
             usual = [each.prepare(op.kernel) for each in exam.passes()]
@@ -135,7 +135,7 @@ def new_lengths(op: Op, benchmark: Benchmark, device: str, seed: int) -> Iterato
             yield exam.trial.row(check, OURS, "info", stage=name, value=value)
 
 
-def _faults(exam: Exam, op: Op, peer: Peer) -> list[str]:
+def _faults(exam: Exam, op: BaseOp, peer: Peer) -> list[str]:
     """Name what the kernel of `op` gets wrong. Unless the peer has a case of its own, it gets our kernel's budgets."""
     trial = exam.trial
     if peer.case is None:
@@ -144,7 +144,7 @@ def _faults(exam: Exam, op: Op, peer: Peer) -> list[str]:
     return [row.tensor or row.reason for row in rows if row.status not in ("pass", "info")]
 
 
-def verification(op: Op, benchmark: Benchmark, device: str, seed: int) -> Iterator[Row]:
+def verification(op: BaseOp, benchmark: Benchmark, device: str, seed: int) -> Iterator[Row]:
     case = benchmark.verified_on or benchmark.case
     exam = exam_for(op, dataclasses.replace(case, name=benchmark.case.name, checks=()), device, seed)
     yield from examine(exam)

@@ -42,6 +42,7 @@ def autotuners_take(index: int, counts: list[int]) -> Iterator[None]:
                     raise
             finally:
                 self.configs = configs
+        raise RuntimeError("the autotuner has pruned all of its configs")
 
     with Patches() as patches:
         patches.wrap(autotuner.Autotuner, "run", run)

@@ -29,8 +29,9 @@ def _declared(name: str, load: Callable[[str], Any], candidate: Kernel | None) -
     settings = _seeded(load("get_init_inputs"))
     reference = _seeded(lambda: model(*settings)).to(device)
     kernel = _seeded(lambda: candidate(*settings)).to(device) if isinstance(candidate, type) else candidate
-    are_alike = isinstance(kernel, nn.Module) and kernel.state_dict().keys() == reference.state_dict().keys()
-    if are_alike:
+    are_alike = False
+    if isinstance(kernel, nn.Module) and kernel.state_dict().keys() == reference.state_dict().keys():
+        are_alike = True
         kernel.load_state_dict(reference.state_dict())
     args = list(_seeded(load("get_inputs")))
     args = tree.replaced(args, moved_to(device, tree.tensors_in(args)))

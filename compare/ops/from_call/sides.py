@@ -21,7 +21,8 @@ def shared_state(kernel: Kernel, reference: Kernel) -> Inputs:
     ours, theirs = owner_of(kernel), owner_of(reference)
     if ours is None or theirs is None:
         return {}
-    parameters, expected = dict(ours.named_parameters()), dict(theirs.named_parameters())
+    parameters: dict[str, Tensor] = dict(ours.named_parameters())
+    expected: dict[str, Tensor] = dict(theirs.named_parameters())
     if unpaired := sorted(parameters.keys() ^ expected.keys()):
         whose = "kernel" if unpaired[0] in parameters else "reference"
         raise BadInput(f"the two modules' parameters are paired by name, but only the {whose} has {unpaired[0]!r}")

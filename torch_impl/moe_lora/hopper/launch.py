@@ -92,7 +92,8 @@ def _project(
     (ways, _, D), (P, N), transposed = rows.values.shape, out.shape, _transposed(projections)
     gathered = rows.sources is not None
     dense = [] if gathered else [rows.values[way : way + 1] for way in range(ways)]
-    one, two = (_maps(*((*xs, None, None)[i] for xs in (dense, projections, lows)), transposed) for i in range(2))
+    each: list[list[Any]] = [[*parts, None, None] for parts in (dense, projections, lows)]  # None for what is absent
+    one, two = (_maps(each[0][i], each[1][i], each[2][i], transposed) for i in range(2))
     fields = {
         "one": one, "two": two, "projections": len(projections),
         "rank_one": projections[0].rank, "rank_two": sum(p.rank for p in projections[1:]), "N": N, "D": D, "P": P,

@@ -45,7 +45,7 @@ for _name in ("isinf", "isnan", "signbit", "logical_and", "logical_not", "logica
 translates("frexp")(jnp.frexp)
 
 
-def _on_bits(function: Callable[[Array, Array], Array]) -> Callable[[Any, Any], Array]:
+def _on_bits(function: Callable[..., Array]) -> Callable[[Any, Any], Array]:
     """A Python integer wraps around to the tensor's dtype, as 0xF0 does for int8."""
 
     def run(*operands: Any) -> Array:
