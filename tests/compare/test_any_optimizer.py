@@ -36,7 +36,8 @@ def test_torchs_class_and_a_plain_one_pass_and_their_states_are_matched(op):
 def test_they_pass_the_whole_quick_suite(op):
     def meets_torchs_fault(case):
         """With no Nesterov step, torch 2.13's Muon normalises the momentum of a bf16 parameter in place."""
-        return "nesterov=false" in case.name and ("bf16" in case.name or "mixed" in case.name)
+        has_none = "nesterov=false" in case.name or (op.name == "muon" and "groups=overriding" in case.name)
+        return has_none and ("bf16" in case.name or "mixed" in case.name)
 
     sound = dataclasses.replace(op, cases=[case for case in op.cases if not meets_torchs_fault(case)])
     assert compare.verify(sound, strict=True).ok and compare.verify(op, op.plain, strict=True).ok

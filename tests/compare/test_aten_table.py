@@ -119,6 +119,8 @@ FUNCTIONS = {
         [torch.cat([x, 0 * x]).norm(p, 1) for p in (2, 3)] + [x.norm(p, 0) for p in (0, 1, torch.inf)]
     ),
     "rankings": lambda x, y: (x.sort(0), x.sort(descending=True), x.topk(2), x.topk(3, 0, largest=False)),
+    "order statistics": lambda x, y: (x.median(), x.median(1), x.kthvalue(2, 0), x.cummax(1), x.cummin(-2)),
+    "distances": lambda x, y: (torch.cdist(x, y), torch.cdist(x, y, 1)),
     "moves": lambda x, y: (x.flip(0), x.repeat(2, 1), F.pad(x, (1, -2, 0, 1), value=3), torch.cat([x, y], 1)),
     "indexing": lambda x, y: (
         x[IDS],

@@ -174,6 +174,20 @@ def test_two_modules_have_their_gradients_and_buffers_judged(modules, x):
     }
 
 
+def test_a_compiled_module_is_paired_with_its_original(modules, x):
+    compiled = torch.compile(modules[0], backend="eager")
+    assert "dparameters.0.weight" in judged_tensors(assert_close(compiled, modules[1], x.float(), checks=()))
+
+
+def test_complex_inputs_and_results(x):
+    def rotated(x, turns):
+        return torch.view_as_complex(x.float().view(16, 32, 2)) * turns
+
+    args = x.requires_grad_(), torch.polar(torch.ones(32), torch.arange(32.0)).to(x.device)
+    assert judged_tensors(assert_close(rotated, rotated, args)) == ["y", "dx"]
+    assert failed(verify_call(lambda x, turns: rotated(x, turns.conj()), rotated, args)) == {"y", "dx"}
+
+
 def test_modules_that_differ_at_the_start_are_an_error(modules, x):
     kernel, reference = modules
     kernel[1].running_mean += 1

@@ -53,6 +53,17 @@ def _grouped_mm(a: Tensor, b: Tensor, offs: Tensor | None = None, *unused: objec
     return torch.cat([*map(torch.mm, groups, b), rest.new_zeros(len(rest), b.shape[2])])
 
 
+def _kth(x: Tensor, k: int, dim: int = -1, keepdim: bool = False) -> tuple[Tensor, ...]:
+    found = (each.narrow(dim, k - 1, 1) for each in x.sort(dim))
+    return tuple(each if keepdim else each.squeeze(dim) for each in found)
+
+
+def _median(x: Tensor, dim: int | None = None, keepdim: bool = False) -> Tensor | tuple[Tensor, ...]:
+    if dim is None:
+        return _kth(x.flatten(), (x.numel() + 1) // 2)[0]
+    return _kth(x, (x.shape[dim] + 1) // 2, dim, keepdim)
+
+
 def _for_each(name: str) -> Callable[..., list[Tensor]]:
     def each(*args: Any, **kwargs: Any) -> list[Tensor]:
         columns = [x if isinstance(x, Sequence) else [x] * len(args[0]) for x in args]
@@ -77,6 +88,9 @@ OWN: dict[str, Callable[..., Any]] = {
     "_index_put_impl": lambda x, indices, values, accumulate=False, unsafe=False: aten.index_put(
         x, indices, values, accumulate
     ),
+    "kthvalue": _kth,
+    "median": _median,
+    "_cdist_forward": lambda a, b, p, mode: torch.linalg.vector_norm(a[..., None, :] - b[..., None, :, :], p, -1),
     "_scaled_mm": _scaled_mm,
     "_grouped_mm": _grouped_mm,
 }

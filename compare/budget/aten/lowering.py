@@ -5,6 +5,7 @@ from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
@@ -24,11 +25,10 @@ class _Turn(NamedTuple):
     number: int
 
     def value(self) -> Any:
-        return (
-            tuple(x[self.number] for x in self.stacked)
-            if isinstance(self.stacked, tuple)
-            else self.stacked[self.number]
-        )
+        return jax.tree.map(lambda x: x[self.number], self.stacked)
+
+    def follows(self, other: object) -> bool:
+        return isinstance(other, _Turn) and other.stacked is self.stacked and other.number + 1 == self.number
 
 
 def _joined(node: Node, values: Sequence[Any]) -> Array:
@@ -36,12 +36,7 @@ def _joined(node: Node, values: Sequence[Any]) -> Array:
     axis = (node.args[1] if len(node.args) > 1 else 0) % len(node.shape or ())
     runs: list[list[Any]] = []
     for x in values:
-        last = runs[-1][-1] if runs else None
-        if (
-            isinstance(x, _Turn)
-            and isinstance(last, _Turn)
-            and (x.stacked is last.stacked, x.number) == (True, last.number + 1)
-        ):
+        if runs and isinstance(x, _Turn) and x.follows(runs[-1][-1]):
             runs[-1].append(x)
         else:
             runs.append([x])

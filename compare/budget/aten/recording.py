@@ -1,7 +1,8 @@
 """Recording one call of torch code."""
 
+import contextlib
 import hashlib
-from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 
 import torch
@@ -101,6 +102,17 @@ def _refuse_own_backwards(results: Iterable[Tensor]) -> None:
             pending += [earlier for earlier, _ in step.next_functions]
 
 
+@contextlib.contextmanager
+def _unfused() -> Iterator[None]:
+    """cuDNN, oneDNN and torch.compile would each fuse whole layers into ops that torch cannot decompose."""
+    with contextlib.ExitStack() as stack:
+        for library in (torch.backends.cudnn, torch.backends.mkldnn):
+            stack.callback(setattr, library, "enabled", library.enabled)
+            setattr(library, "enabled", False)  # noqa: B010 (mypy takes it for a constant.)
+        stack.enter_context(torch.compiler.set_stance("force_eager"))
+        yield
+
+
 def record(
     function: Callable[[dict[str, Tensor]], Mapping[str, Tensor]],
     tensors: Mapping[str, Tensor],
@@ -123,10 +135,8 @@ def record(
             recorder.memory.write(copies[name].detach(), node, dense.detach())
         recorder.own(copies.values())
         try:
-            # These libraries would fuse whole layers into ops that torch cannot decompose.
-            with torch.backends.cudnn.flags(enabled=False), torch.backends.mkldnn.flags(False, None, None, None):
-                with torch.compiler.set_stance("force_eager"), PythonCalls(recorder), recorder:
-                    returned = dict(function(copies))
+            with _unfused(), PythonCalls(recorder), recorder:
+                returned = dict(function(copies))
         finally:
             for x, before in reversed(recorder.overwritten):
                 x.data.copy_(before)

@@ -29,8 +29,13 @@ class Rehearsal(NamedTuple):
 
 
 def results_of(returned: object, inputs: Inputs, written: tuple[str, ...]) -> dict[str, object]:
+    """Return all the results of a call. One of complex numbers gets a last axis, for its two parts."""
     tensors = tree.leaves(inputs)
-    return {RETURNED: returned, WRITTEN: {path: tensors[path] for path in written} or None}
+    results = {RETURNED: returned, WRITTEN: {path: tensors[path] for path in written} or None}
+    pairs = {
+        path: torch.view_as_real(x.resolve_conj()) for path, x in tree.tensors_in(results).items() if x.is_complex()
+    }
+    return tree.replaced(results, pairs)
 
 
 def rehearse(reference: Side, inputs: Inputs) -> Rehearsal:

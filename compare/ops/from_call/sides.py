@@ -1,7 +1,7 @@
 """A kernel or a reference as a function of named inputs, among which are its module's parameters and buffers."""
 
 import contextlib
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
 import torch
@@ -16,18 +16,26 @@ from ...harness.poison import same_bits
 PARAMETERS, BUFFERS = "parameters", "buffers"
 
 
+def _plain(name: str) -> str:
+    """Return a tensor's name without what torch.compile's wrappers add to it."""
+    return name.replace("_orig_mod.", "")
+
+
+def _by_name(named: Iterable[tuple[str, Tensor]]) -> dict[str, Tensor]:
+    return {_plain(name): x for name, x in named}
+
+
 def shared_state(kernel: Kernel, reference: Kernel) -> Inputs:
     """Return the parameters and the buffers of two modules, paired by name. Anything else shares none."""
     ours, theirs = owner_of(kernel), owner_of(reference)
     if ours is None or theirs is None:
         return {}
-    parameters: dict[str, Tensor] = dict(ours.named_parameters())
-    expected: dict[str, Tensor] = dict(theirs.named_parameters())
+    parameters, expected = _by_name(ours.named_parameters()), _by_name(theirs.named_parameters())
     if unpaired := sorted(parameters.keys() ^ expected.keys()):
         whose = "kernel" if unpaired[0] in parameters else "reference"
         raise BadInput(f"the two modules' parameters are paired by name, but only the {whose} has {unpaired[0]!r}")
-    expected |= dict(theirs.named_buffers())
-    buffers = {name: x for name, x in ours.named_buffers() if name in expected}
+    expected |= _by_name(theirs.named_buffers())
+    buffers = {name: x for name, x in _by_name(ours.named_buffers()).items() if name in expected}
     for name, x in (parameters | buffers).items():
         if (x.shape, x.dtype) != (expected[name].shape, expected[name].dtype):
             forms = (f"{each.dtype} {list(each.shape)}" for each in (x, expected[name]))
@@ -57,15 +65,16 @@ class Side:
         given: Mapping[str, Tensor] = shared[PARAMETERS] | shared[BUFFERS]
 
         def stand_in(name: str, x: Tensor) -> Tensor:
-            if name in given:
-                return given[name]
+            if _plain(name) in given:
+                return given[_plain(name)]
             with torch.no_grad():
                 return detached(name, x).requires_grad_(False)
 
         with standing_in(module, stand_in):
             yield
             # The forward may have put a new tensor in a buffer's place.
-            shared[BUFFERS].update({name: x for name, x in module.named_buffers() if name in shared[BUFFERS]})
+            buffers = _by_name(module.named_buffers())
+            shared[BUFFERS].update({name: buffers[name] for name in shared[BUFFERS] if name in buffers})
 
     def __call__(self, inputs: Inputs) -> object:
         module = owner_of(self.function)

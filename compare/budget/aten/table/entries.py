@@ -21,7 +21,7 @@ class Entry(NamedTuple):
     promotes: bool = False  # It is elementwise, so its integer operands first get the dtype that it computes in.
     sees_node: bool = False  # `in_jax` takes the step as its first argument, for its shape and dtype.
     results: int = 2  # Any further results are integers that torch computes, such as a solver's status.
-    in_torch: Callable[..., Any] | None = None  # in place of the op, if that breaks ties in another way than JAX
+    in_torch: Callable[..., Any] | None = None  # for an op that lacks fp64, or breaks ties in another way than JAX
 
 
 ENTRIES: dict[str, Entry] = {}

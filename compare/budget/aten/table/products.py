@@ -10,7 +10,8 @@ from .elementwise import Operand, scaled
 from .entries import as_held, translates
 
 
-@translates("mm", "bmm", "mv", "dot", "_int_mm", sees_node=True)
+@translates("_int_mm", sees_node=True)
+@translates("mm", "bmm", "mv", "dot", sees_node=True, in_torch=lambda a, b, out_dtype=None: a @ b)
 def _product(node: Node, a: Array, b: Array, out_dtype: object = None) -> Array:
     return as_held(a, node) @ as_held(b, node)
 

@@ -6,7 +6,6 @@ from collections.abc import Callable, Sequence
 
 import jax
 import jax.numpy as jnp
-import torch
 from jax import Array, lax
 from torch import Tensor
 
@@ -39,8 +38,13 @@ translates("max.default")(jnp.max)
 translates("min.default")(jnp.min)
 translates("argmax")(lambda x, dim=None, keepdim=False: jnp.argmax(jnp.atleast_1d(x), dim))
 translates("argmin")(lambda x, dim=None, keepdim=False: jnp.argmin(jnp.atleast_1d(x), dim))
-translates("_softmax")(lambda x, dim, half_to_float: jax.nn.softmax(jnp.atleast_1d(x), dim))
-translates("_log_softmax")(lambda x, dim, half_to_float: jax.nn.log_softmax(jnp.atleast_1d(x), dim))
+# On a GPU these two may be asked to widen fp16 themselves, which torch refuses for fp64.
+translates("_softmax", in_torch=lambda x, dim, widens: x.softmax(dim))(
+    lambda x, dim, widens: jax.nn.softmax(jnp.atleast_1d(x), dim)
+)
+translates("_log_softmax", in_torch=lambda x, dim, widens: x.log_softmax(dim))(
+    lambda x, dim, widens: jax.nn.log_softmax(jnp.atleast_1d(x), dim)
+)
 
 
 def _running(function: Callable[[Array, int], Array]) -> Callable[..., Array]:
@@ -53,6 +57,8 @@ def _running(function: Callable[[Array, int], Array]) -> Callable[..., Array]:
 translates("cumsum", sees_node=True)(_running(lax.cumsum))
 translates("cumprod", sees_node=True)(_running(lax.cumprod))
 translates("logcumsumexp", sees_node=True)(_running(lax.cumlogsumexp))
+translates("cummax", results=1)(lambda x, dim: (lax.cummax(x, dim % x.ndim),))
+translates("cummin", results=1)(lambda x, dim: (lax.cummin(x, dim % x.ndim),))
 
 
 @translates("var.correction")
@@ -121,11 +127,7 @@ def _topk(x: Array, k: int, dim: int = -1, largest: bool = True, sorted: bool = 
     return jnp.take_along_axis(x, ids, dim), ids
 
 
-def _as_torch_counts(x: Tensor) -> Tensor:
-    return torch.nonzero(x).contiguous()
-
-
-@translates("nonzero", sees_node=True, in_torch=_as_torch_counts)
+@translates("nonzero", sees_node=True, in_torch=lambda x: x.nonzero().contiguous())
 def _nonzero(node: Node, x: Array) -> Array:
     """The count is the truth's. If a near tie makes it fewer, the spare indices lie out of range and reach nothing."""
     assert node.shape is not None
