@@ -15,6 +15,7 @@ _HOMES = {
     "Op": "declare",
     "OptimizerOp": "declare",
     "Peer": "declare",
+    "QuantizedState": "declare",
     "Sharding": "declare",
     "Space": "declare",
     "Stages": "declare",

@@ -11,7 +11,7 @@ from ..harness.failure import KernelFailure
 from ..row import Kind, Row
 
 
-def sought(explain: Callable[..., str], *args: object) -> str:
+def sought(explain: Callable[..., str | None], *args: object) -> str | None:
     """What `explain` gives as a failure's cause. If seeking it raises, the verdict stands all the same."""
     try:
         return explain(*args)

@@ -7,6 +7,7 @@ from .function_op import Op
 from .hooks import Benchmark, Carry, Findings, Groups, Peer, Replay, Stages
 from .optimizer import TrainingPlan
 from .optimizer_op import OptimizerOp, optimizer_op
+from .quantized_state import QuantizedState
 from .randomness import Normal, Randomness, Uniform
 from .sharding import Sharding
 from .space import Space, edges
@@ -26,6 +27,7 @@ __all__ = [
     "Op",
     "OptimizerOp",
     "Peer",
+    "QuantizedState",
     "Randomness",
     "Replay",
     "Sharding",

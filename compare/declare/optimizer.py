@@ -1,7 +1,7 @@
 """The parts of an optimizer's declaration: how its reference is used, and the training that a case puts it through."""
 
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import torch
@@ -9,6 +9,7 @@ from torch import Tensor
 from torch.optim import Optimizer
 
 from .draw import Draw
+from .quantized_state import QuantizedState
 from .randomness import Randomness
 
 Options = dict[str, Any]  # an optimizer's options by name
@@ -16,6 +17,8 @@ Options = dict[str, Any]  # an optimizer's options by name
 ReferenceFactory = Callable[..., Any]
 ReadState = Callable[[Optimizer, Tensor], Mapping[str, Tensor] | None]
 StateFlaws = Callable[[Mapping[str, Tensor]], Sequence[str]]
+EvalParams = Callable[[Any, Any], Any]  # from the reference's state and the parameter to its value after `eval()`
+GroupKeys = Callable[[Tensor], Mapping[str, object]]
 MatmulDtype = torch.dtype | Callable[[Options], torch.dtype | None] | None
 
 
@@ -31,6 +34,9 @@ class UpdateRule:
     read_state: ReadState | None = None
     state_flaws: StateFlaws | None = None
     not_for_update: tuple[str, ...] = ()
+    eval_params: EvalParams | None = None
+    group_keys: GroupKeys | None = None
+    quantized_state: QuantizedState | None = None
 
     def matmul_dtype_for(self, options: Options, param: Tensor) -> torch.dtype:
         """The dtype in which the optimizer multiplies this parameter's matrices under these options."""
@@ -87,3 +93,13 @@ class TrainingPlan:
     groups: Sequence[ParamGroup] = ()
     schedule: Callable[[int], float] = uneven_schedule
     retuned: Callable[[int], Options] = lambda step: {}
+
+    def split_by(self, group_keys: GroupKeys) -> "TrainingPlan":
+        """The same training, with its groups split so that each has the keys that its parameters need."""
+        groups = []
+        for group in self.groups or [ParamGroup(range(len(self.params)))]:
+            keys = {i: dict(group_keys(self.params[i])) for i in group.members}
+            for kind in {repr(own): own for own in keys.values()}.values():
+                members = [i for i, own in keys.items() if own == kind]
+                groups.append(ParamGroup(members, group.options | kind, group.joins_at))
+        return replace(self, groups=groups)

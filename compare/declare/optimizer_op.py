@@ -6,11 +6,14 @@ from collections.abc import Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass
 from typing import Any
 
+import torch
+
 from ..errors import BadInput, nearest
 from .base_op import BaseOp
 from .case import OPT_IN_CHECKS, Case, Kernel, as_names
-from .optimizer import MatmulDtype, Options, ReadState, ReferenceFactory, StateFlaws, UpdateRule
+from .optimizer import EvalParams, GroupKeys, MatmulDtype, Options, ReadState, ReferenceFactory, StateFlaws, UpdateRule
 from .optimizer_cases import optimizer_space
+from .quantized_state import QuantizedState
 from .randomness import DrawnInOrder, ListDraws, Randomness
 from .sharding import Sharding
 from .space import Dimensions, Space
@@ -96,6 +99,9 @@ def optimizer_op(
     read_state: ReadState | None = None,
     state_flaws: StateFlaws | None = None,
     not_for_update: tuple[str, ...] = (),
+    eval_params: EvalParams | None = None,
+    group_keys: GroupKeys | None = None,
+    quantized_state: QuantizedState | None = None,
     **fields: Any,
 ) -> OptimizerOp:
     """Declare an optimizer, and the reference that it must follow.
@@ -119,6 +125,11 @@ def optimizer_op(
             None for an optimizer that it cannot read. Each is then judged, and each step restarts from them.
         state_flaws: A function from what `read_state` gave to a sentence for each property that the state lacks.
         not_for_update: The options that the reference's `update` does not read. They then cost no compiling.
+        eval_params: `eval_params(state, param)` gives, from the reference's state, the value that the optimizer's
+            `eval()` must give the parameter.
+        group_keys: `group_keys(param)` gives the keys that a parameter's group must have, such as `use_muon`. Groups
+            are split by them, and the reference gets those that it names.
+        quantized_state: A `QuantizedState`, if the optimizer stores its state in 8 or 4 bits.
         fields: More fields of the op, such as `summary`, `plain` or `sharding`.
 
     Returns:
@@ -142,6 +153,11 @@ def optimizer_op(
         raise BadInput(f"op {name}: `state_flaws` needs `read_state`, which gives it the state")
     if not (draws is None or callable(draws) or isinstance(draws, Randomness)):
         raise BadInput(f"op {name}: expected `draws` to be a function of (param, options), or a compare.Randomness")
+    for field, function in (("eval_params", eval_params), ("group_keys", group_keys)):
+        if not (function is None or callable(function)):
+            raise BadInput(f"op {name}: expected `{field}` to be a function, got {function!r}")
+    if not (quantized_state is None or isinstance(quantized_state, QuantizedState)):
+        raise BadInput(f"op {name}: expected `quantized_state` to be a compare.QuantizedState, got {quantized_state!r}")
 
     factory = reference if callable(reference) else lambda: reference
     defaults, not_for_update = _defaults_of(name, factory), as_names(not_for_update)
@@ -156,7 +172,14 @@ def optimizer_op(
         read_state=read_state,
         state_flaws=state_flaws,
         not_for_update=not_for_update,
+        eval_params=eval_params,
+        group_keys=group_keys,
+        quantized_state=quantized_state,
     )
     if cases is None:
-        cases = optimizer_space(defaults, vary or {}, matrices_only)
+        by_parameter = group_keys(torch.zeros(2, 2)) if group_keys else {}
+        if not isinstance(by_parameter, Mapping):
+            raise BadInput(f"op {name}: expected `group_keys` to return a dict, got {by_parameter!r}")
+        varied = {option: x for option, x in defaults.items() if option not in by_parameter}
+        cases = optimizer_space(varied, vary or {}, matrices_only)
     return OptimizerOp(name, kernel, factory, cases, rule=rule, **fields)  # type: ignore[arg-type]

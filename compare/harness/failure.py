@@ -1,6 +1,7 @@
 """What a kernel's exception means: a fault, a deliberate refusal, or trouble with the machine."""
 
 import dis
+from types import TracebackType
 from typing import Any
 
 from ..declare import BaseOp, Op
@@ -61,14 +62,23 @@ def no_backward(error: BaseException | None = None) -> KernelFailure:
     return KernelFailure(Kind.NO_BACKWARD, f"{what}. {_FORWARD_ONLY}", error=error)
 
 
-def _is_deliberate(error: BaseException) -> bool:
-    """Whether a `raise` statement of the kernel's own raised it. torch's C++ errors surface at a call."""
+def _last_frame(error: BaseException) -> TracebackType:
     last = error.__traceback__
     assert last is not None
     while last.tb_next:
         last = last.tb_next
-    raises = last.tb_frame.f_code.co_code[last.tb_lasti] == dis.opmap["RAISE_VARARGS"]
-    return raises and not is_library(last.tb_frame.f_globals.get("__name__"))
+    return last
+
+
+def is_from_a_raise(error: BaseException) -> bool:
+    """Whether a `raise` or an `assert` statement raised it. Slips, and torch's C++ errors, surface elsewhere."""
+    last = _last_frame(error)
+    return last.tb_frame.f_code.co_code[last.tb_lasti] == dis.opmap["RAISE_VARARGS"]
+
+
+def _is_deliberate(error: BaseException) -> bool:
+    """Whether a `raise` statement of the kernel's own raised it."""
+    return is_from_a_raise(error) and not is_library(_last_frame(error).tb_frame.f_globals.get("__name__"))
 
 
 def failure_from(error: BaseException, device: str) -> KernelFailure:

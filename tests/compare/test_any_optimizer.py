@@ -65,9 +65,6 @@ def test_a_wrong_declaration_is_refused_by_name():
         compare.optimizer_op("a", torch.optim.SGD, lambda momentum=0.9: optax.sgd(1, momentum), vary={"momentun": [0]})
     with pytest.raises(ValueError, match="a default for lr"):
         compare.optimizer_op("a", torch.optim.SGD, lambda lr: optax.sgd(lr))
-    clipped = compare.optimizer_op("a", torch.optim.SGD, optax.chain(optax.clip_by_global_norm(1), optax.sgd(1e-3)))
-    with pytest.raises(ValueError, match="depend on another's"):
-        compare.verify(clipped, pattern="usual-fp32")
 
 
 class Faulty(plain.AdamW):

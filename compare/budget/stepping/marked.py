@@ -62,7 +62,7 @@ def _jitted(reference: OptimizerReference, layout: StateLayout, split: OptionSpl
         change, state = reference.step(arguments, shared.param, shared.grad, layout.rebuilt(state), draws)
         return {UPDATE: change / shared.unit, **state}
 
-    key = (name_of(reference.factory), split.key, layout)
+    key = (None if reference.eval_params else name_of(reference.factory), split.key, layout)
     return _CompiledStep(
         disk_cache.jit(step, "step", *key), disk_cache.jit(jax.vmap(step, (None, 0, 0, 0)), "steps", *key), split
     )
@@ -76,6 +76,7 @@ class MarkedSteps:
     ) -> None:
         """With `errors_add_up`, the values that are marked `alike` round the same way at every step."""
         self._drawn, self._reference, self.device = drawn, reference, drawn.judged_on
+        self._first = first
 
         def noise(dtype: torch.dtype) -> Noise:
             runs = [dataclasses.replace(run, adds_up=errors_add_up) for run in noise_for(drawn, NOISY_RUNS, dtype)]
@@ -101,27 +102,37 @@ class MarkedSteps:
         """The update is the direction of descent, which a kernel rounds before it multiplies by lr."""
         return -float(options.get("lr") or 1.0)
 
+    def start(self, first_grads: Callable[[], Sequence[ArrayLike]]) -> Arrays:
+        first, reference = self._first, self._reference
+        arguments = first.options | reference.asked_for(machine_constants(first.param.dtype))
+        state, self._layout = reference.start(self.array(first.param), arguments, first_grads)
+        return {name: self.array(x) for name, x in state.items()}
+
+    def own_leaves(self, state: Arrays) -> dict[str, str]:
+        return {name: name for name in state}
+
     def _shared(self, inputs: StepInputs, split: OptionSplit) -> _Shared:
+        assert inputs.grad is not None
         param, grad = (to_jax(x.to(self.device)) for x in (inputs.param, inputs.grad))
         constants = self._reference.asked_for(machine_constants(inputs.param.dtype))
         return _Shared(param, grad, self.unit(inputs.options), split.floats(inputs.options), constants)
 
-    def _compiled(self, inputs: StepInputs, layout: StateLayout, state: Arrays, draws: Draws) -> _CompiledStep:
+    def _compiled(self, inputs: StepInputs, state: Arrays, draws: Draws) -> _CompiledStep:
         def compile_step(split: OptionSplit) -> _CompiledStep:
-            step = _jitted(self._reference, layout, split)
+            step = _jitted(self._reference, self._layout, split)
             step.exact(self._shared(inputs, split), state, draws, {})  # It raises if the reference branches on a float.
             return step
 
-        return self._reference.compiled(inputs.options, ("marked", layout), compile_step)
+        return self._reference.compiled(inputs.options, ("marked", self._layout), compile_step)
 
-    def exact(self, inputs: StepInputs, layout: StateLayout, state: Arrays) -> Arrays:
+    def exact(self, inputs: StepInputs, state: Arrays) -> Arrays:
         draws = jax.tree.map(self.array, inputs.draws)
-        step = self._compiled(inputs, layout, state, draws)
+        step = self._compiled(inputs, state, draws)
         return step.exact(self._shared(inputs, step.split), state, draws, {})
 
-    def noisy(self, inputs: StepInputs, layout: StateLayout, state: Arrays, noisy_states: Arrays) -> Arrays:
+    def noisy(self, inputs: StepInputs, state: Arrays, noisy_states: Arrays) -> Arrays:
         draws = jax.tree.map(self.array, inputs.draws)
-        step = self._compiled(inputs, layout, state, draws)
+        step = self._compiled(inputs, state, draws)
         if inputs.noisy_draws:
             draws = _stacked(jax.tree.map(self.array, list(inputs.noisy_draws)))
         else:

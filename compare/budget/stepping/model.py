@@ -1,5 +1,6 @@
 """What the oracle of an optimizer needs of a rounding model."""
 
+from collections.abc import Callable, Sequence
 from typing import Protocol, TypeVar
 
 from jax.typing import ArrayLike
@@ -7,7 +8,7 @@ from torch import Tensor
 
 from ...declare.optimizer import Options
 from ..reference import Arrays
-from .reference import StateLayout, StepInputs
+from .reference import StepInputs
 from .series import Series
 
 Tree = TypeVar("Tree")
@@ -33,10 +34,16 @@ class StepModel(Protocol):
     def unit(self, options: Options) -> float:
         """The parameter's change is its update times this."""
 
-    def exact(self, inputs: StepInputs, layout: StateLayout, state: Arrays) -> Arrays:
+    def start(self, first_grads: Callable[[], Sequence[ArrayLike]]) -> Arrays:
+        """The state before the first step. `first_grads` gives the gradients of all the parameters in that step."""
+
+    def own_leaves(self, state: Arrays) -> dict[str, str]:
+        """The leaves that belong to this parameter, by the names that a report gives them."""
+
+    def exact(self, inputs: StepInputs, state: Arrays) -> Arrays:
         """The true results of one step."""
 
-    def noisy(self, inputs: StepInputs, layout: StateLayout, state: Arrays, noisy_states: Arrays) -> Arrays:
+    def noisy(self, inputs: StepInputs, state: Arrays, noisy_states: Arrays) -> Arrays:
         """The results of the noisy runs, each from its own state. `state` is the exact one before the step."""
 
     def series(self, name: str, shape: tuple[int, ...]) -> Series:

@@ -8,29 +8,30 @@ import contextlib
 from collections.abc import Iterator, Mapping, Sequence
 from typing import NamedTuple
 
-import jax
 import jax.numpy as jnp
-import numpy as np
 import torch
 from jax.typing import ArrayLike
 from torch import Tensor
 
 from ...declare import OptimizerOp
 from ...declare.drawn import Drawn
-from ...declare.optimizer import Options, ReferenceFactory
+from ...declare.optimizer import ReferenceFactory
+from ...declare.quantized_state import QuantizedState
 from ..bridge import in_fp64_on
 from ..reference import Arrays
+from .coupled import CoupledSteps
 from .marked import MarkedSteps
 from .model import StepModel
-from .reference import STATE, UPDATE, OptimizerReference, StateLayout, StepInputs, machine_constants
+from .quantized import rounded_runs
+from .reference import EVALUATED, STATE, UPDATE, OptimizerReference, StepInputs
 from .series import Series
 from .traced import TracedSteps
 
 
 class ParameterSteps(NamedTuple):
-    """The steps in which one parameter had a gradient."""
+    """The steps in which one parameter had a gradient. For a reference that takes all together, also the others."""
 
-    name: str
+    position: int  # its position among the parameters
     inputs: Sequence[StepInputs]
     # The optimizer's state after each step, under the reference's names. It is None if that state cannot be read.
     states: Sequence[Mapping[str, Tensor]] | None
@@ -62,10 +63,13 @@ class TrainingOracle:
         self._converted_grads: dict[type, list[ArrayLike]] = {}
 
     def _model(self, factory: ReferenceFactory, steps: ParameterSteps) -> tuple[OptimizerReference, StepModel]:
-        reference, first = OptimizerReference(factory, self._drawn.op.rule.not_for_update), steps.inputs[0]
+        rule, first = self._drawn.op.rule, steps.inputs[0]
+        reference = OptimizerReference(factory, rule.not_for_update, rule.eval_params)
+        if first.whole:
+            return reference, CoupledSteps(self._drawn, reference, steps.inputs, steps.position)
         if reference.is_marked:
             return reference, MarkedSteps(self._drawn, reference, first, errors_add_up=steps.states is None)
-        return reference, TracedSteps(self._drawn, reference, first, steps.name)
+        return reference, TracedSteps(self._drawn, reference, first, steps.position)
 
     @staticmethod
     @contextlib.contextmanager
@@ -73,15 +77,13 @@ class TrainingOracle:
         with in_fp64_on(model.device), reference.current():
             yield
 
-    def _start(self, reference: OptimizerReference, model: StepModel, first: StepInputs) -> tuple[Arrays, StateLayout]:
+    def _start(self, model: StepModel) -> Arrays:
         def first_grads() -> list[ArrayLike]:
             if type(model) not in self._converted_grads:
                 self._converted_grads[type(model)] = [model.array(grad) for grad in self._first_grads]
             return self._converted_grads[type(model)]
 
-        arguments = first.options | reference.asked_for(machine_constants(first.param.dtype))
-        state, layout = reference.start(model.array(first.param), arguments, first_grads)
-        return {name: model.array(x) for name, x in state.items()}, layout
+        return model.start(first_grads)
 
     def _restarted(self, model: StepModel, state: Arrays, read: Mapping[str, Tensor]) -> Arrays:
         """The reference's state with the optimizer's tensors in it. One of the wrong shape is left out, and fails."""
@@ -92,6 +94,15 @@ class TrainingOracle:
             )
         fitting = {STATE + name: x for name, x in read.items() if x.shape == state[STATE + name].shape}
         return state | {name: model.array(x) for name, x in fitting.items()}
+
+    def _quantized(self, declared: QuantizedState, model: StepModel, state: Arrays, noisy_states: Arrays) -> Arrays:
+        """The noisy runs' large tensors, as they are once they have been stored in the declared format."""
+        stored = {}
+        for name, x in state.items():
+            if name != UPDATE and not name.startswith(EVALUATED) and _is_float(x) and x.size >= declared.min_size:
+                signed = bool((x < 0).any())
+                stored[name] = model.array(rounded_runs(declared, model.tensor(noisy_states[name], x.size), signed))
+        return stored
 
     def expected(self, factory: ReferenceFactory, steps: ParameterSteps, *, restart: bool, of_state: bool) -> Expected:
         """Run a reference exactly and with noise.
@@ -104,23 +115,30 @@ class TrainingOracle:
         """
         reference, model = self._model(factory, steps)
         with self._running(reference, model):
-            state, layout = self._start(reference, model, steps.inputs[0])
-            noisy_states = None
+            state, noisy_states = self._start(model), None
+            series: dict[str, Series] = {}
             for index, inputs in enumerate(steps.inputs):
                 if noisy_states is None:
                     noisy_states = model.repeated(state)
-                noisy_states = model.noisy(inputs, layout, state, noisy_states)
-                state = model.exact(inputs, layout, state)
-                if index == 0:
-                    names = [name for name, x in state.items() if name == UPDATE or (of_state and _is_float(x))]
-                    series = {name: model.series(name, jnp.shape(state[name])) for name in names}
+                noisy_states = model.noisy(inputs, state, noisy_states)
+                state = model.exact(inputs, state)
+                if quantized := self._drawn.op.rule.quantized_state:
+                    noisy_states |= self._quantized(quantized, model, state, noisy_states)
+                if inputs.grad is None:
+                    continue
+                leaves = {UPDATE: UPDATE} | (model.own_leaves(state) if of_state else {})
+                if not series:
+                    shapes = {name: jnp.shape(state[leaf]) for name, leaf in leaves.items() if _is_float(state[leaf])}
+                    series = {name: model.series(name, shape) for name, shape in shapes.items()}
                 for name, each in series.items():
-                    size = state[name].size
-                    each.add(model.tensor(state[name], size), model.tensor(noisy_states[name], size))
+                    leaf = leaves[name]
+                    each.add(
+                        model.tensor(state[leaf], state[leaf].size), model.tensor(noisy_states[leaf], state[leaf].size)
+                    )
                 del state[UPDATE], noisy_states[UPDATE]
                 if restart and steps.states:
                     state, noisy_states = self._restarted(model, state, steps.states[index]), None
-        units = [model.unit(inputs.options) for inputs in steps.inputs]
+        units = [model.unit(inputs.options) for inputs in steps.inputs if inputs.grad is not None]
         return Expected(series.pop(UPDATE), series, units, model.unmodelled())
 
     def changes(
@@ -133,9 +151,11 @@ class TrainingOracle:
         reference, model = self._model(factory, steps)
         changes = []
         with self._running(reference, model):
-            state, layout = self._start(reference, model, steps.inputs[0])
+            state = self._start(model)
             for index, inputs in enumerate(steps.inputs):
-                state = model.exact(inputs, layout, state)
+                state = model.exact(inputs, state)
+                if inputs.grad is None:
+                    continue
                 changes.append(model.tensor(state.pop(UPDATE), inputs.param.numel()) * model.unit(inputs.options))
                 if state_dtype:
                     tensors = {name: model.tensor(x, x.size) for name, x in state.items() if _is_float(x) and x.ndim}
@@ -143,22 +163,3 @@ class TrainingOracle:
                 elif steps.states:
                     state = self._restarted(model, state, steps.states[index])
         return changes
-
-
-def couples_parameters(factory: ReferenceFactory, options: Options) -> bool:
-    """Whether one parameter's update depends on another's gradient, as it does under a global norm."""
-    reference, values = OptimizerReference(factory), np.arange(1.0, 7).reshape(2, 3)
-    with in_fp64_on("cpu"), reference.current():
-        init, update = reference.functions(options | reference.asked_for(machine_constants(torch.float32)))
-
-        @jax.jit
-        def first_update(size_of_second: float) -> jax.Array:
-            state = init([values, values])
-            for size in (1.0, size_of_second):
-                updates, state = update([values, values * size], state, [values, values])
-            return updates[0]
-
-        try:
-            return not np.array_equal(first_update(1.0), first_update(1e6), equal_nan=True)
-        except (TypeError, AttributeError):  # It takes one array only, and so can couple none.
-            return False

@@ -13,25 +13,37 @@ from jax.tree_util import PyTreeDef
 from jax.typing import ArrayLike
 from torch import Tensor
 
-from ...declare.optimizer import Options, ReferenceFactory
+from ...declare.optimizer import EvalParams, Options, ReferenceFactory
 from ...declare.randomness import Draws
 from ..reference import Arrays, current, epoch
 
 NOISY_RUNS = 16
 UPDATE = "update"  # the name of the parameter's change, among the results of a step
 STATE = "state."  # The names of all other results start with this.
+EVALUATED = STATE + "evaluated"  # the parameter's value after `eval()`. No step reads it.
 _COMPILED_KEPT = 64
 Compiled = TypeVar("Compiled")
+Params = ArrayLike | list[ArrayLike]  # A reference that couples parameters gets a list of them.
+
+
+class WholeStep(NamedTuple):
+    """One step of all the parameters, for a reference that takes them together. The lists have an entry for each."""
+
+    params: Sequence[Tensor]
+    grads: Sequence[Tensor | None]
+    options: Sequence[Options]
+    groups: Sequence[Sequence[int]]  # the members of each group that the optimizer has by now
 
 
 class StepInputs(NamedTuple):
     """What the reference gets for one step of one parameter."""
 
     param: Tensor  # as the optimizer had it before the step
-    grad: Tensor
+    grad: Tensor | None  # It is None only beside `whole`, in a step that moves other parameters.
     options: Options
     draws: Draws = None
     noisy_draws: Sequence[Draws] = ()  # one for each noisy run, if the optimizer's own draws are not known
+    whole: WholeStep | None = None
 
 
 def named_leaves(prefix: str, tree: object) -> Arrays:
@@ -58,8 +70,10 @@ class StateLayout(NamedTuple):
 class OptimizerReference:
     """An op's reference, or one of its variants or forms."""
 
-    def __init__(self, factory: ReferenceFactory, not_for_update: Sequence[str] = ()) -> None:
-        self.factory, self._not_for_update = factory, not_for_update
+    def __init__(
+        self, factory: ReferenceFactory, not_for_update: Sequence[str] = (), eval_params: EvalParams | None = None
+    ) -> None:
+        self.factory, self._not_for_update, self.eval_params = factory, not_for_update, eval_params
         self._function = factory.func if isinstance(factory, functools.partial) else factory
         self._arguments = inspect.signature(factory).parameters
 
@@ -80,17 +94,27 @@ class OptimizerReference:
         made = self.factory(**arguments)
         return (made.init, made.update) if hasattr(made, "init") else made
 
+    @staticmethod
+    def wants_first_grads(init: Callable[..., object]) -> bool:
+        return "first_grads" in inspect.signature(init).parameters
+
     def start(
-        self, param: ArrayLike, arguments: Options, first_grads: Callable[[], Sequence[ArrayLike]]
+        self, param: Params, arguments: Options, first_grads: Callable[[], Sequence[ArrayLike]]
     ) -> tuple[Arrays, StateLayout]:
         """The state that a parameter starts with. `first_grads` is called only if `init` asks for them."""
         init, _ = self.functions(arguments)
-        if "first_grads" in inspect.signature(init).parameters:
+        if self.wants_first_grads(init):
             state = init(param, first_grads=first_grads())
         else:
             state = init(param)
         leaves = named_leaves(STATE, state)
-        return leaves, StateLayout(tuple(leaves), jax.tree.structure(state))
+        layout = StateLayout(tuple(leaves), jax.tree.structure(state))
+        return leaves | (self.evaluated(param) if self.eval_params else {}), layout
+
+    @staticmethod
+    def evaluated(values: Params) -> Arrays:
+        """Name what `eval_params` gives, as leaves beside those of the state."""
+        return named_leaves(f"{EVALUATED}." if isinstance(values, list) else EVALUATED, values)
 
     def step(
         self, arguments: Options, param: ArrayLike, grad: ArrayLike, state: object, draws: Draws
@@ -99,7 +123,10 @@ class OptimizerReference:
         _, update = self.functions(arguments)
         extra_args = {} if draws is None else {"draws": draws}
         change, state = update(grad, state, param, **extra_args)
-        return change, named_leaves(STATE, state)
+        leaves = named_leaves(STATE, state)
+        if self.eval_params:
+            leaves |= self.evaluated(self.eval_params(state, param + change))
+        return change, leaves
 
     def compiled(self, options: Options, kind: Hashable, compile_step: Callable[["OptionSplit"], Compiled]) -> Compiled:
         """The step for these options, from the cache or else from `compile_step`. `kind` is all else it depends on.
@@ -112,7 +139,7 @@ class OptimizerReference:
         splits = [OptionSplit(options, fixed) for fixed in (frozenset[str](), names - {"lr"}, names)]
 
         def key(split: OptionSplit) -> Hashable:
-            return self.factory, epoch(self._function), kind, split.key
+            return self.factory, self.eval_params, epoch(self._function), kind, split.key
 
         for split in splits:
             if (known := _compiled_steps.get(key(split))) is not None:

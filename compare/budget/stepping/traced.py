@@ -1,6 +1,8 @@
 """An optimizer's step with noise wherever its jaxpr shows that eager code rounds."""
 
+import itertools
 import zlib
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 import jax
@@ -22,10 +24,10 @@ from ..traced.rounding import TIE_GAIN, Level
 from .model import Tree
 from .reference import (
     NOISY_RUNS,
+    STATE,
     UPDATE,
     OptimizerReference,
     OptionSplit,
-    StateLayout,
     StepInputs,
     machine_constants,
     named_leaves,
@@ -36,21 +38,29 @@ _DRAWS = "draws."  # The names of the random inputs start with this.
 _OPTION_ERRORS = 64  # So many floats among the options get errors of their own.
 
 
-class _CompiledStep(NamedTuple):
+class CompiledStep(NamedTuple):
     program: Program
     split: OptionSplit
+
+
+class Prepared(NamedTuple):
+    """A step that is ready to run."""
+
+    program: Program
+    arrays: Arrays  # the inputs of the exact run
+    floats: object  # a tree of the numbers that the program takes beside them
+    params: tuple[tuple[str, torch.dtype], ...]  # The parameters that it moves. Each is an input and a result.
 
 
 class _Taken(NamedTuple):
     """What is kept of a step, to look into its near ties later."""
 
-    step: _CompiledStep
-    options: Options
-    arrays: Arrays  # the inputs of the exact run
+    step: Prepared
     noisy_states: Arrays
+    seeds: np.ndarray
 
 
-def _held_in(x: np.ndarray, param: Tensor) -> torch.dtype:
+def held_in(x: np.ndarray, param: Tensor) -> torch.dtype:
     """The dtype in which an optimizer holds one of the reference's arrays. A scalar such as a count has fp32."""
     if x.dtype.kind != "f":
         return torch.int64
@@ -61,16 +71,20 @@ class TracedSteps:
     """A `StepModel` for a reference without marks. Its arrays are numpy's: they are small, and steps are many."""
 
     device = "cpu"
+    _own = "param"  # the name of the judged parameter, among the inputs and the results of a program
 
-    def __init__(self, drawn: Drawn[OptimizerOp], reference: OptimizerReference, first: StepInputs, name: str) -> None:
-        self._drawn, self._reference = drawn, reference
+    def __init__(
+        self, drawn: Drawn[OptimizerOp], reference: OptimizerReference, first: StepInputs, position: int
+    ) -> None:
+        self._drawn, self._reference, self._first = drawn, reference, first
         working = drawn.op.rule.matmul_dtype_for(first.options, first.param)
         self._level = Level(working, drawn.case.tf32, drawn.on_tensor_cores, eager=True)
-        self._seed = zlib.crc32(f"{drawn.seed} {drawn.case.name} {name}".encode())
+        self._seed = zlib.crc32(f"{drawn.seed} {drawn.case.name} p{position}".encode())
         self._generator = np.random.default_rng(self._seed)
         # A kernel gets its options in fp32, so each noisy run has them slightly off, in the same way at every step.
         self._option_errors = 1 + SINGLE * self._generator.uniform(-1, 1, (_OPTION_ERRORS, NOISY_RUNS))
-        self._taken: list[_Taken] = []
+        self._numbers = itertools.count()
+        self._taken: list[_Taken] = []  # the steps in which the parameter had a gradient
 
     def array(self, x: Tensor | ArrayLike) -> np.ndarray:
         if isinstance(x, Tensor):
@@ -87,18 +101,26 @@ class TracedSteps:
     def unit(self, options: Options) -> float:
         return 1.0
 
-    def _prepared(self, inputs: StepInputs, layout: StateLayout, state: Arrays) -> tuple[_CompiledStep, Arrays]:
-        """The compiled step, and its inputs by name."""
+    def start(self, first_grads: Callable[[], Sequence[ArrayLike]]) -> Arrays:
+        first, reference = self._first, self._reference
+        arguments = first.options | reference.asked_for(machine_constants(first.param.dtype))
+        state, self._layout = reference.start(self.array(first.param), arguments, first_grads)
+        return {name: self.array(x) for name, x in state.items()}
+
+    def own_leaves(self, state: Arrays) -> dict[str, str]:
+        return {name: name for name in state}
+
+    def _prepared(self, inputs: StepInputs, state: Arrays) -> Prepared:
         draws, draws_tree = named_leaves(_DRAWS, inputs.draws), jax.tree.structure(inputs.draws)
         given = {"param": inputs.param, "grad": inputs.grad, **draws}
         arrays = state | {name: self.array(x) for name, x in given.items()}
-        held = {name: _held_in(x, inputs.param) for name, x in arrays.items()}
+        held = {name: held_in(x, inputs.param) for name, x in arrays.items()}
         held |= {name: x.dtype for name, x in draws.items() if isinstance(x, Tensor)}
         dtypes, draw_names = tuple(held.items()), list(draws)
-        reference = self._reference
+        reference, layout = self._reference, self._layout
         constants = reference.asked_for(machine_constants(inputs.param.dtype))
 
-        def compile_step(split: OptionSplit) -> _CompiledStep:
+        def compile_step(split: OptionSplit) -> CompiledStep:
             def step(arrays: Arrays, cotangents: Arrays, floats: Options) -> Arrays:
                 own_draws = jax.tree.unflatten(draws_tree, [arrays[name] for name in draw_names])
                 change, new_state = reference.step(
@@ -106,50 +128,60 @@ class TracedSteps:
                 )
                 return {"param": arrays["param"] + change, **new_state}
 
-            return _CompiledStep(Program(step, Dtypes(dtypes, dtypes), arrays, {}, split.floats(split.options)), split)
+            return CompiledStep(Program(step, Dtypes(dtypes, dtypes), arrays, {}, split.floats(split.options)), split)
 
         kind = ("traced", layout, draws_tree, dtypes, tuple(x.shape for x in arrays.values()))
-        return reference.compiled(inputs.options, kind, compile_step), arrays
+        program, split = reference.compiled(inputs.options, kind, compile_step)
+        return Prepared(program, arrays, split.floats(inputs.options), (("param", inputs.param.dtype),))
 
-    def exact(self, inputs: StepInputs, layout: StateLayout, state: Arrays) -> Arrays:
-        step, arrays = self._prepared(inputs, layout, state)
-        results = jax.device_get(step.program.exact(arrays, {}, step.split.floats(inputs.options)))
-        return {UPDATE: results.pop("param") - arrays["param"], **results}
+    def _results(self, step: Prepared, outputs: Arrays, before: Arrays) -> Arrays:
+        """The update and the new state, from a program's outputs. A leaf that the step leaves out stays as it was."""
+        outputs = jax.device_get(outputs)
+        results = before | {name: x for name, x in outputs.items() if name.startswith(STATE)}
+        if self._own in outputs:
+            results[UPDATE] = outputs[self._own] - step.arrays[self._own]
+        return results
 
-    def _seeds(self, step: int) -> np.ndarray:
-        return np.random.SeedSequence([self._seed, step]).generate_state(NOISY_RUNS)
+    def exact(self, inputs: StepInputs, state: Arrays) -> Arrays:
+        step = self._prepared(inputs, state)
+        return self._results(step, step.program.exact(step.arrays, {}, step.floats), state)
 
     def _rounded_once_more(self, param: np.ndarray, dtype: torch.dtype) -> np.ndarray:
         """An optimizer may round the parameter once more: in its decay, at random, or from a master copy."""
         bound = np.where(param != 0, torch.finfo(dtype).eps / 2 * np.exp2(np.frexp(param)[1] - 1), 0)
         return param + bound * self._generator.uniform(-1, 1, (NOISY_RUNS, *param.shape))
 
-    def noisy(self, inputs: StepInputs, layout: StateLayout, state: Arrays, noisy_states: Arrays) -> Arrays:
-        step, arrays = self._prepared(inputs, layout, state)
-        seeds = self._seeds(len(self._taken))
-        self._taken.append(_Taken(step, inputs.options, arrays, noisy_states))
+    def _noisy_floats(self, step: Prepared) -> object:
+        leaves, tree = jax.tree.flatten(step.floats)
+        return jax.tree.unflatten(tree, [x * self._option_errors[i % _OPTION_ERRORS] for i, x in enumerate(leaves)])
 
-        leaves, tree = jax.tree.flatten(step.split.floats(inputs.options))
-        floats = jax.tree.unflatten(tree, [x * self._option_errors[i % _OPTION_ERRORS] for i, x in enumerate(leaves)])
-        deciding = self.repeated(arrays)  # Every run makes its choices, such as a sign, from the exact values.
+    def noisy(self, inputs: StepInputs, state: Arrays, noisy_states: Arrays) -> Arrays:
+        step = self._prepared(inputs, state)
+        seeds = np.random.SeedSequence([self._seed, next(self._numbers)]).generate_state(NOISY_RUNS)
+        read_states = {name: x for name, x in noisy_states.items() if name in step.arrays}
+        if inputs.grad is not None:
+            self._taken.append(_Taken(step, read_states, seeds))
+
+        deciding = self.repeated(step.arrays)  # Every run makes its choices, such as a sign, from the exact values.
         if inputs.noisy_draws:
             stacked = jax.tree.map(lambda *each: np.stack([self.array(x) for x in each]), *inputs.noisy_draws)
             deciding |= named_leaves(_DRAWS, stacked)
-        runs = deciding | noisy_states | {"param": self._rounded_once_more(arrays["param"], inputs.param.dtype)}
-        results = jax.device_get(step.program.noisy_from(self._level, seeds, runs, deciding, floats))
-        return {UPDATE: results.pop("param") - arrays["param"], **results}
+        params = {name: self._rounded_once_more(step.arrays[name], dtype) for name, dtype in step.params}
+        runs = deciding | read_states | params
+        outputs = step.program.noisy_from(self._level, seeds, runs, deciding, self._noisy_floats(step))
+        return self._results(step, outputs, noisy_states)
 
     def _slack(self, index: int) -> Tensor:
         """How far near ties, such as a sign's, can move each element of the update in one of the steps taken."""
-        (program, split), options, arrays, noisy_states = self._taken[index]
-        exact, floats, seeds = self.repeated(arrays), split.floats(options), self._seeds(index)
+        (program, arrays, floats, _), noisy_states, seeds = self._taken[index]
+        exact = self.repeated(arrays)
         errors = {name: x - exact[name] for name, x in noisy_states.items() if x.dtype.kind == "f"}
-        moved = np.zeros(arrays["param"].shape)
+        moved = np.zeros(arrays[self._own].shape)
         with in_fp64_on(self.device), self._reference.current():
-            truth = program.exact(arrays, {}, floats)["param"]
+            truth = program.exact(arrays, {}, floats)[self._own]
             for gain, own_seeds in ((TIE_GAIN, seeds), (-TIE_GAIN, ~seeds)):
                 deciding = exact | {name: exact[name] + gain * x for name, x in errors.items()}
-                runs = program.tied_from(self._level, own_seeds, exact, deciding, self.repeated(floats))["param"]
+                runs = program.tied_from(self._level, own_seeds, exact, deciding, self.repeated(floats))[self._own]
                 moved = np.maximum(moved, np.nan_to_num(np.abs(np.asarray(runs) - np.asarray(truth))).max(0))
         return TIE_ROOM * torch.as_tensor(moved)
 

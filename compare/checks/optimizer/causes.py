@@ -52,8 +52,6 @@ def _guesses(trial: OptimizerTrial, steps: ParameterSteps) -> Iterator[_OtherMat
         for value in values:
             if ever_differs(name, value):
                 yield _OtherMaths(f"it acts as if {name} were {as_text(value)}", reference, holding({name: value}))
-    for description, variant in rule.variants.items():
-        yield _OtherMaths(description, variant, steps)
 
 
 def _held_in_bf16(parameter: ParameterHistory, step: int) -> str | None:
@@ -82,16 +80,28 @@ def _weighed_against_rounding(name: str, got: Tensor, truth: Tensor, rounded: Te
 
 def cause(
     trial: OptimizerTrial, oracle: TrainingOracle, parameter: ParameterHistory, expected: Expected, first_bad: int
-) -> str:
-    """Say what explains the failure of a parameter's updates. `first_bad` is a position in its history."""
+) -> str | None:
+    """Say what explains the failure of a parameter's updates. `first_bad` is a position in its history.
+
+    If its draws are not known, only the op's variants are tried: other maths may be why it draws otherwise.
+    """
     series = expected.update
     got = expected.as_updates(parameter.changes).to(series.truth.device)
     dtype = parameter.inputs[0].param.dtype
-    if len(got) <= _MOST_STEPS:
+
+    def fits(reference: ReferenceFactory, steps: ParameterSteps) -> bool:
+        if len(got) > _MOST_STEPS:
+            return False
+        return series.would_pass(got, dtype, expected.as_updates(oracle.changes(reference, steps)).to(got.device))
+
+    if parameter.draws_are_matched:
         for guess in _guesses(trial, parameter.steps):
-            guessed = expected.as_updates(oracle.changes(guess.reference, guess.steps))
-            if series.would_pass(got, dtype, guessed.to(got.device)):
+            if fits(guess.reference, guess.steps):
                 return f"the maths differs: {guess.description}"
+    if fitting := [said for said, variant in trial.op.rule.variants.items() if fits(variant, parameter.steps)]:
+        return f"the maths differs: {'; or '.join(fitting)}"
+    if not parameter.draws_are_matched:
+        return None
     truth = series.truth[first_bad]
     factor = float((got[first_bad] * truth).sum() / truth.square().sum())
     if abs(factor) > 0.01 and not series.judge(got / factor, dtype).failed:

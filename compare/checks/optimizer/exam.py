@@ -8,12 +8,14 @@ from collections.abc import Callable, Iterator
 import torch
 
 from ...declare import Case, Kernel, OptimizerOp
+from ...declare.conventions import set_mode
 from ...harness.ranks.optimizer import on_ranks
 from ...harness.ranks.team import Launch, Team
 from ...row import Row
 from ..function.ranks import backend_row
 from ..trial import Pass
 from .convergence import convergence
+from .modes import modes
 from .resume import resume
 from .training import Training
 from .trajectory import trajectory
@@ -36,6 +38,8 @@ class OptimizerExam:
             yield "trajectory", trajectory
         if trial.was_built:
             yield "options", OptimizerTrial.lacking_options
+        if trial.has_modes and trial.case.checks and not trial.failed:
+            yield "modes", modes
         if "determinism" in trial.case.checks and trial.was_built and not trial.failed:
             yield "resume", resume
 
@@ -56,7 +60,9 @@ class OptimizerExam:
         params = [torch.nn.Parameter(p.clone()) for p in plan.params]
         for p, grad in zip(params, plan.gradients(self.trial.draw("gradients"), 0), strict=True):
             p.grad = grad
-        return constructor(params, **plan.options).step
+        optimizer = constructor(params, **plan.options)
+        set_mode(optimizer, training=True)
+        return optimizer.step
 
 
 class ShardedOptimizerExam(OptimizerExam):

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from ...budget.stepping.oracle import ParameterSteps
-from ...budget.stepping.reference import NOISY_RUNS, StepInputs
+from ...budget.stepping.reference import NOISY_RUNS, StepInputs, WholeStep
 from ...declare.randomness import Draws, Randomness, TakenStep
 from .snapshots import snapshot
 from .training import Step, Training
@@ -30,18 +30,27 @@ class Flaw(NamedTuple):
 class ParameterHistory:
     """What happened to one parameter. The lists have an entry for each step in which it had a gradient."""
 
-    name: str
+    position: int
     numbers: list[int] = field(default_factory=list)  # of those steps
     inputs: list[StepInputs] = field(default_factory=list)
     changes: list[Tensor] = field(default_factory=list)
     states: list[dict[str, Tensor]] = field(default_factory=list)  # after the step
     state_is_read: bool = True  # whether those come from the op's `read_state`, and so have the reference's names
     moved_while_idle: dict[int, bool] = field(default_factory=dict)  # by the number of each step without a gradient
+    evaluated: list[Tensor] = field(default_factory=list)  # after the step and `eval()`, if those values are judged
     flaw: Flaw | None = None
+    # For a reference that takes the parameters together: the inputs of every step, also of those without a gradient
+    whole_inputs: list[StepInputs] = field(default_factory=list)
+
+    @property
+    def name(self) -> str:
+        return f"p{self.position}"
 
     @property
     def steps(self) -> ParameterSteps:
-        return ParameterSteps(self.name, self.inputs, self.states if self.state_is_read else None)
+        return ParameterSteps(
+            self.position, self.whole_inputs or self.inputs, self.states if self.state_is_read else None
+        )
 
     @property
     def draws_are_matched(self) -> bool:
@@ -55,7 +64,7 @@ class History:
     def __init__(self, trial: OptimizerTrial, keep_params: bool = False) -> None:
         self._trial, self._training = trial, Training(trial, keep_params)
         self._fingerprints: set[tuple[float, ...]] = set()
-        self.parameters = [ParameterHistory(f"p{i}") for i in range(len(self._training.params))]
+        self.parameters = [ParameterHistory(i) for i in range(len(self._training.params))]
         self.first_grads: list[Tensor] = []  # zeros for a parameter that has none in the first step
         for number in range(trial.plan.steps):
             self._record(number, self._training.step(number))
@@ -71,7 +80,13 @@ class History:
         noisy_draws: Sequence[Sequence[Draws]] = []
         if randomness := self._trial.op.rule.randomness:
             draws, noisy_draws = self._draws(randomness, number, step)
+        whole = None
+        if self._trial.steps_together:
+            whole = WholeStep(params, grads, [self._trial.for_reference(own) for own in step.options], step.groups)
+        evaluated = self._evaluated()
         for i, parameter in enumerate(self.parameters):
+            if whole and any(grad is not None for grad in grads):
+                parameter.whole_inputs.append(StepInputs(params[i], grads[i], whole.options[i], whole=whole))
             if (grad := grads[i]) is None:
                 parameter.moved_while_idle[number] = bool((step.changes[i] != 0).any())
                 continue
@@ -80,6 +95,16 @@ class History:
             parameter.inputs.append(StepInputs(params[i], grad, options, draws[i], [run[i] for run in noisy_draws]))
             parameter.changes.append(self._moved(step.changes[i]))
             parameter.states.append(self._state(i, number))
+            if evaluated:
+                parameter.evaluated.append(evaluated[i])
+
+    def _evaluated(self) -> list[Tensor] | None:
+        """The parameters after `eval()`, if the op says what they must be. Without modes, they are as they were."""
+        if not self._trial.op.rule.eval_params:
+            return None
+        evaluated = self._training.in_mode(training=False)
+        self._training.in_mode(training=True)
+        return self._moved(evaluated)
 
     def _state(self, index: int, number: int) -> dict[str, Tensor]:
         rule, optimizer, param = self._trial.op.rule, self._training.optimizer, self._training.params[index]

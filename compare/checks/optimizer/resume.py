@@ -65,6 +65,8 @@ class _SavedRun:
         self._later = range(min(_STEPS_BEFORE_SAVING, end - 2), end)
         for number in range(self._later.start):
             training.step(number)
+        if trial.has_modes:  # Such an optimizer is saved in evaluation mode, as its users are told to.
+            training.in_mode(training=False)
         self.checkpoint, self._file = training.checkpoint(self._later.start), io.BytesIO()
         with calling_kernel(trial):
             state_dict = training.optimizer.state_dict()
@@ -75,6 +77,8 @@ class _SavedRun:
 
     def resumed(self, changed_options: Options) -> _Resumed:
         training = Training(self._trial, changed_options=changed_options, earlier=self.checkpoint)
+        if self._trial.has_modes:
+            training.in_mode(training=False)
         self._file.seek(0)
         with calling_kernel(self._trial):
             # We wrote these bytes ourselves, and someone else's state may hold classes of their own.
@@ -106,7 +110,11 @@ class _SavedRun:
         if self._trial.op.rule.randomness and not self._drew_the_same(resumed):
             return True
         training = Training(self._trial)
-        repeat = [training.step(number) for number in range(self._later.stop)][self._later.start :]
+        for number in range(self._later.start):
+            training.step(number)
+        if self._trial.has_modes:
+            training.in_mode(training=False)
+        repeat = [training.step(number) for number in self._later]
         for ours, again, theirs in zip(self._steps, repeat, resumed.steps, strict=True):
             for i, (param, change) in enumerate(zip(ours.before, ours.changes, strict=True)):
                 ulp = torch.finfo(param.dtype).eps * (param.double().norm() + change.norm())

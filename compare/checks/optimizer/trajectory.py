@@ -6,12 +6,13 @@ of its tensors must pass. The reference that keeps its own state then gives the 
 """
 
 from collections.abc import Iterator
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-from ...budget.stepping.oracle import Expected, TrainingOracle, couples_parameters
-from ...budget.stepping.reference import STATE, UPDATE
+from ...budget.stepping.oracle import Expected, ParameterSteps, TrainingOracle
+from ...budget.stepping.reference import EVALUATED, STATE, UPDATE
 from ...budget.stepping.series import Outcome, Series
 from ...budget.verdict import Verdict
 from ...declare.optimizer import ReferenceFactory
@@ -26,6 +27,15 @@ from .trial import OptimizerTrial
 
 _UNMATCHED = "its random draws could not be matched, so the budget includes the reference's spread over draws"
 _MOSTLY_BLIND = "in too many steps, rounding alone explains so much that half the truth would pass"
+_OWN_COUNT = "it has another accepted form: each parameter counts only the steps in which it has a gradient"
+
+
+class _Reading(NamedTuple):
+    """One way to read what the op asks of an optimizer."""
+
+    reference: ReferenceFactory
+    steps: ParameterSteps
+    note: str = ""  # what a row says if this is the reading that passes
 
 
 def _rescaled(values: Tensor, truth: Tensor) -> Tensor:
@@ -70,22 +80,34 @@ class _ParameterCheck:
         fields["reason"] = "; ".join(filter(None, reasons))
         return self._trial.row(check, f"{self._parameter.name}.{tensor}", status, step=step, **figures | fields)
 
-    def _judge_updates(self, reference: ReferenceFactory, restart: bool, of_state: bool) -> tuple[Expected, Outcome]:
-        expected = self._oracle.expected(reference, self._parameter.steps, restart=restart, of_state=of_state)
+    def _judge_updates(self, reading: _Reading, restart: bool, of_state: bool) -> tuple[Expected, Outcome]:
+        expected = self._oracle.expected(reading.reference, reading.steps, restart=restart, of_state=of_state)
         return expected, expected.update.judge(expected.as_updates(self._parameter.changes), self._dtype)
+
+    def _other_readings(self) -> Iterator[_Reading]:
+        """What passes too. A coupled reference has one count of steps, where most torch optimizers have one each."""
+        op, steps = self._trial.op, self._parameter.steps
+        for description, form in op.rule.forms.items():
+            yield _Reading(form, steps, f"it has another accepted form: {description}")
+        own_steps = [inputs for inputs in steps.inputs if inputs.grad is not None]
+        if len(own_steps) < len(steps.inputs):
+            for reference in (op.reference, *op.rule.forms.values()):
+                yield _Reading(reference, steps._replace(inputs=own_steps), _OWN_COUNT)
 
     def rows(self, explain: bool) -> Iterator[Row]:
         trial, parameter = self._trial, self._parameter
-        restart, has_state = parameter.state_is_read, any(parameter.states)
-        reference, note = trial.op.reference, ""
-        expected, outcome = self._judge_updates(reference, restart, has_state)
-        for description, form in trial.op.rule.forms.items():
+        restart, has_state = parameter.state_is_read, any(parameter.states) or bool(parameter.evaluated)
+        reading = _Reading(trial.op.reference, parameter.steps)
+        expected, outcome = self._judge_updates(reading, restart, has_state)
+        for other in self._other_readings():
             if outcome.failed:
-                of_form = self._judge_updates(form, restart, has_state)
-                if not of_form[1].failed:
-                    (expected, outcome), reference, note = of_form, form, f"it has another accepted form: {description}"
+                of_other = self._judge_updates(other, restart, has_state)
+                if not of_other[1].failed:
+                    (expected, outcome), reading = of_other, other
+        note = reading.note
+        evaluated_rows = list(self._evaluated_rows(expected.state.pop(EVALUATED, None)))
         explanation = None
-        if outcome.failed and explain and parameter.draws_are_matched:
+        if outcome.failed and explain:
             explanation = sought(cause, trial, self._oracle, parameter, expected, outcome.step)
         update_row = self._row("trajectory", UPDATE, outcome, note, explanation=explanation)
         unmodelled = expected.unmodelled
@@ -94,13 +116,19 @@ class _ParameterCheck:
             yield update_row
             yield from self._read_state_rows(expected)
             del expected  # For a large parameter, its memory is needed for the next run.
-            yield self._row("drift", UPDATE, self._judge_updates(reference, restart=False, of_state=False)[1], note)
+            yield self._row("drift", UPDATE, self._judge_updates(reading, restart=False, of_state=False)[1], note)
         else:
             not_finite = {row.tensor: row for row in self._not_finite_rows(expected)}
             yield from not_finite.values()
             yield from (row for row in self._matched_state_rows(expected, outcome) if row.tensor not in not_finite)
             yield update_row
+        yield from evaluated_rows
         yield from trial.no_rule_rows(unmodelled)
+
+    def _evaluated_rows(self, series: Series | None) -> Iterator[Row]:
+        if series is not None and self._parameter.evaluated:
+            outcome = series.judge(torch.stack(self._parameter.evaluated).double(), self._dtype)
+            yield self._row("trajectory", "evaluated", outcome)
 
     def _read_state_rows(self, expected: Expected) -> Iterator[Row]:
         states = self._parameter.states
@@ -197,10 +225,6 @@ def _keeps_a_master_copy(trial: OptimizerTrial) -> bool:
 
 def trajectory(trial: OptimizerTrial) -> Iterator[Row]:
     """Train with the optimizer, and judge each parameter's steps."""
-    space, case = trial.op.space, trial.case
-    is_usual = not (space and case.choice) or set(space.unusual(case.choice)) <= {"dtype"}
-    if case.checks and is_usual and couples_parameters(trial.op.reference, trial.for_reference(trial.options)):
-        raise trial.refuse("the reference makes one parameter's update depend on another's, and each is judged alone")
     rows = _judge_training(trial, keep_params=False)
     # An optimizer with master copies never sees the parameters' new values, which is no fault of its own.
     if _any_failure(rows) and trial.plan.redrawn and not trial.op.own_kernel and _keeps_a_master_copy(trial):

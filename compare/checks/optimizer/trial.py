@@ -3,6 +3,8 @@
 import functools
 from collections.abc import Iterator
 
+from ...budget.stepping.coupled import couples_parameters
+from ...budget.stepping.reference import OptimizerReference
 from ...declare import OptimizerOp, TrainingPlan
 from ...declare.case import Choice
 from ...declare.optimizer import Options
@@ -11,24 +13,30 @@ from ...harness.conditions import calling_kernel
 from ...row import Kind, Row
 from ..trial import Trial
 from .constructor import Constructor, probe_constructor
+from .refusals import refusal
 
 
 class OptimizerTrial(Trial[OptimizerOp]):
     """It knows the case's training, and which of its options the optimizer takes."""
 
     _constructor: Constructor | None = None
+    needs_a_closure = False  # It is set once a step has asked for one.
+    has_modes = False  # It is set once an optimizer with `train()` and `eval()` has been built.
 
     @functools.cached_property
     def plan(self) -> TrainingPlan:
         inputs = self.inputs
         try:
-            return TrainingPlan(**inputs)
+            plan = TrainingPlan(**inputs)
         except TypeError as error:
             raise self.refuse(f"expected `draw` to return the fields of a compare.TrainingPlan: {error}") from error
+        if group_keys := self.op.rule.group_keys:
+            return plan.split_by(group_keys)
+        return plan
 
     def restart(self, op: OptimizerOp | None = None) -> None:
         super().restart(op)
-        self._constructor = None
+        self._constructor, self.needs_a_closure, self.has_modes = None, False, False
 
     @property
     def was_built(self) -> bool:
@@ -41,7 +49,7 @@ class OptimizerTrial(Trial[OptimizerOp]):
         return dict(self.op.rule.defaults)
 
     @property
-    def _pinned(self) -> Options:
+    def pinned(self) -> Options:
         """The options that `--where` has set."""
         pins = self.op.space.pins if self.op.space else {}
         return {name: x for name, x in pins.items() if name in self.defaults}
@@ -49,17 +57,34 @@ class OptimizerTrial(Trial[OptimizerOp]):
     @property
     def constructor(self) -> Constructor:
         if self._constructor is None:
-            options = self.plan.options | self._pinned
+            options = self.plan.options | self.pinned
             with calling_kernel(self):
-                self._constructor = probe_constructor(self.op.kernel, self.plan.params, options, self.defaults)
+                try:
+                    self._constructor = self._probed(options, self.defaults)
+                except Exception as error:
+                    offered = self.defaults | options
+                    if refused := refusal(error, self.op.kernel, self._builds, offered, self.defaults):
+                        raise refused from error
+                    raise
         return self._constructor
+
+    def _probed(self, options: Options, defaults: Options) -> Constructor:
+        groups = [group.options for group in self.plan.groups]
+        return probe_constructor(self.op.kernel, self.plan.params, options, defaults, groups)
+
+    def _builds(self, options: Options) -> bool:
+        try:
+            self._probed(options, {})
+        except Exception:
+            return False
+        return True
 
     @property
     def options(self) -> Options:
         """The options that the optimizer is judged by. One that it does not take has its default, unless pinned."""
         given = self.plan.options
         taken = {name: x for name, x in given.items() if name in self.constructor.passed}
-        return given | self.defaults | taken | self._pinned
+        return given | self.defaults | taken | self.pinned
 
     def for_reference(self, options: Options) -> Options:
         """Leave out the options that only the constructor takes, such as a seed."""
@@ -67,11 +92,32 @@ class OptimizerTrial(Trial[OptimizerOp]):
 
     def variable(self, options: Options) -> Options:
         """Keep the options that the constructor takes, and that `--where` has not fixed."""
-        return {name: x for name, x in options.items() if name in self.constructor.passed and name not in self._pinned}
+        return {name: x for name, x in options.items() if name in self.constructor.passed and name not in self.pinned}
+
+    def settable(self, options: Options) -> Options:
+        """Keep the options that a group or a scheduler may set. A value that the constructor refuses is not one."""
+        variable = self.variable(options)
+        if self.op.own_kernel:
+            return variable
+        with calling_kernel(self):
+            return {name: x for name, x in variable.items() if self.constructor.accepts({name: x})}
 
     def schedulable(self, options: Options) -> Options:
         """Keep the options that a scheduler can set. As torch's do, it looks for their names in the groups."""
-        return {name: x for name, x in self.variable(options).items() if name in self.constructor.group}
+        return {name: x for name, x in self.settable(options).items() if name in self.constructor.group}
+
+    @functools.cached_property
+    def steps_together(self) -> bool:
+        """Whether the reference must get all the parameters at once, under the options of any group."""
+        usual = self.defaults | self.plan.options | self.pinned
+        choices = [usual, *(usual | group.options for group in self.plan.groups if group.options)]
+        if not any(couples_parameters(self.op.reference, self.for_reference(options)) for options in choices):
+            return False
+        rule, is_marked = self.op.rule, OptimizerReference(self.op.reference).is_marked
+        for name, is_used in (("marks", is_marked), ("draws", rule.randomness), ("read_state", rule.read_state)):
+            if is_used:
+                raise self.refuse(f"`{name}` cannot apply, since the reference couples the parameters' updates")
+        return True
 
     def keeps(self, name: str, other_value: object) -> bool:
         """Whether the optimizer's groups keep this option. `other_value` is one that the case does not have."""

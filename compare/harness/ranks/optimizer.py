@@ -16,6 +16,7 @@ from torch.optim import Optimizer
 from torch.optim.optimizer import ParamsT
 
 from ...declare import BaseOp, Case, Kernel, OptimizerOp
+from ...declare.conventions import set_mode
 from ...declare.drawn import Drawn
 from ...declare.optimizer import Options
 from ...row import Kind
@@ -107,6 +108,7 @@ class _StepOrder:
             optimizer = kept[self.key]
             for group, sent in zip(optimizer.param_groups, self.groups, strict=True):
                 group.update(sent.options)
+            set_mode(optimizer, training=True)
             optimizer.step()
         stepped = []
         for param in itertools.chain.from_iterable(kept[self.key, "params"]):

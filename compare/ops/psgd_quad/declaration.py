@@ -12,6 +12,7 @@ from ..naming import BF16, FP32, named
 from .bench import BENCHMARKS, GPT2_BLOCK
 from .draws import PSGDRandomness
 from .inputs import Shapes, psgd_inputs, whitening
+from .other_rules import OTHER_RULES
 from .plain import EagerPSGD
 from .reference import NOT_FOR_UPDATE, read_state, reference, state_flaws
 from .replay import REPLAY
@@ -54,6 +55,7 @@ PSGD_QUAD = optimizer_op(
     draws=PSGDRandomness(),
     read_state=read_state,
     state_flaws=state_flaws,
+    variants=OTHER_RULES,
     not_for_update=NOT_FOR_UPDATE,
     matmul_dtype=lambda options: options["preconditioner_dtype"],
     axes=dict.fromkeys(["update", "momentum", *(f"Q{axis}" for axis in range(8))], ("row", "column")),

@@ -29,7 +29,7 @@ def _by_name(state: jax_ref.PSGDState) -> State:
     return {"step": state.step, "momentum": state.momentum, **factors, **bounds}
 
 
-def _factor_axes(state: Mapping[str, object]) -> range:
+def factor_axes(state: Mapping[str, object]) -> range:
     return range(sum(name.startswith("Q") for name in state))
 
 
@@ -78,8 +78,8 @@ def reference(
     def update(grad: Array, state: State, param: Array, *, draws: jax_ref.PSGDDraws) -> tuple[Array, State]:
         # A kernel rounds the scale that its factors start from, and so errs alike in all their entries.
         gain = jnp.where(state["step"] == 0, matmul_marks.stored(jnp.ones(())), 1)
-        Q = tuple(gain * state[f"Q{axis}"] for axis in _factor_axes(state))
-        L = tuple(state[f"L{axis}"] for axis in _factor_axes(state))
+        Q = tuple(gain * state[f"Q{axis}"] for axis in factor_axes(state))
+        L = tuple(state[f"L{axis}"] for axis in factor_axes(state))
         before = jax_ref.PSGDState(state["step"], state["momentum"], Q, L)
         new_param, after = jax_ref.psgd_quad_step(
             param, grad, before, draws, options, marks=marks, factor_marks=matmul_marks
@@ -105,7 +105,7 @@ def read_state(optimizer: Optimizer, param: Tensor) -> dict[str, Tensor] | None:
 def state_flaws(state: Mapping[str, Tensor]) -> list[str]:
     """Each factor must be symmetric and positive definite."""
     flaws = []
-    for axis in _factor_axes(state):
+    for axis in factor_axes(state):
         Q = state[f"Q{axis}"]
         if Q.ndim == 2 and not torch.equal(Q, Q.T):
             flaws.append(f"Q{axis} is not symmetric")
