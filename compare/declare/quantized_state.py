@@ -1,5 +1,6 @@
 """Declaring that an optimizer stores its state in 8 or 4 bits."""
 
+import math
 from dataclasses import KW_ONLY, dataclass
 from typing import Literal, get_args
 
@@ -18,6 +19,7 @@ class QuantizedState:
             signed integer, and "float" is e4m3 in 8 bits or e2m1 in 4.
         block: How many consecutive elements share a scale.
         min_size: A tensor with fewer elements is not quantised, and gets no wider budget.
+        min_scale: The floor on a block's scale, if there is one. torchao's is 1e-12.
 
     Example:
         >>> state = compare.QuantizedState(4, block=128)
@@ -28,6 +30,7 @@ class QuantizedState:
     levels: Levels = "dynamic"
     block: int = 256
     min_size: int = 4096
+    min_scale: float = 0.0
 
     def __post_init__(self) -> None:
         if self.bits not in (8, 4):
@@ -37,3 +40,5 @@ class QuantizedState:
         for name, size in (("block", self.block), ("min_size", self.min_size)):
             if type(size) is not int or size < 1:
                 raise BadInput(f"QuantizedState: expected `{name}` to be a whole number above 0, got {size!r}")
+        if not (isinstance(self.min_scale, int | float) and 0 <= self.min_scale < math.inf):
+            raise BadInput(f"QuantizedState: expected `min_scale` to be a number from 0 up, got {self.min_scale!r}")

@@ -53,7 +53,7 @@ def rounded_runs(declared: QuantizedState, runs: Tensor, signed: bool) -> Tensor
     for number, run in enumerate(runs):
         shift = number * block // len(runs)
         blocks = torch.nn.functional.pad(run.flatten().roll(shift), (0, -size % block)).view(-1, block)
-        scales = blocks.abs().amax(1, keepdim=True)
+        scales = blocks.abs().amax(1, keepdim=True).clamp(min=declared.min_scale)
         nearest = levels[torch.bucketize((blocks.abs() / scales).nan_to_num(0), midpoints)]
         stored.append((nearest * scales).copysign(blocks).flatten()[:size].roll(-shift).view(run.shape))
     return torch.stack(stored)

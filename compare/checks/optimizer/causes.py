@@ -1,5 +1,6 @@
 """Seeking the reason why a parameter's updates fail."""
 
+import math
 from collections.abc import Iterator
 from typing import NamedTuple
 
@@ -16,6 +17,7 @@ _MOST_STEPS = 50  # Other maths is not tried on a longer training. It shows in t
 _FEWEST_VALUES = 8  # A tensor with no more distinct values may fit into bf16 by its nature, as signs and masks do.
 _SIZE_FITS = 2.5  # An error is of a rounding's size if it is within this factor of it.
 _SYSTEMATIC = 0.5  # An error is systematic if its cosine with the truth is above this.
+_MUCH_NEARER = 5  # A variant is named on unknown draws if it is so many times nearer than the reference.
 _UNEXPLAINED = "no rounding or known variant explains it"
 
 
@@ -78,6 +80,15 @@ def _weighed_against_rounding(name: str, got: Tensor, truth: Tensor, rounded: Te
     return f"its {name} is rounded to bf16, although the parameter is in fp32"
 
 
+def _nearest_variant(got: Tensor, truth: Tensor, of_variants: dict[str, Tensor]) -> str | None:
+    """A variant may draw numbers that the reference does not, and so miss the budget. It is still far nearer."""
+    distances = {said: float((got - updates).norm().nan_to_num(math.inf)) for said, updates in of_variants.items()}
+    nearest = min(distances, key=distances.__getitem__, default=None)
+    if nearest is None or not _MUCH_NEARER * distances[nearest] < float((got - truth).norm()):
+        return None
+    return f"the maths differs: most likely {nearest}"
+
+
 def cause(
     trial: OptimizerTrial, oracle: TrainingOracle, parameter: ParameterHistory, expected: Expected, first_bad: int
 ) -> str | None:
@@ -89,19 +100,20 @@ def cause(
     got = expected.as_updates(parameter.changes).to(series.truth.device)
     dtype = parameter.inputs[0].param.dtype
 
-    def fits(reference: ReferenceFactory, steps: ParameterSteps) -> bool:
-        if len(got) > _MOST_STEPS:
-            return False
-        return series.would_pass(got, dtype, expected.as_updates(oracle.changes(reference, steps)).to(got.device))
+    def updates_of(reference: ReferenceFactory, steps: ParameterSteps) -> Tensor:
+        return expected.as_updates(oracle.changes(reference, steps)).to(got.device)
 
-    if parameter.draws_are_matched:
-        for guess in _guesses(trial, parameter.steps):
-            if fits(guess.reference, guess.steps):
-                return f"the maths differs: {guess.description}"
-    if fitting := [said for said, variant in trial.op.rule.variants.items() if fits(variant, parameter.steps)]:
+    of_variants = {}
+    if len(got) <= _MOST_STEPS:
+        if parameter.draws_are_matched:
+            for guess in _guesses(trial, parameter.steps):
+                if series.would_pass(got, dtype, updates_of(guess.reference, guess.steps)):
+                    return f"the maths differs: {guess.description}"
+        of_variants = {said: updates_of(variant, parameter.steps) for said, variant in trial.op.rule.variants.items()}
+    if fitting := [said for said, updates in of_variants.items() if series.would_pass(got, dtype, updates)]:
         return f"the maths differs: {'; or '.join(fitting)}"
     if not parameter.draws_are_matched:
-        return None
+        return _nearest_variant(got, series.truth, of_variants)
     truth = series.truth[first_bad]
     factor = float((got[first_bad] * truth).sum() / truth.square().sum())
     if abs(factor) > 0.01 and not series.judge(got / factor, dtype).failed:

@@ -17,6 +17,9 @@ from .trial import OptimizerTrial
 
 Tree = TypeVar("Tree")
 _FINGERPRINT = 4  # Two random tensors that start with so many equal numbers are the same draw.
+# The gradients do not shrink as the parameters move, so a learnt step size grows without end. A training that may have
+# one stops once its parameters have grown so much, before the squares in its state overflow.
+_RUNAWAY = 1e9
 
 
 class Flaw(NamedTuple):
@@ -66,8 +69,16 @@ class History:
         self._fingerprints: set[tuple[float, ...]] = set()
         self.parameters = [ParameterHistory(i) for i in range(len(self._training.params))]
         self.first_grads: list[Tensor] = []  # zeros for a parameter that has none in the first step
+        self.cut_at: int | None = None  # the first step that was not taken, if the training ran away
+        limit = _RUNAWAY * max(1, self._largest()) if trial.steps_together else None
         for number in range(trial.plan.steps):
+            if limit and self._largest() > limit:
+                self.cut_at = number
+                break
             self._record(number, self._training.step(number))
+
+    def _largest(self) -> float:
+        return max((float(p.detach().abs().max()) for p in self._training.params if p.numel()), default=0)
 
     def _moved(self, tree: Tree) -> Tree:
         return jax.tree.map(lambda x: x.to(self._trial.judged_on) if isinstance(x, Tensor) else x, tree)

@@ -84,6 +84,12 @@ class _ParameterCheck:
         expected = self._oracle.expected(reading.reference, reading.steps, restart=restart, of_state=of_state)
         return expected, expected.update.judge(expected.as_updates(self._parameter.changes), self._dtype)
 
+    def _only_the_reference_breaks(self, expected: Expected, outcome: Outcome) -> bool:
+        """Whether the reference is all NaN in the first bad step, as when a ratio of sums over parameters is 0/0."""
+        if not (outcome.failed and self._trial.steps_together and expected.update.truth[outcome.step].isnan().all()):
+            return False
+        return all(change.isfinite().all() for change in self._parameter.changes)
+
     def _other_readings(self) -> Iterator[_Reading]:
         """What passes too. A coupled reference has one count of steps, where most torch optimizers have one each."""
         op, steps = self._trial.op, self._parameter.steps
@@ -104,6 +110,11 @@ class _ParameterCheck:
                 of_other = self._judge_updates(other, restart, has_state)
                 if not of_other[1].failed:
                     (expected, outcome), reading = of_other, other
+        if self._only_the_reference_breaks(expected, outcome):
+            reason = f"the reference gives NaN at step {parameter.numbers[outcome.step]}, and the optimizer does not"
+            verdict = Verdict("inconclusive", {"kind": Kind.TOO_NOISY, "reason": reason})
+            yield self._row("trajectory", UPDATE, Outcome(outcome.step, verdict))
+            return
         note = reading.note
         evaluated_rows = list(self._evaluated_rows(expected.state.pop(EVALUATED, None)))
         explanation = None
@@ -207,6 +218,9 @@ def _judge_training(trial: OptimizerTrial, keep_params: bool) -> list[Row]:
         if parameter.inputs:
             explain = trial.explains and not trial.failed and not _any_failure(rows)
             rows += _ParameterCheck(trial, oracle, parameter).rows(explain)
+    if history.cut_at is not None:
+        reason = f"the training ends before step {history.cut_at}, since the parameters grow without bound"
+        rows.append(trial.row("trajectory", "", "info", reason=reason))
     return [*rows, *_property_rows(trial, history)]
 
 

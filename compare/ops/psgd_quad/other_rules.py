@@ -17,10 +17,7 @@ import jax_ref
 from ...declare.optimizer import Options, ReferenceFactory
 from .reference import State, factor_axes, reference
 
-_DESCRIPTIONS = {
-    "Q0.5EQ1.5": 'it follows dQ="Q0.5EQ1.5", which is upstream\'s default',
-    **{rule: f'it follows dQ="{rule}"' for rule in ("QEQ", "QEP", "EQ", "QUAD4P", "PRO4P")},
-}
+_RULES = ("Q0.5EQ1.5", "QEQ", "QEP", "EQ", "QUAD4P", "PRO4P")  # The first is upstream's default.
 _FIT_P = ("QUAD4P", "PRO4P")  # Their factors are those of the preconditioner itself, and not of its root.
 _MOST_ROTATIONS, _SYMMETRIC_ENOUGH = 10, 1e-3
 
@@ -195,6 +192,5 @@ def _reference_of(
 
 
 OTHER_RULES: dict[str, ReferenceFactory] = {
-    f'{description}, and not dQ="QUAD"': functools.partial(_reference_of, rule)
-    for rule, description in _DESCRIPTIONS.items()
+    f'it follows upstream\'s dQ="{rule}", not "QUAD"': functools.partial(_reference_of, rule) for rule in _RULES
 }
