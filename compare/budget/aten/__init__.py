@@ -9,6 +9,7 @@ A recording is of one input. Whatever the code took into Python, as by `.item()`
 
 from .lowering import as_jax
 from .nodes import Untranslatable
-from .recording import Recording, record
+from .numbers import run_with_numbers, without_numbers
+from .recording import Recording, Steps, record
 
-__all__ = ["Recording", "Untranslatable", "as_jax", "record"]
+__all__ = ["Recording", "Steps", "Untranslatable", "as_jax", "record", "run_with_numbers", "without_numbers"]

@@ -117,6 +117,7 @@ def record(
     function: Callable[[dict[str, Tensor]], Mapping[str, Tensor]],
     tensors: Mapping[str, Tensor],
     differentiable: Collection[str] = (),
+    exact: Mapping[str, Tensor] | None = None,
 ) -> Recording:
     """Call the function on dense copies of the tensors. What it raises is not caught.
 
@@ -124,6 +125,7 @@ def record(
         function: From tensors to tensors, both by name. It may write to its arguments.
         tensors: Its inputs.
         differentiable: The names of those that require a gradient.
+        exact: The truth's values in fp64, for those inputs that are roundings of an earlier recording's results.
     """
     recorder, copies = Recorder(), {}
     with torch.set_grad_enabled(bool(differentiable)), torch.inference_mode(False):
@@ -132,7 +134,7 @@ def record(
             node = recorder.memory.add("input", (name,), dense)
             node.has_gradient, node.from_floats = name in differentiable, is_inexact(x.dtype)
             copies[name] = dense.requires_grad_(node.has_gradient).clone()  # A leaf could not be written to.
-            recorder.memory.write(copies[name].detach(), node, dense.detach())
+            recorder.memory.write(copies[name].detach(), node, (exact or {}).get(name, dense.detach()))
         recorder.own(copies.values())
         try:
             with _unfused(), PythonCalls(recorder), recorder:
