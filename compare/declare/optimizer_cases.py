@@ -2,7 +2,7 @@
 
 import dataclasses
 import functools
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -14,6 +14,7 @@ from .optimizer import Options, ParamGroup, uneven_schedule
 from .space import Dimensions, Space
 
 Shapes = list[tuple[int, ...]]
+Accepts = Callable[[Options], bool]  # whether the reference takes these options together
 _USUAL_SHAPES: Shapes = [(24, 40), (45,), (24, 40)]
 _OTHER_SHAPES: dict[str, Shapes] = {
     "channels_last": [(6, 5, 3, 2)],
@@ -104,10 +105,13 @@ def with_events(plan: Inputs, values: Dimensions, missing: str, groups: str, sch
     return plan | changes
 
 
-def _with_an_overriding_group(plan: Inputs, values: Dimensions) -> Inputs:
+def _with_an_overriding_group(plan: Inputs, values: Dimensions, accepts: Accepts) -> Inputs:
     """Give the constructor other options, which one group sets back. As for biases, that group has no weight decay."""
     options = plan["options"]
-    others = other_values(options, values)
+    others: Options = {}
+    for name, x in other_values(options, values).items():
+        if accepts(options | others | {name: x}):
+            others[name] = x
     overriding = {name: options[name] for name in others}
     if others.get("weight_decay"):
         overriding["weight_decay"] = 0.0
@@ -131,7 +135,7 @@ def _parameters(draw: Draw, kind: str, lr: float, matrices_only: bool) -> list[T
     return params
 
 
-def _plan(values: Dimensions, matrices_only: bool, draw: Draw, **choice: Any) -> Inputs:
+def _plan(values: Dimensions, matrices_only: bool, accepts: Accepts, draw: Draw, **choice: Any) -> Inputs:
     options = {name: choice[name] for name in values}
     params = _parameters(draw, choice["parameters"], options.get("lr", 0.01), matrices_only)
     means = [draw.normal(*p.shape, std=0.5, dtype=torch.float32) for p in params]
@@ -153,7 +157,7 @@ def _plan(values: Dimensions, matrices_only: bool, draw: Draw, **choice: Any) ->
     plan = {"params": params, "gradients": gradients, "steps": steps, "options": options, "redrawn": False}
     if choice["groups"] == "overriding":
         return _with_an_overriding_group(
-            with_events(plan, values, choice["missing"], "one", choice["schedule"]), values
+            with_events(plan, values, choice["missing"], "one", choice["schedule"]), values, accepts
         )
     return with_events(plan, values, *(choice[name] for name in EVENTS))
 
@@ -229,7 +233,7 @@ class _TrainingSpace(Space):
         return list(cases.values())
 
 
-def optimizer_space(defaults: Mapping[str, object], vary: Dimensions, matrices_only: bool) -> Space:
+def optimizer_space(defaults: Mapping[str, object], vary: Dimensions, matrices_only: bool, accepts: Accepts) -> Space:
     """The space of trainings for a reference with these options. `optimizer_op` describes the other arguments."""
 
     def values_of(option: str) -> Sequence[object]:
@@ -246,13 +250,16 @@ def optimizer_space(defaults: Mapping[str, object], vary: Dimensions, matrices_o
             fields["quick"] = choice["steps"] != _LONGEST_RUN
         return fields
 
+    def allows(choice: Choice) -> bool:
+        return _allows("lr" in defaults, matrices_only, choice) and accepts({name: choice[name] for name in defaults})
+
     values = {option: values_of(option) for option in defaults}
     space = _TrainingSpace(
-        functools.partial(_plan, values, matrices_only),
+        functools.partial(_plan, values, matrices_only, accepts),
         options=values,
         regimes=_REGIMES,
         dtypes=(torch.float32, torch.bfloat16),
-        allows=functools.partial(_allows, "lr" in defaults, matrices_only),
+        allows=allows,
         fields=case_fields,
         calls=(),
     )

@@ -17,6 +17,7 @@ from .quantized_state import QuantizedState
 from .randomness import DrawnInOrder, ListDraws, Randomness
 from .sharding import Sharding
 from .space import Dimensions, Space
+from .torch_optimizer import accepted_by, is_torch_optimizer, torch_defaults
 
 _FOR_FUNCTIONS_ONLY = ("window", "output_dtypes", "cotangents", "frozen", "precision")  # fields of a Case
 # A reference that names one of these gets it from the judge. They are not options of the optimizer.
@@ -30,7 +31,7 @@ class OptimizerOp(BaseOp):
     Args:
         name: What reports call the op.
         kernel: The optimizer's constructor, `kernel(params, **options)`.
-        reference: A function from the options to `(init, update)`.
+        reference: A function from the options to `(init, update)`, or a torch optimizer's class.
         cases: A list of `Case`s, whose `draw` returns the fields of a `TrainingPlan`.
         axes: A name for each axis of `update`, or of a tensor of the reference's state.
         rule: The reference's options, and all else that `optimizer_op` was told about the optimizer.
@@ -109,8 +110,9 @@ def optimizer_op(
     Args:
         name: The op's name in reports.
         kernel: The optimizer's constructor, `kernel(params, **options)`.
-        reference: A function from the options to an optax GradientTransformation, or to any `(init, update)`. Its
-            arguments have the constructor's names, and defaults. With no options, the pair itself will do.
+        reference: A `torch.optim.Optimizer` class, whose arguments are the options. Or a function from the options to
+            an optax GradientTransformation, or to any `(init, update)`. That function's arguments have the
+            constructor's names, and defaults. With no options, the pair itself will do.
         vary: The other values to try, by option. By default a flag is flipped, and a float is halved or made 0.3.
         matrices_only: Give every parameter two axes.
         cases: Trainings to run in place of the generated ones. Each `draw` returns the fields of a `TrainingPlan`.
@@ -160,7 +162,14 @@ def optimizer_op(
         raise BadInput(f"op {name}: expected `quantized_state` to be a compare.QuantizedState, got {quantized_state!r}")
 
     factory = reference if callable(reference) else lambda: reference
-    defaults, not_for_update = _defaults_of(name, factory), as_names(not_for_update)
+    in_torch = is_torch_optimizer(factory)
+    if any(is_torch_optimizer(other) != in_torch for other in (*(variants or {}).values(), *(forms or {}).values())):
+        raise BadInput(f"op {name}: expected the reference, its `variants` and its `forms` all in torch or all in JAX")
+    for field, given in (("draws", draws), ("read_state", read_state), ("eval_params", eval_params)):
+        if in_torch and given is not None:
+            raise BadInput(f"op {name}: `{field}` cannot apply to a reference that is a torch optimizer")
+    defaults = torch_defaults(name, factory) if in_torch else _defaults_of(name, factory)
+    not_for_update = as_names(not_for_update)
     _check_options(name, "vary", list(vary or {}), defaults)
     _check_options(name, "not_for_update", not_for_update, defaults)
     rule = UpdateRule(
@@ -181,5 +190,12 @@ def optimizer_op(
         if not isinstance(by_parameter, Mapping):
             raise BadInput(f"op {name}: expected `group_keys` to return a dict, got {by_parameter!r}")
         varied = {option: x for option, x in defaults.items() if option not in by_parameter}
-        cases = optimizer_space(varied, vary or {}, matrices_only)
+        accepts = accepted_by(factory, defaults, dict(by_parameter)) if in_torch else lambda options: True
+        cases = optimizer_space(varied, vary or {}, matrices_only, accepts)
+        if not accepts({option: cases.usual[option] for option in varied}):
+            usual = ", ".join(f"{option}={cases.usual[option]!r}" for option in varied)
+            raise BadInput(
+                f"op {name}: the reference raises when it is built with {usual}. "
+                "`vary` sets the values of lr, and `group_keys` the keys that a group must have"
+            )
     return OptimizerOp(name, kernel, factory, cases, rule=rule, **fields)  # type: ignore[arg-type]

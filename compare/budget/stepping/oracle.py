@@ -17,13 +17,18 @@ from ...declare import OptimizerOp
 from ...declare.drawn import Drawn
 from ...declare.optimizer import ReferenceFactory
 from ...declare.quantized_state import QuantizedState
+from ...declare.torch_optimizer import is_torch_optimizer
+from ...errors import origin
+from .. import aten
 from ..bridge import in_fp64_on
 from ..reference import Arrays
 from .coupled import CoupledSteps
 from .marked import MarkedSteps
 from .model import StepModel
 from .quantized import rounded_runs
-from .reference import EVALUATED, STATE, UPDATE, OptimizerReference, StepInputs
+from .recorded import RecordedSteps
+from .recording import RecordedTraining, record_training
+from .reference import EVALUATED, STATE, UPDATE, OptimizerReference, StepInputs, WholeStep
 from .series import Series
 from .traced import TracedSteps
 
@@ -54,6 +59,14 @@ def _is_float(x: ArrayLike) -> bool:
     return bool(jnp.issubdtype(jnp.result_type(x), jnp.floating))
 
 
+def _with_own_options(inputs: StepInputs, position: int) -> WholeStep:
+    """The step of all the parameters, in which this one's group has the options of these inputs."""
+    whole = inputs.whole
+    assert whole is not None
+    members = next((group.members for group in whole.groups if position in group.members), ())
+    return whole._replace(options=[inputs.options if i in members else own for i, own in enumerate(whole.options)])
+
+
 class TrainingOracle:
     """It runs an op's reference, or a variant or form of that, over the steps of one parameter at a time."""
 
@@ -61,15 +74,35 @@ class TrainingOracle:
         """`first_grads` are those of all the parameters in the training's first step."""
         self._drawn, self._first_grads = drawn, first_grads
         self._converted_grads: dict[type, list[ArrayLike]] = {}
+        self._recordings: dict[tuple[ReferenceFactory, str], RecordedTraining] = {}
 
     def _model(self, factory: ReferenceFactory, steps: ParameterSteps) -> tuple[OptimizerReference, StepModel]:
         rule, first = self._drawn.op.rule, steps.inputs[0]
         reference = OptimizerReference(factory, rule.not_for_update, rule.eval_params)
+        if is_torch_optimizer(factory):
+            return reference, self._recorded_model(reference, steps)
         if first.whole:
             return reference, CoupledSteps(self._drawn, reference, steps.inputs, steps.position)
         if reference.is_marked:
             return reference, MarkedSteps(self._drawn, reference, first, errors_add_up=steps.states is None)
         return reference, TracedSteps(self._drawn, reference, first, steps.position)
+
+    def _recorded_model(self, reference: OptimizerReference, steps: ParameterSteps) -> RecordedSteps:
+        """All parameters share one recording. A guess at a failure's cause has other options, and so its own."""
+        wholes = [_with_own_options(inputs, steps.position) for inputs in steps.inputs]
+        key = reference.factory, repr([whole.options for whole in wholes])
+        is_new = key not in self._recordings
+        if is_new:
+            try:
+                self._recordings[key] = record_training(reference.factory, dict(self._drawn.op.rule.defaults), wholes)
+            except aten.Untranslatable as error:
+                where = f", at {location}" if (location := origin(error)["location"]) else ""
+                raise self._drawn.refuse(f"the reference cannot be traced{where}: {error}") from error
+        model = RecordedSteps(self._drawn, reference, steps.inputs[0], steps.position, self._recordings[key])
+        if is_new:
+            with self._running(reference, model):
+                model.check_translation(steps.inputs)
+        return model
 
     @staticmethod
     @contextlib.contextmanager

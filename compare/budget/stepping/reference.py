@@ -13,7 +13,7 @@ from jax.tree_util import PyTreeDef
 from jax.typing import ArrayLike
 from torch import Tensor
 
-from ...declare.optimizer import EvalParams, Options, ReferenceFactory
+from ...declare.optimizer import EvalParams, Options, ParamGroup, ReferenceFactory
 from ...declare.randomness import Draws
 from ..reference import Arrays, current, epoch
 
@@ -27,12 +27,19 @@ Params = ArrayLike | list[ArrayLike]  # A reference that couples parameters gets
 
 
 class WholeStep(NamedTuple):
-    """One step of all the parameters, for a reference that takes them together. The lists have an entry for each."""
+    """One step of all the parameters, for a reference that takes them together."""
 
+    number: int
+    arguments: Options  # those that the constructor got
     params: Sequence[Tensor]
     grads: Sequence[Tensor | None]
     options: Sequence[Options]
-    groups: Sequence[Sequence[int]]  # the members of each group that the optimizer has by now
+    groups: Sequence[ParamGroup]  # those that the optimizer has by now, in its order
+
+    def tensors(self) -> dict[str, Tensor]:
+        """The parameters as `param.I`, and the gradients that there are as `grad.I`."""
+        params = {f"param.{i}": param for i, param in enumerate(self.params)}
+        return params | {f"grad.{i}": grad for i, grad in enumerate(self.grads) if grad is not None}
 
 
 class StepInputs(NamedTuple):

@@ -151,7 +151,7 @@ class TracedSteps:
         bound = np.where(param != 0, torch.finfo(dtype).eps / 2 * np.exp2(np.frexp(param)[1] - 1), 0)
         return param + bound * self._generator.uniform(-1, 1, (NOISY_RUNS, *param.shape))
 
-    def _noisy_floats(self, step: Prepared) -> object:
+    def _noisy_floats(self, inputs: StepInputs, step: Prepared) -> object:
         leaves, tree = jax.tree.flatten(step.floats)
         return jax.tree.unflatten(tree, [x * self._option_errors[i % _OPTION_ERRORS] for i, x in enumerate(leaves)])
 
@@ -168,7 +168,7 @@ class TracedSteps:
             deciding |= named_leaves(_DRAWS, stacked)
         params = {name: self._rounded_once_more(step.arrays[name], dtype) for name, dtype in step.params}
         runs = deciding | read_states | params
-        outputs = step.program.noisy_from(self._level, seeds, runs, deciding, self._noisy_floats(step))
+        outputs = step.program.noisy_from(self._level, seeds, runs, deciding, self._noisy_floats(inputs, step))
         return self._results(step, outputs, noisy_states)
 
     def _slack(self, index: int) -> Tensor:

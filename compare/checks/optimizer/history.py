@@ -93,10 +93,11 @@ class History:
             draws, noisy_draws = self._draws(randomness, number, step)
         whole = None
         if self._trial.steps_together:
-            whole = WholeStep(params, grads, [self._trial.for_reference(own) for own in step.options], step.groups)
+            arguments, *own = map(self._trial.for_reference, (self._trial.options, *step.options))
+            whole = WholeStep(number, arguments, params, grads, own, step.groups)
         evaluated = self._evaluated()
         for i, parameter in enumerate(self.parameters):
-            if whole and any(grad is not None for grad in grads):
+            if whole and (self._trial.has_a_torch_reference or any(grad is not None for grad in grads)):
                 parameter.whole_inputs.append(StepInputs(params[i], grads[i], whole.options[i], whole=whole))
             if (grad := grads[i]) is None:
                 parameter.moved_while_idle[number] = bool((step.changes[i] != 0).any())
@@ -111,7 +112,7 @@ class History:
 
     def _evaluated(self) -> list[Tensor] | None:
         """The parameters after `eval()`, if the op says what they must be. Without modes, they are as they were."""
-        if not self._trial.op.rule.eval_params:
+        if not self._trial.judges_evaluation:
             return None
         evaluated = self._training.in_mode(training=False)
         self._training.in_mode(training=True)

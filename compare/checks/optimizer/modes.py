@@ -51,6 +51,6 @@ def modes(trial: OptimizerTrial) -> Iterator[Row]:
         yield trial.row("modes", "params", "fail", kind=Kind.BROKEN_PROPERTY, reason=fault)
         return
     yield trial.row("modes", "params", "pass", reason="eval() and then train() leave the training as it was")
-    if not trial.op.rule.eval_params:
+    if not trial.judges_evaluation:
         reason = "the values after eval() are not judged, since the op has no `eval_params`"
         yield trial.row("modes", "evaluated", "info", reason=reason)

@@ -4,12 +4,12 @@ import itertools
 from collections.abc import Callable
 
 from ...declare import Kernel
+from ...declare.constructor import named_arguments
 from ...declare.optimizer import Options
 from ...declare.space import as_text
 from ...errors import describe
 from ...harness.failure import KernelFailure, is_from_a_raise
 from ...row import Kind
-from .constructor import named_arguments
 
 _MOST_CULPRITS = 2  # Any more options that it raises on are named together with all the others.
 

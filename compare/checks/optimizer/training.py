@@ -2,7 +2,6 @@
 
 import contextlib
 import dataclasses
-from collections.abc import Sequence
 from typing import NamedTuple
 
 import torch
@@ -28,7 +27,7 @@ class Step(NamedTuple):
     grads: list[Tensor | None]
     options: list[Options]  # with the changes of its group and of the scheduler
     changes: list[Tensor]  # after - before, in fp64
-    groups: list[Sequence[int]]  # the members of each group that has joined
+    groups: list[ParamGroup]  # those that have joined, in the optimizer's order
     recorded: list[RecordedDraw]
 
     @property
@@ -205,5 +204,5 @@ class Training:
                     f"expected a parameter to stay {old.dtype} {list(old.shape)}, got {new.dtype} {list(new.shape)}",
                 )
         changes = [new.detach().double() - old.double() for old, new in zip(before, self.params, strict=True)]
-        groups = [group.members for group in self._groups if group.joins_at <= step]
+        groups = sorted((group for group in self._groups if group.joins_at <= step), key=lambda group: group.joins_at)
         return Step(before, grads, options, changes, groups, recorder.draws)

@@ -96,7 +96,7 @@ class _ParameterCheck:
         for description, form in op.rule.forms.items():
             yield _Reading(form, steps, f"it has another accepted form: {description}")
         own_steps = [inputs for inputs in steps.inputs if inputs.grad is not None]
-        if len(own_steps) < len(steps.inputs):
+        if len(own_steps) < len(steps.inputs) and not self._trial.has_a_torch_reference:
             for reference in (op.reference, *op.rule.forms.values()):
                 yield _Reading(reference, steps._replace(inputs=own_steps), _OWN_COUNT)
 

@@ -7,12 +7,13 @@ from ...budget.stepping.coupled import couples_parameters
 from ...budget.stepping.reference import OptimizerReference
 from ...declare import OptimizerOp, TrainingPlan
 from ...declare.case import Choice
+from ...declare.constructor import Constructor, probe_constructor
 from ...declare.optimizer import Options
 from ...declare.space import as_text
+from ...declare.torch_optimizer import is_torch_optimizer
 from ...harness.conditions import calling_kernel
 from ...row import Kind, Row
 from ..trial import Trial
-from .constructor import Constructor, probe_constructor
 from .refusals import refusal
 
 
@@ -107,8 +108,19 @@ class OptimizerTrial(Trial[OptimizerOp]):
         return {name: x for name, x in self.settable(options).items() if name in self.constructor.group}
 
     @functools.cached_property
+    def has_a_torch_reference(self) -> bool:
+        return is_torch_optimizer(self.op.reference)
+
+    @property
+    def judges_evaluation(self) -> bool:
+        """Whether the reference can say what the parameters must be after `eval()`."""
+        return self.has_a_torch_reference or self.op.rule.eval_params is not None
+
+    @functools.cached_property
     def steps_together(self) -> bool:
         """Whether the reference must get all the parameters at once, under the options of any group."""
+        if self.has_a_torch_reference:
+            return True
         usual = self.defaults | self.plan.options | self.pinned
         choices = [usual, *(usual | group.options for group in self.plan.groups if group.options)]
         if not any(couples_parameters(self.op.reference, self.for_reference(options)) for options in choices):

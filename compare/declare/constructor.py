@@ -10,8 +10,8 @@ import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
-from ...declare import Kernel
-from ...declare.optimizer import Options
+from .case import Kernel
+from .optimizer import Options
 
 
 def _copies(params: Sequence[Tensor]) -> list[Tensor]:
