@@ -63,7 +63,7 @@ def torch_defaults(op_name: str, reference: Kernel) -> Options:
             )
         if default is argument.empty:
             default = _USUAL_LR
-        if type(default) is int and ("float" in str(argument.annotation) or name.endswith(_REAL_NUMBERS)):
+        if type(default) is int and ("float" in str(argument.annotation) or name.rpartition("_")[2] in _REAL_NUMBERS):
             default = float(default)
         if _is_plain(default):
             defaults[name] = default

@@ -96,7 +96,7 @@ class Prodigy(torch.optim.Optimizer):
                 p.addcdiv_(self.state[p]["m"], self.state[p]["v"].sqrt() + shared["d"] * 1e-8, value=-rate)
 
 
-PRODIGY = compare.optimizer_op("prodigy", Prodigy, prodigy, vary={"lr": [1.0]})
+PRODIGY = compare.optimizer_op("prodigy", Prodigy, prodigy, vary={"lr": [3.0]})
 
 
 @pytest.mark.parametrize(

@@ -139,7 +139,7 @@ class TwoRules(torch.optim.Optimizer):
 
     def __init__(self, groups):
         for group in groups:
-            defaults = {"lr": 0.02, "scale": 7.0} if group["use_sign"] else {"lr": 0.3, "weight_decay": 0.7}
+            defaults = {"lr": 0.02, "scale": 7.0} if group.get("use_sign") else {"lr": 0.3, "weight_decay": 0.7}
             group.update(defaults | group)
             assert set(group) == {"params", "use_sign", *defaults}
         super().__init__(groups, {})
@@ -204,7 +204,8 @@ def test_a_refused_option_is_not_a_failure_and_the_report_says_how_to_pin_it():
         not report.failures
         and not compare.verify("adamw", without_amsgrad, pattern="amsgrad=true-fp32", strict=True).ok
     )
-    assert "refuses amsgrad=true" in as_text(report) and "--where amsgrad=false" in as_text(report)
+    text = " ".join(as_text(report).split())
+    assert "refuses amsgrad=true" in text and "--where amsgrad=false" in text
     compare.assert_matches(
         "adamw", without_amsgrad, pattern="groups=overriding-fp32", where={"amsgrad": False}, strict=True
     )

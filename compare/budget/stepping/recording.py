@@ -14,6 +14,7 @@ from ...declare.constructor import probe_constructor
 from ...declare.conventions import asks_for_a_closure, closure_for, has_modes, set_mode
 from ...declare.optimizer import Options, ParamGroup
 from .. import aten
+from ..aten.nodes import Varying
 from .reference import EVALUATED, STATE, WholeStep
 from .scalars import ScalarErrors
 
@@ -61,6 +62,12 @@ def _state_of(optimizer: Optimizer, params: Sequence[Tensor]) -> dict[str, Tenso
         found.update(_tensors_under(getattr(optimizer, "state", {}).get(param), leaf_prefix(i)[:-1], seen))
     found.update(_tensors_under(optimizer, f"{STATE}shared", seen))
     return found
+
+
+def _compared_for_equality(steps: aten.Steps) -> set[float]:
+    """The numbers that serve as labels, as in Rprop's `sign == etaminus`. Any error in one would change the path."""
+    comparisons = [node for node in steps.nodes if node.op in ("eq", "ne")]
+    return {x.value for node in comparisons for x in node.arguments(Varying)}
 
 
 class _ReferenceTraining:
@@ -135,7 +142,9 @@ class _ReferenceTraining:
         idle = tuple(leaf_prefix(i) for i, grad in enumerate(whole.grads) if grad is None)
         unchanged = [n for n in before if n.startswith(idle) and torch.equal(before[n], self._exact.get(n, before[n]))]
         steps, numbers = aten.without_numbers(recording.steps, [name for name in self._exact if name not in unchanged])
-        return RecordedStep(steps, numbers, np.array([self._errors.relative(x) for x in numbers]), self._exact)
+        labels = _compared_for_equality(steps)
+        errors = [0 if x in labels else self._errors.relative(x) for x in numbers]
+        return RecordedStep(steps, numbers, np.array(errors), self._exact)
 
 
 class RecordedTraining(NamedTuple):

@@ -36,6 +36,8 @@ class OptimizerExam:
             yield "convergence", convergence
         else:
             yield "trajectory", trajectory
+        if trial.lacks_a_truth:
+            return
         if trial.was_built:
             yield "options", OptimizerTrial.lacking_options
         if trial.has_modes and trial.case.checks and not trial.failed:

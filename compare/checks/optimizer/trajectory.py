@@ -5,6 +5,7 @@ a failure. If the op can read that state, the check is finer: the reference rest
 of its tensors must pass. The reference that keeps its own state then gives the `drift` rows.
 """
 
+import dataclasses
 from collections.abc import Iterator
 from typing import NamedTuple
 
@@ -17,6 +18,8 @@ from ...budget.stepping.series import Outcome, Series
 from ...budget.verdict import Verdict
 from ...declare.optimizer import ReferenceFactory
 from ...declare.space import as_text
+from ...errors import BadInput, CannotJudge, describe
+from ...harness.failure import KernelFailure
 from ...row import Kind, Row
 from ..trial import sought
 from .causes import cause
@@ -237,10 +240,38 @@ def _keeps_a_master_copy(trial: OptimizerTrial) -> bool:
     return any(map(torch.equal, *ends))
 
 
-def trajectory(trial: OptimizerTrial) -> Iterator[Row]:
-    """Train with the optimizer, and judge each parameter's steps."""
+def _judged(trial: OptimizerTrial) -> list[Row]:
     rows = _judge_training(trial, keep_params=False)
     # An optimizer with master copies never sees the parameters' new values, which is no fault of its own.
     if _any_failure(rows) and trial.plan.redrawn and not trial.op.own_kernel and _keeps_a_master_copy(trial):
-        rows = _judge_training(trial, keep_params=True)
+        return _judge_training(trial, keep_params=True)
+    return rows
+
+
+def _raised_by_the_reference(trial: OptimizerTrial) -> KernelFailure | None:
+    """What a torch reference raises when it is put through the case in the optimizer's place."""
+    op = dataclasses.replace(trial.op, kernel=trial.op.reference)
+    try:
+        training = Training(OptimizerTrial(op, trial.case, trial.device, trial.seed))
+        for number in range(trial.plan.steps):
+            training.step(number)
+    except KernelFailure as failure:
+        if failure.is_loud(trial.device):
+            return failure
+    return None
+
+
+def trajectory(trial: OptimizerTrial) -> Iterator[Row]:
+    """Train with the optimizer, and judge each parameter's steps, unless a torch reference raises on the case."""
+    try:
+        rows = _judged(trial)
+    except (BadInput, CannotJudge):
+        raise
+    except Exception as error:
+        may_be_shared = not isinstance(error, KernelFailure) or error.is_loud(trial.device)
+        if not (trial.has_a_torch_reference and may_be_shared and (failure := _raised_by_the_reference(trial))):
+            raise
+        trial.lacks_a_truth = True
+        reason = f"the reference cannot take this case: {describe(failure)}. Leave it out with --where"
+        rows = [trial.row("trajectory", "", "unsupported", kind=Kind.UNAVAILABLE, reason=reason, **failure.origin)]
     yield from rows

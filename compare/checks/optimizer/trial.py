@@ -22,6 +22,7 @@ class OptimizerTrial(Trial[OptimizerOp]):
 
     _constructor: Constructor | None = None
     needs_a_closure = False  # It is set once a step has asked for one.
+    lacks_a_truth = False  # It is set once a torch reference has raised on the case.
     has_modes = False  # It is set once an optimizer with `train()` and `eval()` has been built.
 
     @functools.cached_property
