@@ -7,36 +7,16 @@ import jax.numpy as jnp
 import optax
 import pytest
 import torch
+from unusual_optimizers import MAX_NORM, ClippedAdam, Prodigy
 
 import compare
 from compare.budget.stepping.coupled import couples_parameters
 from compare.report.terminal import as_text
 from jax_ref.optimizers import adamw
 
-MAX_NORM = 20.0  # The generated gradients swing to both sides of this.
-
 
 def clipped_adam(lr=1e-3):
     return optax.chain(optax.clip_by_global_norm(MAX_NORM), optax.adam(lr))
-
-
-class ClippedAdam(torch.optim.Adam):
-    def __init__(self, params, lr, fault=None):
-        super().__init__(params, lr)
-        self.fault, self.steps = fault, 0
-
-    def step(self):
-        self.steps += 1
-        groups = [group["params"] for group in self.param_groups]
-        params = [p for group in groups for p in group]
-        together = {"each tensor": [[p] for p in params], "each group": groups, "skips the vector": [params[::2]]}
-        for some in together.get(self.fault, [params]):
-            torch.nn.utils.clip_grad_norm_(some, MAX_NORM)
-        if self.fault == "counts twice":
-            for p in params:
-                if p.grad is None and self.state[p]:
-                    self.state[p]["step"] += 2
-        super().step()
 
 
 CLIPPED = compare.optimizer_op("clipped", ClippedAdam, clipped_adam)
@@ -46,8 +26,8 @@ CLIPPED = compare.optimizer_op("clipped", ClippedAdam, clipped_adam)
     ("case", "fault"),
     [
         ("usual-fp32", "each tensor"),
-        ("usual-fp32", "skips the vector"),
-        ("groups=three-fp32", "each group"),
+        pytest.param("usual-fp32", "skips the vector", marks=pytest.mark.slow),
+        pytest.param("groups=three-fp32", "each group", marks=pytest.mark.slow),
         pytest.param("usual-bf16", "each tensor", marks=pytest.mark.slow),
         pytest.param("missing=sometimes-fp32", "counts twice", marks=pytest.mark.slow),
     ],
@@ -57,6 +37,7 @@ def test_a_global_norm_passes_and_one_over_less_fails(case, fault):
     assert compare.verify(CLIPPED, functools.partial(ClippedAdam, fault=fault), pattern=case).exit_status == 1
 
 
+@pytest.mark.slow
 def test_a_late_parameter_may_count_its_own_steps_and_the_report_says_so():
     report = compare.assert_matches(CLIPPED, pattern="groups=late-fp32", strict=True)
     noted = {row.tensor for row in report.rows if "counts only the steps" in row.reason}
@@ -65,35 +46,6 @@ def test_a_late_parameter_may_count_its_own_steps_and_the_report_says_so():
 
 def prodigy(lr=1.0):
     return optax.contrib.prodigy(lr, estim_lr0=0.01)
-
-
-class Prodigy(torch.optim.Optimizer):
-    """From the paper (arXiv 2306.06101), with the bias correction. It skips a step that gives it nothing to go on."""
-
-    def __init__(self, params, lr, gain=1.0):
-        super().__init__(params, {"lr": lr, "d": 0.01, "r": 0.0, "t": 0})
-        self.gain = gain
-
-    @torch.no_grad()
-    def step(self):
-        shared = self.param_groups[0]
-        shared["t"] += 1
-        d, t, b3 = shared["d"], shared["t"], 0.999**0.5
-        rate = d * shared["lr"] * (1 - 0.999**t) ** 0.5 / (1 - 0.9**t)
-        params = [p for group in self.param_groups for p in group["params"] if p.grad is not None]
-        shared["r"], total = b3 * shared["r"], 0.0
-        for p in params:
-            state = self.state[p]
-            if not state:
-                state.update({name: torch.zeros_like(p) for name in "mvs"}, start=p.clone())
-            shared["r"] += d * rate * float((p.grad * (state["start"] - p)).sum())
-            state["m"].lerp_(d * p.grad, 0.1)
-            state["v"].lerp_((d * p.grad) ** 2, 0.001)
-            total += float(state["s"].mul_(b3).add_(p.grad, alpha=d * rate).abs().sum())
-        if total:
-            shared["d"] = max(d, self.gain * shared["r"] / total)
-            for p in params:
-                p.addcdiv_(self.state[p]["m"], self.state[p]["v"].sqrt() + shared["d"] * 1e-8, value=-rate)
 
 
 PRODIGY = compare.optimizer_op("prodigy", Prodigy, prodigy, vary={"lr": [3.0]})
@@ -136,6 +88,7 @@ def test_coupling_is_told_from_the_graph_and_under_the_cases_options():
     assert not any(couples_parameters(reference, {}) for reference in (clipping, jitted, adamw))
 
 
+@pytest.mark.slow
 def test_a_reference_may_join_the_parameters_into_one_array():
     def reference(lr=0.1):
         def update(grads, state, params):

@@ -5,6 +5,7 @@ import functools
 import optax
 import pytest
 import torch
+from unusual_optimizers import Insists, ScheduleFree, TwoRules
 
 import compare
 from compare.declare.optimizer import ParamGroup
@@ -33,13 +34,6 @@ class Differentiates(torch.optim.SGD):
         for p, grad in zip(params, torch.autograd.grad(closure(), params), strict=True):
             p.grad = self.gain * grad
         super().step()
-
-
-class Insists(torch.optim.SGD):
-    def step(self, closure=None):
-        assert closure is not None
-        self.zero_grad()
-        super().step(closure)
 
 
 class CallsNone(torch.optim.SGD):
@@ -71,40 +65,6 @@ def test_a_closure_excuses_neither_wrong_maths_nor_a_slip_without_one():
 # train() and eval()
 
 
-class ScheduleFree(torch.optim.Optimizer):
-    """Schedule-free SGD (arXiv 2405.15682). It trains at y, between the iterate z and the average x."""
-
-    def __init__(self, params, lr, fault=None):
-        super().__init__(params, {"lr": lr, "t": 0, "training": False})
-        self.fault = fault
-
-    def _move(self, training, weight):
-        for group in self.param_groups:
-            if group["training"] != training or (self.fault == "no guard" and not training):
-                for p in group["params"]:
-                    if "z" in self.state[p]:
-                        p.data.lerp_(self.state[p]["z"], weight)
-            group["training"] = training
-
-    def train(self):
-        self._move(True, 0 if self.fault == "eval does nothing" else 0.1)
-
-    def eval(self):
-        self._move(False, 0 if self.fault == "eval does nothing" else 1 - 1 / (0.8 if self.fault == "far" else 0.9))
-        if self.fault == "forgets":
-            self.param_groups[0]["t"] = 0
-
-    def step(self):
-        for group in self.param_groups:
-            if not group["training"]:
-                raise RuntimeError("call train() first")
-            group["t"] += 1
-            for p in group["params"]:
-                z = self.state[p].setdefault("z", p.detach().clone())
-                p.data.lerp_(z, 1 / group["t"]).add_(p.grad, alpha=group["lr"] * (0.9 * (1 - 1 / group["t"]) - 1))
-                z.sub_(p.grad, alpha=group["lr"])
-
-
 def schedule_free(lr=0.1):
     return optax.contrib.schedule_free_sgd(lr)
 
@@ -132,26 +92,6 @@ def test_a_visit_to_evaluation_must_change_nothing(fault, said):
 
 
 # Required keys
-
-
-class TwoRules(torch.optim.Optimizer):
-    """As Muon with an auxiliary Adam, it takes only groups, and each kind of group has its own exact set of keys."""
-
-    def __init__(self, groups):
-        for group in groups:
-            defaults = {"lr": 0.02, "scale": 7.0} if group.get("use_sign") else {"lr": 0.3, "weight_decay": 0.7}
-            group.update(defaults | group)
-            assert set(group) == {"params", "use_sign", *defaults}
-        super().__init__(groups, {})
-
-    def direction(self, p, group):
-        return group["scale"] * p.grad.sign() if group["use_sign"] else p.grad + group["weight_decay"] * p.data
-
-    def step(self):
-        for group in self.param_groups:
-            for p in group["params"]:
-                if p.grad is not None:
-                    p.data -= group["lr"] * self.direction(p, group)
 
 
 class IgnoresTheKey(TwoRules):

@@ -73,6 +73,7 @@ def test_the_same_code_passes_with_our_rule():
     compare.assert_matches("psgd_quad", following("QUAD"), pattern="usual-fp32")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("rule", "not_named"), [("QEQ", "EQ"), ("EQ", "QEQ"), ("Q0.5EQ1.5", "QEP")])
 def test_another_rule_fails_and_is_named(rule, not_named):
     (row,) = compare.verify("psgd_quad", following(rule), pattern="usual-fp32").failures

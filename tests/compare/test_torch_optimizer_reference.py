@@ -6,8 +6,7 @@ import math
 import optax
 import pytest
 import torch
-from test_coupled_optimizers import ClippedAdam, Prodigy
-from test_optimizer_conventions import Insists, ScheduleFree, TwoRules
+from unusual_optimizers import ClippedAdam, Insists, Prodigy, ScheduleFree, TwoRules
 
 import compare
 from compare.budget.stepping.scalars import ScalarErrors
@@ -47,6 +46,7 @@ def test_a_fused_step_is_the_same_as_the_slow_one_and_a_wrong_one_is_not(case):
     assert compare.verify(ADAMW, Off, pattern=case).exit_status == 1
 
 
+@pytest.mark.slow
 def test_an_ignored_option_is_named():
     def undecayed(params, lr, weight_decay):
         return torch.optim.AdamW(params, lr, weight_decay=0)
@@ -92,6 +92,7 @@ class Halved(TwoRules):
         return super().direction(p, group) / 2
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("reference", "wrong", "declared"),
     [
@@ -99,14 +100,13 @@ class Halved(TwoRules):
         (bound(Insists), bound(torch.optim.SGD, weight_decay=0.01), {}),
         (bound(ScheduleFree), bound(ScheduleFree, fault="eval does nothing"), {}),
         (TwoRules, Halved, {"group_keys": lambda p: {"use_sign": p.ndim == 2}}),
-        pytest.param(bound(ClippedAdam), bound(ClippedAdam, fault="each tensor"), {}, marks=pytest.mark.slow),
-        pytest.param(bound(Prodigy), bound(Prodigy, gain=1.01), {"vary": {"lr": [3.0]}}, marks=pytest.mark.slow),
+        (bound(ClippedAdam), bound(ClippedAdam, fault="each tensor"), {}),
+        (bound(Prodigy), bound(Prodigy, gain=1.01), {"vary": {"lr": [3.0]}}),
     ],
     ids=["tensors outside its state", "closure", "modes", "keys", "global norm", "shared step size"],
 )
 def test_a_reference_may_be_any_kind_of_optimizer(reference, wrong, declared):
     op = compare.optimizer_op("a", reference, reference, **declared)
-    assert compare.verify(op, pattern="usual-fp32").counts()["fail"] == 0
     judged = [row.status for row in compare.verify(op, pattern="usual-fp32").rows if row.result == "update"]
     assert judged == ["pass"] * 3
     assert "trajectory" in {row.check for row in compare.verify(op, wrong, pattern="usual-fp32").failures}

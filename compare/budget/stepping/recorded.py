@@ -23,8 +23,10 @@ _SAME = 1e-6  # JAX and torch both compute in fp64, so a result that is further 
 
 
 def _inputs_of(steps: aten.Steps) -> dict[str, tuple[tuple[int, ...], torch.dtype]]:
-    inputs = [node for node in steps.nodes if node.op == "input"]
-    return {node.args[0]: (node.shape or (), node.dtype or torch.float32) for node in inputs}
+    """The shape and the dtype of each input. A parameter counts as one even if a master copy overwrites it unread."""
+    nodes = {name: node for name, node in steps.results.items() if name.startswith("param.")}
+    nodes |= {node.args[0]: node for node in steps.nodes if node.op == "input"}
+    return {name: (node.shape or (), node.dtype or torch.float32) for name, node in nodes.items()}
 
 
 @functools.lru_cache(_PROGRAMS_KEPT)

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 
 from ...budget.stepping.coupled import couples_parameters
 from ...budget.stepping.reference import OptimizerReference
-from ...declare import OptimizerOp, TrainingPlan
+from ...declare import Case, OptimizerOp, TrainingPlan
 from ...declare.case import Choice
 from ...declare.constructor import Constructor, probe_constructor
 from ...declare.optimizer import Options
@@ -20,10 +20,16 @@ from .refusals import refusal
 class OptimizerTrial(Trial[OptimizerOp]):
     """It knows the case's training, and which of its options the optimizer takes."""
 
-    _constructor: Constructor | None = None
-    needs_a_closure = False  # It is set once a step has asked for one.
-    lacks_a_truth = False  # It is set once a torch reference has raised on the case.
-    has_modes = False  # It is set once an optimizer with `train()` and `eval()` has been built.
+    def __init__(self, op: OptimizerOp, case: Case, device: str, seed: int) -> None:
+        super().__init__(op, case, device, seed)
+        self._forget_the_optimizer()
+
+    def _forget_the_optimizer(self) -> None:
+        self._constructor: Constructor | None = None
+        self._accepted: dict[tuple[str, str], bool] = {}  # whether the constructor takes an option's value
+        self.needs_a_closure = False  # It is set once a step has asked for one.
+        self.has_modes = False  # It is set once an optimizer with `train()` and `eval()` has been built.
+        self.lacks_a_truth = False  # It is set once a torch reference has raised on the case.
 
     @functools.cached_property
     def plan(self) -> TrainingPlan:
@@ -38,7 +44,7 @@ class OptimizerTrial(Trial[OptimizerOp]):
 
     def restart(self, op: OptimizerOp | None = None) -> None:
         super().restart(op)
-        self._constructor, self.needs_a_closure, self.has_modes = None, False, False
+        self._forget_the_optimizer()
 
     @property
     def was_built(self) -> bool:
@@ -98,11 +104,13 @@ class OptimizerTrial(Trial[OptimizerOp]):
 
     def settable(self, options: Options) -> Options:
         """Keep the options that a group or a scheduler may set. A value that the constructor refuses is not one."""
-        variable = self.variable(options)
-        if self.op.own_kernel:
-            return variable
-        with calling_kernel(self):
-            return {name: x for name, x in variable.items() if self.constructor.accepts({name: x})}
+        return {name: x for name, x in self.variable(options).items() if self.op.own_kernel or self._accepts(name, x)}
+
+    def _accepts(self, name: str, value: object) -> bool:
+        if (key := (name, repr(value))) not in self._accepted:
+            with calling_kernel(self):
+                self._accepted[key] = self.constructor.accepts({name: value})
+        return self._accepted[key]
 
     def schedulable(self, options: Options) -> Options:
         """Keep the options that a scheduler can set. As torch's do, it looks for their names in the groups."""
