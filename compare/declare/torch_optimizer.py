@@ -37,7 +37,8 @@ def _arguments(reference: Kernel) -> Iterator[inspect.Parameter]:
     """Its named arguments, and then those of each base class that it hands its `**kwargs` on to."""
     kind = _unbound(reference)
     bases = [base for base in kind.__mro__[1:] if issubclass(base, Optimizer)] if isinstance(kind, type) else []
-    for constructor in (reference, *bases):
+    constructors: list[Kernel] = [reference, *bases]
+    for constructor in constructors:
         if constructor is not Optimizer:
             yield from named_arguments(constructor).values()
         if not any(x.kind is x.VAR_KEYWORD for x in inspect.signature(constructor).parameters.values()):

@@ -52,8 +52,5 @@ def refusal(
         return None
     values = ", ".join(f"{name}={as_text(x)}" for name, x in culprits.items())
     pins = " ".join(f"--where {name}={as_text(own[name]) if name in own else 'VALUE'}" for name in culprits)
-    reason = (
-        f"the constructor refuses {values} ({describe(error)}). Pin what it accepts, as with {pins} or the `where` of "
-        "`verify`, or list its values in the `vary` of `optimizer_op`"
-    )
+    reason = f"the constructor refuses {values}. Pin what it accepts, as by {pins} ({describe(error)})"
     return KernelFailure(Kind.REFUSED, reason, error=error)

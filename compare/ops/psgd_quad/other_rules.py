@@ -143,7 +143,7 @@ def _fitted(rule: str, sample: Array, state: State, draws: jax_ref.PSGDDraws, op
         Qs = _balanced(Qs)
     noise = jnp.reshape(draws.noise, sample.shape)
     damped = sample + (options.damping + options.eps * jnp.abs(sample)) * noise
-    fitted = {}
+    fitted: State = {}
     for axis, (Q, (seen, wanted)) in enumerate(zip(Qs, _sides(rule, damped, noise, Qs), strict=True)):
         probe = None if Q.ndim < 2 else jnp.asarray(draws.probes[axis])
         if rule in ("EQ", "QEP"):
