@@ -130,15 +130,18 @@ class OptimizerTrial(Trial[OptimizerOp]):
         """Whether the reference must get all the parameters at once, under the options of any group."""
         if self.has_a_torch_reference:
             return True
+        rule, is_marked = self.op.rule, OptimizerReference(self.op.reference).is_marked
+        used = {"marks": is_marked, "draws": rule.randomness, "read_state": rule.read_state}
+        if for_one_parameter := [name for name, is_used in used.items() if is_used]:
+            if self.case.checks and self._is_coupled():  # A few cases are enough to refuse the declaration.
+                raise self.refuse(f"`{for_one_parameter[0]}` cannot apply, since the reference couples the parameters")
+            return False
+        return self._is_coupled()
+
+    def _is_coupled(self) -> bool:
         usual = self.defaults | self.plan.options | self.pinned
         choices = [usual, *(usual | group.options for group in self.plan.groups if group.options)]
-        if not any(couples_parameters(self.op.reference, self.for_reference(options)) for options in choices):
-            return False
-        rule, is_marked = self.op.rule, OptimizerReference(self.op.reference).is_marked
-        for name, is_used in (("marks", is_marked), ("draws", rule.randomness), ("read_state", rule.read_state)):
-            if is_used:
-                raise self.refuse(f"`{name}` cannot apply, since the reference couples the parameters' updates")
-        return True
+        return any(couples_parameters(self.op.reference, self.for_reference(options)) for options in choices)
 
     def keeps(self, name: str, other_value: object) -> bool:
         """Whether the optimizer's groups keep this option. `other_value` is one that the case does not have."""
