@@ -61,6 +61,13 @@ def test_a_path_that_depends_on_values_is_traced_again_on_the_moved_inputs():
     assert [row.check for row in judged(fused(1.002), by_the_largest, rows).failures] == ["persistence"]
 
 
+def test_a_comparison_with_a_number_that_bf16_lacks_falls_as_in_torch():
+    def flags(x):
+        return torch.stack([x.masked_fill(x > 1, 0.7).eq(0.7) & (x > 1), x >= 0.7, x == 0.3])
+
+    assert judged(flags, flags, lambda draw: {"x": draw.normal(64, 256)}).ok
+
+
 def test_a_result_whose_shape_depends_on_values_is_judged():
     assert judged(lambda x: x[x > 0.5].tanh(), lambda x: torch.tanh(x[x > 0.5]), rows).ok
 

@@ -11,7 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch._ops import OpOverload
-from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
+from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves, tree_map
 from torch.utils.weak import WeakIdKeyDictionary
 
@@ -243,6 +243,8 @@ class Recorder(TorchDispatchMode):
 
     def _translated(self, op: OpOverload, entry: table.Entry, args: Args, kwargs: Kwargs, returned: Any) -> Any:
         name, outputs, memory = op.overloadpacket.__name__, _tensors(returned), self.memory
+        if name in _COMPARISONS and isinstance(args[1], float) and is_inexact(args[0].dtype):
+            args = (args[0], _as_compared(args[1], memory.exact(args[0]), args[0].dtype))
         if entry.promotes:
             with self._inside(op):
                 args = _promoted(name, args, outputs[0].dtype)
@@ -283,13 +285,15 @@ def _without_masks(op: OpOverload, x: Tensor, indices: Sequence[Tensor | None], 
     return op(x, integers, *rest)
 
 
+def _as_compared(number: float, exact: Tensor, dtype: torch.dtype) -> float:
+    """torch compares with a number as the dtype holds it. A truth that was filled with that number has it unrounded."""
+    return number if (exact == number).any() else torch.tensor(number, dtype=dtype).item()
+
+
 def _promoted(name: str, args: Args, dtype: torch.dtype) -> list[Any]:
     """Give an elementwise op's operands the kind of dtype that it computes in, which JAX would choose otherwise."""
     if name in _COMPARISONS:
         dtype = torch.result_type(*args)
-        if isinstance(args[1], float):  # torch compares with the number as that dtype holds it.
-            with _disable_current_modes():
-                args = [args[0], torch.tensor(args[1], dtype=dtype).item()]
 
     def promoted(index: int, x: object) -> object:
         if not isinstance(x, Tensor) or is_inexact(x.dtype) or (name == "where" and index == 0):
