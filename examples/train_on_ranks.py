@@ -102,5 +102,5 @@ if __name__ == "__main__":
     else:
         dist.init_process_group("gloo")
     train(arguments.steps, arguments.checkpoint, "cuda" if cards else "cpu")
-    dist.destroy_process_group()  # Without it, a thread of gloo's can abort the process as it ends.
+    dist.barrier()  # A thread of gloo's that still holds a tensor when Python ends aborts the process.
     dist.destroy_process_group()

@@ -152,7 +152,7 @@ def test_a_case_that_cannot_be_drawn_blames_nobody_and_is_no_pass():
         ({"reference": lambda input: 2 * input}, "`draw` has 'inp', which is not an argument of the reference"),
         ({"reference": lambda inp, w: w * inp}, "the reference needs 'w'"),
         ({"reference": lambda inp: 2 * np.asarray(inp)}, "write it with jax.numpy"),
-        ({"reference": lambda inp: inp if inp.sum() > 0 else -inp}, "jnp.where in place of an `if`"),
+        ({"reference": lambda inp: inp if jax.numpy.sum(inp) > 0 else -inp}, "jnp.where in place of an `if`"),
     ],
 )
 def test_a_wrong_declaration_is_named(fields, message):

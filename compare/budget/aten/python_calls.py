@@ -61,7 +61,8 @@ class PythonCalls(TorchFunctionMode):
                     return exact.tolist()
                 if is_inexact(args[0].dtype) and recorder.took[-1].from_floats:
                     raise Untranslatable(
-                        f"it takes floats out of torch with {func.__name__}, where they cannot be followed"
+                        f"it takes floats out of torch with {func.__name__}, where they cannot be followed "
+                        "(keep them in torch, or write it with jax.numpy)"
                     )
         recorder.is_casting = func in _CASTS
         try:
