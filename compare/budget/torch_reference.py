@@ -115,9 +115,8 @@ def _shapes(reference: Reference, arrays: Arrays) -> Arrays:
 def _no_autograd_function() -> AbstractContextManager[object]:
     """The forward of such a function may run on JAX's arrays, and its backward would then be passed over in silence."""
     error = TypeError("it calls a torch.autograd.Function")
-    return mock.patch.object(
-        torch._C, "_are_functorch_transforms_active", side_effect=error
-    )  # `apply` asks that first.
+    context = torch.autograd.function.BackwardCFunction  # Each `apply` makes one.
+    return mock.patch.object(context, "__init__", side_effect=error)
 
 
 def wanted_jax(error: BaseException) -> bool:
