@@ -102,5 +102,6 @@ if __name__ == "__main__":
     else:
         dist.init_process_group("gloo")
     train(arguments.steps, arguments.checkpoint, "cuda" if cards else "cpu")
-    dist.barrier()  # A thread of gloo's that still holds a tensor when Python ends aborts the process.
+    dist.barrier()
     dist.destroy_process_group()
+    os._exit(0)  # DTensor's caches keep gloo's threads alive, and one that runs while Python ends aborts the process.
