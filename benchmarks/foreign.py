@@ -85,6 +85,29 @@ def fla_chunked(
     return with_first_configs(chunk_gated_delta_rule, q=q, k=k, v=v, g=g, beta=beta, **options)
 
 
+def fla_conv(
+    x: Tensor,
+    weight: Tensor,
+    bias: Tensor | None,
+    seq_idx: Tensor | None = None,
+    initial_states: Tensor | None = None,
+    return_final_states: bool = False,
+    activation: str | None = None,
+) -> tuple[Tensor, Tensor | None]:
+    """fla-core has the tokens before the channels, packs one row by its bounds, and keeps one more token in a state."""
+    from fla.modules.causal_conv1d import causal_conv1d
+
+    tokens, options = x.mT, {"output_final_state": return_final_states, "activation": activation}
+    if initial_states is not None:
+        options["initial_state"] = F.pad(initial_states, (1, 0))
+    if seq_idx is not None:
+        is_first = F.pad(seq_idx.diff() != 0, (1, 0), value=True).flatten()
+        options["cu_seqlens"] = F.pad(is_first, (0, 1), value=True).nonzero()[:, 0]
+        tokens = tokens.flatten(0, 1)[None]
+    y, state = causal_conv1d(tokens, weight, bias, **options)
+    return y.reshape(x.mT.shape).mT, None if state is None else state[..., 1:]
+
+
 FLASH = attention_by(SDPBackend.FLASH_ATTENTION)
 EFFICIENT = attention_by(SDPBackend.EFFICIENT_ATTENTION)
 CUDNN = attention_by(SDPBackend.CUDNN_ATTENTION)
@@ -104,6 +127,7 @@ TORCH_SWIGLU, LIGER_SWIGLU = under_test("swiglu", "torch"), liger("swiglu")
 TORCH_CROSS_ENTROPY, LIGER_CROSS_ENTROPY = under_test("cross_entropy", "torch"), liger("cross_entropy")
 TORCH_ROPE, LIGER_ROPE = under_test("rope", "torch"), liger("rope")
 TORCH_MATMUL = under_test("matmul", "torch")
+FLA_CONV = under_test("causal_conv1d", "fla-core", fla_conv)
 
 if __name__ == "__main__":
     print(*(f"benchmarks.foreign:{name}" for name, x in list(globals().items()) if isinstance(x, Op)))

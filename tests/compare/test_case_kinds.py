@@ -102,14 +102,13 @@ class Shapes(compare.Draw):
 
 @pytest.mark.parametrize("op", READY.values(), ids=READY)
 def test_each_op_has_a_case_whose_judged_end_lies_past_32_bit_offsets(op):
-    cases = [case for case in op.cases if case.window]
+    cases = [case for case in op.cases if case.window and not case.name.startswith("logits")]  # They are no input.
     assert cases
     for case in cases:
         drawn = DrawnCall(op, case, "meta", 0)
         drawn.inputs = case.draw(Shapes(0, "", case.dtype, "meta"))
-        slot = next(iter(drawn.call.inputs.values()))
-        first = drawn.call.tensors[slot.path]
-        assert first.numel() - drawn.windowed(slot, first).numel() >= 2**31
+        path, largest = max(drawn.call.tensors.items(), key=lambda item: item[1].numel())
+        assert largest.numel() - drawn.windowed(drawn.call.inputs[path], largest).numel() >= 2**31
 
 
 @pytest.mark.parametrize("op", READY.values(), ids=READY)

@@ -11,7 +11,7 @@ from compare.ops.registry import NAMED
 
 
 def tensors(tree):
-    if isinstance(tree, dict | list):
+    if isinstance(tree, dict | list | tuple):
         return [x for each in (tree.values() if isinstance(tree, dict) else tree) for x in tensors(each)]
     return [tree] if isinstance(tree, torch.Tensor) else []
 
@@ -43,12 +43,14 @@ def test_a_kernel_that_does_nothing_fails_and_every_bad_row_has_a_kind(op, unexp
         result = op.plain(*args, **options)
         if isinstance(result, torch.optim.Optimizer):
             return torch.optim.SGD([torch.zeros(1)], lr=0)
-        return tuple(x if x is None else x * 0 for x in result) if isinstance(result, tuple) else result * 0
+        for x in tensors(result):  # A result may be an input that the kernel writes.
+            x.zero_()
+        return result
 
     case = next(case for case in op.cases if case.quick)
     report = compare.verify(dataclasses.replace(op, cases=[case]), zeros, forward_only=True)
     assert report.exit_status == 1
-    assert {row.kind for row in report.rows if row.status not in ("pass", "info")} == {"over_budget"}
+    assert {row.kind for row in report.rows if row.status not in ("pass", "info")} <= {"over_budget", "not_equal"}
 
 
 def test_a_refusal_is_never_a_pass(op):

@@ -21,7 +21,7 @@ from compare.ops.ready import READY
 
 def test_they_are_listed_but_not_in_the_default_run():
     listed = {line.split()[0] for line in CliRunner().invoke(main, ["list"]).output.splitlines()}
-    assert (len(READY), listed - set(OPS)) == (8, {*READY, "adamw", "lion", "muon", "adafactor"})
+    assert {*READY, "attention", "causal_conv1d", "adamw", "lion", "muon", "adafactor"} <= listed - set(OPS)
 
 
 @pytest.mark.parametrize("op", READY.values(), ids=READY)

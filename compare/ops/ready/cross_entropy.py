@@ -12,7 +12,7 @@ from jax_ref import ready as reference
 from ...declare import Draw, Inputs, Kernel
 from ..naming import BF16, DTYPES, FP16, FP32
 from . import spaces
-from .declaring import in_each_dtype, in_fp32, past_32_bits, ready
+from .declaring import in_each_dtype, in_fp32, narrowed, past_32_bits, ready
 from .signatures import standing_for
 
 
@@ -39,14 +39,11 @@ def _few_classes_left(classes: int) -> Callable[[Draw], Inputs]:
 
 
 def _in_either_dtype(kernel: Kernel) -> Kernel:
-    """torch gives the loss in the logits' dtype, and many kernels in fp32."""
-
     @standing_for(kernel)
-    def narrowed(logits: Tensor, target: Tensor, **options: object) -> object:
-        loss = kernel(logits, target, **options)
-        return loss.to(logits.dtype) if isinstance(loss, Tensor) and loss.dtype is FP32 else loss
+    def wrapper(logits: Tensor, target: Tensor, **options: object) -> object:
+        return narrowed(kernel(logits, target, **options), logits.dtype)
 
-    return narrowed
+    return wrapper
 
 
 CROSS_ENTROPY = ready(

@@ -64,4 +64,15 @@ def ready(name: str, kernel: Kernel, translate: Callable[[Kernel], Kernel] = lam
     def adapt(theirs: Kernel) -> Kernel:
         return translate(in_the_ops_spelling(theirs, fields["reference"]))
 
-    return Op(name, translate(kernel), adapt=adapt, backward_optional=True, **fields)
+    return Op(name, translate(kernel), adapt=adapt, backward_optional="differentiable" in fields, **fields)
+
+
+def ready_with(adapt: Callable[[Kernel], Kernel], name: str, kernel: Kernel, plain: Kernel, **fields: Any) -> Op:
+    """Declare a ready op whose kernels have many signatures. `adapt` gives any of them the reference's."""
+    optional = "differentiable" in fields
+    return Op(name, adapt(kernel), plain=adapt(plain), adapt=adapt, backward_optional=optional, **fields)
+
+
+def narrowed(loss: object, dtype: torch.dtype) -> object:
+    """torch gives a loss in the logits' dtype, and many kernels in fp32."""
+    return loss.to(dtype) if isinstance(loss, Tensor) and loss.dtype is torch.float32 else loss
