@@ -11,10 +11,12 @@ import torch
 from torch import Tensor
 
 from ..declare.drawn import DrawnCall
+from .bridge import to_torch
 from .models import RoundingModel, Traced
-from .moved import FOR_8_BITS, FOR_11_BITS, Errors, MovedCopies, Moves, RunKernel, kernel_error, stacked
+from .moved import FOR_4_BITS, FOR_8_BITS, FOR_11_BITS, Errors, MovedCopies, Moves, RunKernel, kernel_error, stacked
 from .noise import half_ulp_of
 from .oracle import Oracle
+from .traced.program import Program
 from .traced.rounding import Level
 from .verdict import Verdict
 
@@ -24,6 +26,8 @@ _COPIES, _MOST_ELEMENTS = 4, 2**24
 # Shares of the squared error that stays: at most that of a rounding, and at least that of the maths
 _OF_ROUNDING, _OF_MATHS = 0.35, 0.6
 _OF_TRUNCATION = 0.95  # Tensor cores truncate to tf32. The mean of that error stays, and about a sixth falls anew.
+_OF_FP8 = (0.004, 0.5)  # Only a relative error between these can come from operands in fp8.
+_ALIKE, _ALL_BUT_EQUAL = 0.25, 0.95  # as correlations
 _DECLARE_IT = 'The kernel is not seen to round so. If it does on purpose, declare precision="eager"'
 
 
@@ -33,10 +37,10 @@ class _Behaviour(enum.Enum):
     UNCLEAR = enum.auto()
 
 
-def _coarser(level: Level, has_products: bool) -> Iterator[tuple[Level, str]]:
+def _coarser(level: Level, program: Program, relative_error: float) -> Iterator[tuple[Level, str]]:
     """Ways to round more than the level allows, the mildest first."""
     narrow = [level.working] if level.working in _NAMES else list(_NAMES)
-    if level.working is torch.float32 and not level.tf32 and has_products:
+    if level.working is torch.float32 and not level.tf32 and program.has_products:
         yield level._replace(tf32=True), "tf32 were allowed"
     if level.working in _NAMES and not level.eager:
         yield level._replace(eager=True), f"every step rounded to {_NAMES[level.working]}, as eager code does"
@@ -45,10 +49,50 @@ def _coarser(level: Level, has_products: bool) -> Iterator[tuple[Level, str]]:
         yield level._replace(working=dtype, everything=True), every
     for dtype in narrow:
         yield level._replace(working=dtype, narrow_sums=True), f"the sums were kept in {_NAMES[dtype]}"
+    if program.has_matmuls and not level.fp8_operands and _OF_FP8[0] < relative_error < _OF_FP8[1]:
+        yield level._replace(fp8_operands=True), "the operands of its matmuls were rounded to fp8"
+
+
+def _with_fp8_sums(level: Level) -> Iterator[tuple[Level, str]]:
+    """Ways to sum products of fp8 that the level does not allow, the mildest first."""
+    if not level.tensor_cores:
+        yield level._replace(tensor_cores=True), "it had run on a GPU, whose tensor cores cut off sums of fp8 products"
+    fast = "its sums of fp8 products were never promoted to fp32, as in fast accumulation"
+    yield level._replace(fast_accum=True), f'{fast}. If that is meant, declare precision="fast_accum"'
 
 
 def _dot(a: Tensor, b: Tensor) -> Tensor:
     return (a.double() * b.double()).nan_to_num(0, 0, 0).sum()
+
+
+def _correlation(a: Tensor, b: Tensor) -> float:
+    return float(_dot(a, b) / (_dot(a, a) * _dot(b, b)).sqrt())
+
+
+def _errs_alike(oracle: Oracle, label: str, got: Tensor, model: Traced) -> bool:
+    """Inputs in fp8 cannot move by a little. But a sum that is cut off errs by its terms' signs, in any kernel."""
+    if oracle.judge_at(model, label, got).status != "pass":
+        return False
+    own, truth = kernel_error(got, oracle.truths[label])
+    with oracle.tracing():
+        modelled = torch.stack([to_torch(run[label]) for run in model.noisy(_COPIES)]).mean(0) - truth
+    # A wrong scale must not count, unless the terms have one sign and the model's error is just such a scale.
+    if abs(_correlation(modelled, truth)) < _ALL_BUT_EQUAL:
+        own, modelled = (x - truth * _dot(x, truth) / _dot(truth, truth) for x in (own, modelled))
+    return _correlation(own, modelled) > _ALIKE and bool(9 * _dot(own, own) > _dot(modelled, modelled))
+
+
+def by_fp8_sums(oracle: Oracle, label: str, got: Tensor, failed: RoundingModel) -> str | None:
+    """A sentence on a result that `failed` does not allow, if what tensor cores lose of sums in fp8 explains it."""
+    if not isinstance(failed, Traced) or failed.level.fast_accum:
+        return None
+    with oracle.tracing():
+        if not (failed.program.has_matmuls and failed.program.has_fp8):
+            return None
+    for level, what in _with_fp8_sums(failed.level):
+        if _errs_alike(oracle, label, got, Traced(oracle.problem, level)):
+            return f"it would be within the budget if {what}"
+    return None
 
 
 def _fits(verdict: Verdict, level: Level) -> bool:
@@ -74,20 +118,25 @@ class Explainer:
         """A sentence on the result `got`, which is over the budget of the model `failed`."""
         oracle, truth = self._oracle, self._oracle.truths[label]
         got, failed = got.to(truth.device), failed.on(oracle.problem)
+        if sentence := by_fp8_sums(oracle, label, got, failed):
+            return sentence
         factor = float(_dot(got, truth) / _dot(truth, truth))
         if got.numel() >= _FEWEST_FOR_A_FACTOR and abs(factor) > 0.01:
             if oracle.judge_at(failed, label, got.double() / factor).status == "pass":
                 return f"the maths differs: the result is about {1 + float(f'{factor - 1:.2g}'):.9g} times the truth"
         with oracle.tracing():
-            has_products = Traced(oracle.problem, failed.level).program.has_products
+            program = Traced(oracle.problem, failed.level).program
+        error = got.double() - truth
         conclusion = "no rounding explains it, so the maths differs"
-        for level, what in _coarser(failed.level, has_products):
+        for level, what in _coarser(failed.level, program, float((_dot(error, error) / _dot(truth, truth)).sqrt())):
             model = Traced(oracle.problem, level)
             if not _fits(oracle.judge_at(model, label, got), level):
                 continue
             behaviour = self._behaviour(label, got, failed, model)
             if behaviour is _Behaviour.FALLS_ANEW:
                 sentence = f"it would be within the budget if {what}"
+                if level.fp8_operands and not failed.level.fp8_operands:
+                    return f'{sentence}. If that is meant, declare precision="fp8"'
                 could_have_earned_it = failed.name in ("fused", "chunked") and not self._drawn.case.precision
                 return f"{sentence}. {_DECLARE_IT}" if level.eager and could_have_earned_it else sentence
             if behaviour is _Behaviour.UNCLEAR:
@@ -101,6 +150,8 @@ class Explainer:
         if self._drawn.case.window or sum(x.numel() for x in oracle.truths.values()) > _MOST_ELEMENTS:
             return _Behaviour.UNCLEAR
         moves = FOR_8_BITS if candidate.level.working is torch.bfloat16 else FOR_11_BITS
+        if candidate.level.fp8_operands:
+            moves = FOR_4_BITS
         if moves not in self._copies:
             self._copies[moves] = MovedCopies(self._drawn, oracle, self._run, moves)
         copies, is_bad = self._copies[moves], self._bad_elements(label, got, failed)

@@ -163,7 +163,7 @@ class Traced(NamedTuple):
 
     @property
     def name(self) -> str:
-        return "chunked" if self.chunked else "eager" if self.level.eager else "fused"
+        return "chunked" if self.chunked else self.level.name
 
     @property
     def _form(self) -> Callable[..., Any]:
@@ -225,11 +225,15 @@ def models_for(problem: Problem, fused: Level, precision: str | None) -> list[Ro
         return [Marked(problem, fused)]
     dtypes = (fused.working, *(dtype for _, dtype in problem.dtypes.inputs))
     levels_differ = any(dtype.is_floating_point and dtype.itemsize < 4 for dtype in dtypes)
+    if precision == "fp8":  # fp8 attention never promotes its sums.
+        fused = fused._replace(fp8_operands=True, fast_accum=fused.tensor_cores)
+    elif precision == "fast_accum":
+        fused = fused._replace(fast_accum=True)
     eager = Traced(problem, fused._replace(eager=True))
     first = eager if precision == "eager" else Traced(problem, fused)
     models: list[RoundingModel] = [first]
     if problem.reference.op.chunked:
         models.append(first._replace(chunked=True))
-    if levels_differ and not precision:
+    if levels_differ and precision not in ("fused", "eager"):
         models.append(eager)
     return models

@@ -31,6 +31,7 @@ class Moves(NamedTuple):
 
 
 FOR_8_BITS, FOR_11_BITS = Moves(2**-2.5, 2**-4), Moves(2**-5.5, 2**-7)  # of a significand: bf16, and fp16 or tf32
+FOR_4_BITS = Moves(2**-3, 2**-2)  # e4m3
 
 
 def _may_move(x: Tensor) -> bool:

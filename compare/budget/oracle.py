@@ -16,6 +16,7 @@ from torch import Tensor
 from ..declare import BaseOp, tree
 from ..declare.calling import Results, as_nested_dicts
 from ..declare.drawn import Drawn, DrawnCall
+from ..declare.fp4 import FP4, as_bytes
 from ..declare.names import check_result_names
 from ..declare.slots import Slot
 from . import disk_cache
@@ -50,7 +51,7 @@ def _seed(drawn: Drawn[BaseOp]) -> int:
 
 
 def noise_for(drawn: Drawn[BaseOp], count: int, dtype: torch.dtype | None = None) -> list[Noise]:
-    return noise_draws(_seed(drawn), count, dtype or drawn.case.dtype, drawn.case.tf32)
+    return noise_draws(_seed(drawn), count, dtype or drawn.case.inner_dtype, drawn.case.tf32)
 
 
 def tiling_for(drawn: Drawn[BaseOp], label: str, shape: Sequence[int]) -> Tiling:
@@ -119,6 +120,8 @@ class Oracle:
             for path, x in tree.leaves(shapes).items()
             if x is not None
         }
+        for path in self._reference.fp4_results:
+            slots[path] = dataclasses.replace(slots[path], dtype=FP4, any_width=False)
         nesting = as_nested_dicts(shapes, lambda x: None if x is None else True)
         check_result_names(drawn, Results(nesting, slots))
         if drawn.case.window:
@@ -133,7 +136,7 @@ class Oracle:
 
     def array(self, x: Tensor, widen: bool = True, share: bool = False) -> jax.Array:
         """As `to_jax`, on the device where the reference runs."""
-        return to_jax(x.to(self._drawn.judged_on), widen, share)
+        return to_jax(as_bytes(x).to(self._drawn.judged_on), widen, share)
 
     @contextlib.contextmanager
     def tracing(self) -> Iterator[None]:
@@ -238,7 +241,8 @@ class Oracle:
     def models(self) -> list[RoundingModel]:
         """The rounding models that a kernel may meet, the strictest first."""
         drawn, case, problem = self._drawn, self._drawn.case, self.problem
-        models = models_for(problem, Level(case.dtype, case.tf32, tensor_cores=drawn.on_tensor_cores), case.precision)
+        fused = Level(case.inner_dtype, case.tf32, tensor_cores=drawn.on_tensor_cores)
+        models = models_for(problem, fused, case.precision)
         if case.ranks > 1 and case.precision != "fused" and not drawn.op.own_kernel and narrow_results(problem):
             widest = {self.to_earn(model): model for model in models}
             models += [Ring(model, problem, case.ranks) for model in widest.values()]
@@ -374,4 +378,4 @@ class Oracle:
 
 
 def _dtypes(slots: Mapping[str, Slot]) -> tuple[tuple[str, torch.dtype], ...]:
-    return tuple((label, slot.dtype) for label, slot in slots.items())
+    return tuple((label, torch.uint8 if slot.dtype is FP4 else slot.dtype) for label, slot in slots.items())

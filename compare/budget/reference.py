@@ -16,6 +16,7 @@ import torch
 from ..declare import Inputs, Op, tree
 from ..declare.calling import as_nested_dicts, by_output, invoke
 from ..declare.slots import Call, gradient_label
+from . import fp4
 
 Arrays = dict[str, Any]  # JAX arrays or their tracers, by path or by label
 # JAX keeps what it traced by the function's identity, in `jit`, `scan` and `checkpoint` alike. It adds this to the key.
@@ -97,6 +98,8 @@ class Reference:
     key: Hashable
     op: Op = dataclasses.field(compare=False)
     constants: Constants = dataclasses.field(compare=False)
+    fp4_inputs: tuple[str, ...] = ()  # the paths of the arrays of bytes that it gets unpacked
+    fp4_results: tuple[str, ...] = ()  # and of the results that are judged as steps of fp4
 
     @classmethod
     def of(cls, op: Op, constants: Constants) -> "Reference":
@@ -113,7 +116,8 @@ class Reference:
     def named(self, function: Callable[..., Any]) -> str | None:
         """A text that identifies this reference and one of its functions in any process, if there is one."""
         functions, constants = name_of(self.op.reference, function), self.constants.as_text()
-        return functions and constants and repr((functions, self.op.outputs, constants))
+        fp4_paths = self.fp4_inputs, self.fp4_results
+        return functions and constants and repr((functions, self.op.outputs, constants, fp4_paths))
 
     @property
     def kernel_form(self) -> Callable[..., Any]:
@@ -122,11 +126,15 @@ class Reference:
 
     def outputs(self, function: Callable[..., Any], arrays: Arrays, marks: object = None) -> dict[str, Any]:
         """What the reference, or another form of it, returns: as nested dicts, with None for what it leaves out."""
-        inputs = self.constants.with_arrays(arrays)
+        inputs = self.constants.with_arrays(arrays | {path: fp4.values_of(arrays[path]) for path in self.fp4_inputs})
         if marks is not None:
             inputs["marks"] = marks
         returned = invoke(function, self.op.reference, inputs)
-        return as_nested_dicts(by_output(self.op.outputs, returned), _as_array)
+        outputs = as_nested_dicts(by_output(self.op.outputs, returned), _as_array)
+        if not self.fp4_results:
+            return outputs
+        leaves = tree.leaves(outputs)
+        return tree.replaced(outputs, {path: fp4.steps_of(leaves[path]) for path in self.fp4_results})
 
     def results(
         self,

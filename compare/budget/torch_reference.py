@@ -17,11 +17,13 @@ from torch import Tensor
 from ..declare import tree
 from ..declare.calling import as_nested_dicts, by_output, invoke
 from ..declare.drawn import DrawnCall
+from ..declare.fp4 import FP4, as_bytes, steps_of, to_fp4
 from ..errors import CannotJudge, describe, is_out_of_room, origin
-from . import aten, disk_cache
+from . import aten, disk_cache, fp4
 from .aten.nodes import widest
 from .aten.table.entries import jax_dtype
 from .reference import Arrays, Constants, Reference, mark_as_pure
+from .traced.rules import is_float
 
 _IN_JAX = (
     "A reference in JAX gets arrays in fp64, so write it with jax.numpy: jnp.einsum for torch.einsum, "
@@ -75,14 +77,44 @@ def _as_tensor(leaf: object) -> Tensor | None:
     return leaf if isinstance(leaf, Tensor) else None
 
 
+def _with_fp4_results(drawn: DrawnCall, found: Traceable) -> Traceable:
+    """Have the reference give the steps of each result that is declared as fp4."""
+    shapes = {
+        path: jax.eval_shape(fp4.steps_of, x)
+        for path, x in tree.leaves(found.shapes).items()
+        if x is not None and drawn.call.result(path, x.shape, is_float(x)).dtype is FP4
+    }
+    if not shapes:
+        return found
+    if odd := [path for path, x in shapes.items() if not x.shape or x.shape[-1] % 2]:
+        raise drawn.refuse(f"{odd[0]} is declared as fp4, whose values come in pairs, but its last axis is not even")
+    if recording := found.recording:
+
+        def as_steps(results: Mapping[str, Tensor]) -> dict[str, Tensor]:
+            return {path: steps_of(_packed(x)) if path in shapes else x for path, x in results.items()}
+
+        exact, returned = as_steps(recording.exact), as_steps(recording.returned)
+        recording = dataclasses.replace(recording, exact=exact, returned=returned)
+    reference = dataclasses.replace(found.reference, fp4_results=tuple(shapes))
+    return Traceable(reference, tree.replaced(found.shapes, shapes), recording)
+
+
+def _packed(result: Tensor) -> Tensor:
+    return to_fp4(result.double()) if result.is_floating_point() else result.to(torch.uint8)
+
+
 def _translated(drawn: DrawnCall, constants: Constants, tensors: Mapping[str, Tensor]) -> Traceable:
     """Record the reference on these tensors. What it raises is not caught."""
     op, returned = drawn.op, {}
+    in_fp4 = [path for path in tensors if drawn.call.inputs[path].dtype is FP4]
+    tensors = {path: as_bytes(x) for path, x in tensors.items()}
 
     def outputs(copies: dict[str, Tensor]) -> dict[str, Tensor]:
-        results = by_output(op.outputs, invoke(op.reference, op.reference, constants.with_arrays(copies)))
-        returned.update(as_nested_dicts(results, _as_tensor))
-        return tree.tensors_in(returned)
+        with fp4.RecordedAsBytes():
+            inputs = constants.with_arrays(copies | {path: copies[path].view(FP4) for path in in_fp4})
+            results = by_output(op.outputs, invoke(op.reference, op.reference, inputs))
+            returned.update(as_nested_dicts(results, _as_tensor))
+            return {path: as_bytes(x) for path, x in tree.tensors_in(returned).items()}
 
     with torch.random.fork_rng([] if drawn.device == "cpu" else [torch.cuda.current_device()]):
         recording = aten.record(outputs, tensors, [slot.path for slot in drawn.call.gradients.values()])
@@ -90,7 +122,7 @@ def _translated(drawn: DrawnCall, constants: Constants, tensors: Mapping[str, Te
     function = _as_reference(aten.as_jax(recording.steps), tuple(tensors), _Nesting(repr(nesting), nesting))
     shapes = {path: jax.ShapeDtypeStruct(x.shape, jax_dtype(x.dtype)) for path, x in recording.exact.items()}
     reference = Reference.of_a_translation(dataclasses.replace(op, reference=function), constants)
-    return Traceable(reference, tree.replaced(nesting, shapes), recording)
+    return _with_fp4_results(drawn, Traceable(reference, tree.replaced(nesting, shapes), recording))
 
 
 def translated_in_any_dtype(drawn: DrawnCall, constants: Constants, tensors: Mapping[str, Tensor]) -> Traceable:
@@ -101,7 +133,8 @@ def translated_in_any_dtype(drawn: DrawnCall, constants: Constants, tensors: Map
         if is_out_of_room(error) or isinstance(error, aten.Untranslatable):
             raise
         try:
-            return _translated(drawn, constants, {path: x.to(widest(x.dtype)) for path, x in tensors.items()})
+            widened = {path: x if x.dtype is FP4 else x.to(widest(x.dtype)) for path, x in tensors.items()}
+            return _translated(drawn, constants, widened)
         except RuntimeError:
             raise error from None
 
@@ -143,13 +176,17 @@ def traceable(drawn: DrawnCall, constants: Constants, arrays: Arrays, tensors: M
     annotations = [p.annotation for p in inspect.signature(drawn.op.reference).parameters.values()]
     in_jax: Exception | None = None
     if not any(each in (Tensor, "Tensor", "torch.Tensor") for each in annotations):
+        in_fp4 = tuple(path for path, x in tensors.items() if x.dtype is FP4)
+        reference = dataclasses.replace(Reference.of(drawn.op, constants), fp4_inputs=in_fp4)
         try:
             with _no_autograd_function():
-                return Traceable(reference := Reference.of(drawn.op, constants), _shapes(reference, arrays))
+                shapes = _shapes(reference, arrays)
         except Exception as error:
             if is_out_of_room(error):
                 raise
             in_jax = error
+        else:
+            return _with_fp4_results(drawn, Traceable(reference, shapes))
     try:
         return translated_in_any_dtype(drawn, constants, tensors)
     except Exception as error:

@@ -2,15 +2,18 @@
 
 from collections.abc import Callable, Mapping
 from dataclasses import KW_ONLY, dataclass, field
-from typing import Any, Literal
+from typing import Any, Literal, get_args
 
 import torch
+from torch import Tensor
 
 from .draw import Draw
 
 Kernel = Callable[..., Any]
 Inputs = dict[str, Any]  # A function's arguments by name. Each may be nested.
 Choice = dict[str, Any]  # A value for each dimension of a Space, and for "dtype".
+Precision = Literal["fused", "eager", "fp8", "fast_accum"]
+PRECISIONS: tuple[Precision, ...] = get_args(Precision)
 EXTRA_CHECKS = ("stages", "determinism", "layout", "stale", "configs")
 CALLING_CHECKS = ("frozen", "no_grad", "compiled", "graphed")  # Other ways in which a model calls a kernel
 DEFAULT_CHECKS = (*EXTRA_CHECKS, *CALLING_CHECKS)
@@ -30,7 +33,8 @@ class Case:
     Args:
         name: With the run's seed, it decides the random values.
         draw: A function from a `Draw` to the kernel's arguments by name.
-        dtype: The working dtype: the one that an honest kernel rounds to.
+        dtype: The working dtype: the one that an honest kernel rounds to. With fp8 or fp4, that holds only for its
+            inputs and results, and it rounds to bf16 on the way.
         quick: Whether the quick suite has this case too.
         checks: The checks to run beside accuracy, gradients and memory, which always run.
         gradients: Whether the gradients of the op's `differentiable` inputs are judged.
@@ -38,7 +42,12 @@ class Case:
         cotangents: What to pull back, by result. If none is given, they are drawn. If some are, the others are zero.
         tf32: Whether the kernel runs with tf32 allowed, and gets a budget for that.
         precision: The level that the kernel must meet, "fused" or "eager". With None, it gets the eager level only
-            where it is seen to do arithmetic in 16-bit torch ops. A reference with marks has no levels.
+            where it is seen to do arithmetic in 16-bit torch ops. "fp8" says that it rounds the operands of its matmuls
+            to fp8, and "fast_accum" that it never promotes its sums of fp8 products. A reference with marks has no
+            levels.
+        chances: For a sampler, whose reference is in torch and returns one id for each row. It is a function from the
+            inputs to the least and the most chance that each id may have, both [rows, ids]. The draws are then held
+            to those, and not to the reference's own.
         optional: Whether the case has arguments that a kernel need not take. Someone else's kernel that raises has
             then refused it.
         other_dtypes: If the kernel refuses the case, it is drawn in each of these until the kernel takes one.
@@ -67,7 +76,8 @@ class Case:
     cotangents: Mapping[str, Any] = field(default_factory=dict)
     # What the kernel must do
     tf32: bool = False
-    precision: Literal["fused", "eager"] | None = None
+    precision: Precision | None = None
+    chances: Callable[[Inputs], tuple[Tensor, Tensor]] | None = None
     optional: bool = False
     other_dtypes: tuple[torch.dtype, ...] = ()
     # A large case
@@ -82,8 +92,14 @@ class Case:
     sharding: Any = None  # A Sharding holds cases, so this module cannot import that type.
 
     def __post_init__(self) -> None:
-        if self.precision not in ("fused", "eager", None):
-            raise ValueError(f'case {self.name}: expected precision "fused", "eager" or None, got {self.precision!r}')
+        if self.precision not in (*PRECISIONS, None):
+            known = ", ".join(f'"{name}"' for name in PRECISIONS)
+            raise ValueError(f"case {self.name}: expected precision {known} or None, got {self.precision!r}")
         object.__setattr__(self, "checks", as_names(self.checks))
         object.__setattr__(self, "frozen", as_names(self.frozen))
         object.__setattr__(self, "axes", {name: as_names(axes) for name, axes in self.axes.items()})
+
+    @property
+    def inner_dtype(self) -> torch.dtype:
+        """What an honest kernel rounds to on the way. Nobody does arithmetic in fp8."""
+        return torch.bfloat16 if self.dtype.itemsize == 1 else self.dtype

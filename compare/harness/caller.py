@@ -11,6 +11,7 @@ from ..declare import Inputs, Kernel, tree
 from ..declare.aliases import by_allocation
 from ..declare.calling import Results, WrongResults, invoke
 from ..declare.drawn import DrawnCall
+from ..declare.fp4 import FP4, steps_of
 from ..declare.slots import Slot
 from ..row import Kind
 from .conditions import calling_kernel
@@ -133,6 +134,7 @@ class TorchCaller:
         outputs, failure = read_results(self._expected, returned, drawn.device), None
         if meanwhile:
             meanwhile()
+            outputs = read_results(self._expected, returned, drawn.device)  # Those in fp4 were copied to unpack them.
         # An output may be an overwritten input, which the backward is then free to overwrite again.
         results = {path: x.detach().clone() if op.mutates else x.detach() for path, x in outputs.items()}
         try:
@@ -188,7 +190,10 @@ def call_plainly(
 
 
 def read_results(expected: Results, returned: object, device: str) -> dict[str, Tensor]:
-    """A kernel's outputs by path, if each is a tensor of the right shape and dtype on the right device."""
+    """A kernel's outputs by path, if each is a tensor of the right shape and dtype on the right device.
+
+    Those in fp4 are unpacked, to the steps that `declare/fp4.py` describes.
+    """
     try:
         outputs = expected.read(returned)
     except WrongResults as error:
@@ -198,15 +203,19 @@ def read_results(expected: Results, returned: object, device: str) -> dict[str, 
             outputs[path] = torch.tensor(outputs[path], dtype=slot.dtype, device=device)
         if fault := _fault_of_form(slot, outputs[path], device):
             raise KernelFailure(Kind.MALFORMED, fault, path)
+        if slot.dtype is FP4:
+            outputs[path] = steps_of(outputs[path])
     return outputs
 
 
 def _fault_of_form(slot: Slot, x: object, device: str) -> str | None:
     if not isinstance(x, Tensor):
         return f"expected a tensor, got {type(x).__name__}"
-    if x.shape != slot.shape:
-        return f"expected shape {list(slot.shape)}, got {list(x.shape)}"
-    if x.dtype != slot.dtype and not (slot.any_width and not x.is_floating_point()):
+    shape = (*slot.shape[:-1], slot.shape[-1] // 2) if slot.dtype is FP4 else slot.shape
+    if x.shape != shape:
+        return f"expected shape {list(shape)}, got {list(x.shape)}"
+    holds_fp4 = slot.dtype is FP4 and x.dtype is torch.uint8
+    if x.dtype != slot.dtype and not holds_fp4 and not (slot.any_width and not x.is_floating_point()):
         return f"expected dtype {slot.dtype}, got {x.dtype}"
     if x.device.type != device:
         return f"expected a tensor on {device}, got one on {x.device}"

@@ -138,7 +138,7 @@ def test_either_level_passes_unless_one_is_named_and_the_report_says_which():
     assert (
         cause(run(eager, "fused")) == "it would be within the budget if every step rounded to bf16, as eager code does"
     )
-    with pytest.raises(ValueError, match='expected precision "fused", "eager" or None'):
+    with pytest.raises(ValueError, match='expected precision "fused", "eager", "fp8", "fast_accum" or None'):
         run(eager, "fast")
 
 

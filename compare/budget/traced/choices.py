@@ -5,6 +5,7 @@ from collections.abc import Callable, Sequence
 import jax.numpy as jnp
 from jax import Array, lax
 
+from ..noise import rounding_bound
 from .graph import Equation
 from .rules import is_float
 from .steps import as_declared, bind, exactly, wide, without_blur
@@ -26,6 +27,12 @@ def follow(eqn: Equation, order: Array) -> Apply:
     return lambda x: [lax.index_in_dim(ids, 0, params["axes"][0], keepdims=False)]
 
 
+def _in_e2m1(x: Array) -> Array:
+    """Round to fp4. XLA's own cast may go through fp16, and so round twice."""
+    step = jnp.maximum(rounding_bound(x, 0.5, 1.0), 0.5)
+    return (jnp.round(x / step) * step).clip(-6, 6)
+
+
 def choose(eqn: Equation, deciding: Sequence[Array]) -> Apply:
     """Make the choice on the operands `deciding`. The function returned applies that choice to any lane's operands."""
     name, params, deciding = eqn.name, eqn.params, [wide(x) for x in deciding]
@@ -44,6 +51,8 @@ def choose(eqn: Equation, deciding: Sequence[Array]) -> Apply:
     if name in _ROUNDINGS:
         deciding = [without_blur(x) for x in deciding]
     quantizes = name == "convert_element_type" and is_float(eqn.outputs[0].aval)
+    if quantizes and eqn.outputs[0].aval.dtype == jnp.float4_e2m1fn:
+        return lambda x: [_in_e2m1(deciding[0])]
     # On a GPU, XLA drops a cast to a narrower float and back unless something stands between them.
     decided = lax.optimization_barrier(as_declared(eqn, *deciding)) if quantizes else exactly(eqn, *deciding)
     decided = [wide(y) for y in decided]

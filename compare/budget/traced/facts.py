@@ -17,6 +17,12 @@ class Facts(NamedTuple):
     uncast: torch.dtype | None = None  # what `dtype` would be if the reference had no casts
     backward: bool = False  # It depends on a cotangent.
     reduced: bool = False  # And it is a reduction of such values, which has not been spread out again.
+    fp8: bool = False  # It holds values of fp8, perhaps times their scales.
+
+
+def is_fp8(dtype: torch.dtype) -> bool:
+    """Whether tensor cores multiply in this dtype of 8 bits. That leaves out e8m0, which is for scales."""
+    return str(dtype).startswith(("torch.float8_e4m3", "torch.float8_e5m2"))
 
 
 def _promoted(dtypes: Iterable[torch.dtype | None]) -> torch.dtype | None:
@@ -45,6 +51,14 @@ def _cast(facts: Facts, to: torch.dtype) -> Facts:
     return facts if facts.dtype is None and to.itemsize > 2 else facts._replace(dtype=to)
 
 
+def _gives_fp8(eqn: Equation, operands: Sequence[Facts]) -> bool:
+    if eqn.name == "convert_element_type" and is_fp8(as_torch(eqn.outputs[0].aval.dtype)):
+        return True
+    if eqn.name in ("mul", "div"):
+        return operands[0].fp8 != operands[1].fp8 and (eqn.name == "mul" or operands[0].fp8)
+    return eqn.rule in (Rule.MOVE, Rule.CAST) and any(x.fp8 for x in operands)
+
+
 def facts_of_results(eqn: Equation, operands: Sequence[Facts], working: torch.dtype) -> list[Facts]:
     if eqn.branches:
         branches = [facts_of_outputs(branch, operands[1:], working) for branch in eqn.branches]
@@ -57,6 +71,7 @@ def facts_of_results(eqn: Equation, operands: Sequence[Facts], working: torch.dt
     facts, first = _joined(operands), eqn.outputs[0].aval
     still_reduced = any(x.reduced and not spreads(eqn, v) for x, v in zip(operands, eqn.inputs, strict=True))
     facts = facts._replace(reduced=still_reduced or (facts.backward and eqn.name == "reduce_sum"))
+    facts = facts._replace(fp8=_gives_fp8(eqn, operands))
     if eqn.name == "convert_element_type" and is_float(first) and eqn.rule is Rule.CAST:
         facts = _cast(facts, as_torch(first.dtype))
     elif eqn.name == "held_in":

@@ -47,6 +47,7 @@ class Interpreter:
     rankings: bool = True  # whether LEAD decides rankings too, or only thresholds
     # For a ranking whose choice is given: the positions of its scores, first place first
     orders: Mapping[Equation, Array] = dataclasses.field(default_factory=dict)
+    has_backward: bool = True  # Without one, a tie at a kink changes nothing, and exact values stay exact.
 
     def as_cotangent(self, lanes: Lanes) -> Lanes:
         """Start the SAVED lane. Only a cotangent's product with its output matters, so either one may err."""
@@ -64,7 +65,8 @@ class Interpreter:
             return Value({MAIN: variable.array()}) if isinstance(variable, Constant) else values[variable]
 
         for eqn in graph.equations:
-            if eqn.rule is Rule.KINK:  # Its derivative compares these very values, so they are replaced for good.
+            # A kink's derivative compares these very values, so they are replaced for good.
+            if eqn.rule is Rule.KINK and self.has_backward:
                 values.update({x: self._untied(values[x]) for x in eqn.inputs if x in values})
             operands = [read(variable) for variable in eqn.inputs]
             of_operands = [x.facts for x in operands]

@@ -13,7 +13,7 @@ from ..noise import ALL_BITS, Bits
 from ..reference import Arrays
 from .constants import NarrowConstants
 from .copies import CopyFinder, reached_by_copies
-from .facts import Facts
+from .facts import Facts, as_torch, is_fp8
 from .graph import Variable, read_graph, trace
 from .interpreter import LEAD, MAIN, SAVED, Interpreter, Value
 from .logarithms import sums_kept_as_logarithms
@@ -58,6 +58,7 @@ class Program:
         self._graph = graph = read_graph(jaxpr)
         self._outputs = dict(zip(sorted(self.shapes), graph.outputs, strict=True))
         cotangents = examples[1]
+        self._has_backward = bool(cotangents)
         forward = [variable for label, variable in self._outputs.items() if label in cotangents or not cotangents]
         self._logarithms = sums_kept_as_logarithms(graph, forward)
         self._inputs, self._results = dict(dtypes.inputs), dict(dtypes.results)
@@ -65,6 +66,9 @@ class Program:
         self.unmodelled = sorted({name for rule, name in rules if rule is Rule.UNKNOWN})
         self.has_choices = any(rule in (Rule.RANKING, Rule.THRESHOLD) for rule, _ in rules)
         self.has_products = any(rule in (Rule.MATMUL, Rule.SOLVE, Rule.LOOP) for rule, _ in rules)
+        self.has_matmuls = any(rule is Rule.MATMUL for rule, _ in rules)
+        casts = [eqn for each in graph.with_nested() for eqn in each.equations if eqn.name == "convert_element_type"]
+        self.has_fp8 = any(map(is_fp8, [*self._inputs.values(), *(as_torch(x.outputs[0].aval.dtype) for x in casts)]))
         self.rankings = {label: found for label, x in self._outputs.items() if (found := ranking_of(graph, x))}
         reached = reached_by_copies(graph, graph.inputs)
         self.may_be_copies = [label for label, variable in self._outputs.items() if variable in reached]
@@ -159,7 +163,7 @@ class Program:
         by_equation = {
             self.rankings[label].eqn: order for label, order in (orders or {}).items() if label in self.rankings
         }
-        return kind(noise, level.working, saved, self._logarithms, rankings, by_equation)
+        return kind(noise, level.working, saved, self._logarithms, rankings, by_equation, self._has_backward)
 
     def _values(
         self,
@@ -174,9 +178,8 @@ class Program:
         def facts(dtype: torch.dtype, backward: bool) -> Facts:
             if not dtype.is_floating_point:
                 return Facts()
-            dtype = level.working if dtype.itemsize == 1 else dtype  # Nobody does arithmetic in fp8.
-            dtype = torch.bfloat16 if dtype.itemsize == 1 else dtype
-            return Facts(dtype, dtype, backward)
+            held = level.working if dtype.itemsize == 1 else dtype  # Nobody does arithmetic in fp8.
+            return Facts(held, held, backward, fp8=is_fp8(dtype))
 
         def value(x: Array, dtype: torch.dtype, backward: bool = False) -> Value:
             lanes = {MAIN: x}

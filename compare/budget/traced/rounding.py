@@ -2,7 +2,7 @@
 
 import functools
 import itertools
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 import jax
@@ -12,10 +12,12 @@ import torch
 from jax import Array, lax
 
 from ..noise import ALL_BITS, SINGLE, SINGLE_STEP, Bits, half_ulp_of, rounding_bound, uniform
+from .fp8_sums import Axes, lost_in_summing
 
 Size = float | Array  # of an error or of a sum. Some are known only as the program runs.
 # Near ties are sought with this many times the noise, so that a few dozen runs fall each way that a kernel may.
 TIE_GAIN = 4
+_E4M3 = torch.finfo(torch.float8_e4m3fn)
 
 
 class Level(NamedTuple):
@@ -28,6 +30,17 @@ class Level(NamedTuple):
     # These two describe faults, and serve to explain a failure.
     everything: bool = False  # Each input and each result is rounded to the working dtype.
     narrow_sums: bool = False  # Sums are kept in the working dtype.
+    # These two must be declared.
+    fp8_operands: bool = False  # A matmul's operands are rounded to e4m3.
+    fast_accum: bool = False  # Sums of fp8 products are never promoted: see `fp8_sums.py`.
+
+    @property
+    def name(self) -> str:
+        if self.eager:
+            return "eager"
+        if self.fp8_operands:
+            return "fp8"
+        return "fast_accum" if self.fast_accum else "fused"
 
     @property
     def rounds_results(self) -> bool:
@@ -121,6 +134,20 @@ class Rounding:
     def operand(self, x: Array, even_exact: bool) -> Array:
         """Round x as on its way into a tensor core."""
         return self.stored(x, self.level.working, even_exact, self.level.tf32)
+
+    def fp8_operand(self, x: Array, summed: Sequence[int] | None) -> Array:
+        """Round x to e4m3, scaled as the least careful of honest kernels does it. A matmul sums over those axes.
+
+        That kernel takes the tensor's largest value to the top of the range, or each sum's largest only to 1.
+        """
+        size = jnp.where(jnp.isfinite(x), jnp.abs(x), 0)
+        largest = jnp.maximum(size.max(summed, keepdims=True, initial=0), size.max(initial=2.0**-900) / _E4M3.max)
+        unit = 2 * rounding_bound(largest, 1.0, 0.0)
+        return unit * self.stored(x / unit, torch.float8_e4m3fn)
+
+    def lost_in_fp8_sums(self, a: Array, b: Array, dimension_numbers: tuple[Axes, Axes]) -> Array:
+        """The error that tensor cores add to a `dot_general` of fp8, as [batch, row, column]."""
+        return self._gain * lost_in_summing(a, b, self._next_seed(), dimension_numbers, not self.level.fast_accum)
 
     def term(self, x: Array) -> Array:
         """Round an operand that has an element for each term of the sum. Such arrays are the largest, so be cheap."""

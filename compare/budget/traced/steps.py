@@ -13,7 +13,7 @@ from jax.typing import DTypeLike
 from ..noise import SINGLE, SINGLE_STEP
 from .facts import Facts, as_torch
 from .graph import Equation
-from .rounding import Rounding
+from .rounding import Level, Rounding
 from .rules import Rule, is_float, terms_of
 
 # These take one array and pick from it, so a weight that came in its own dtype can stay in it until it is used.
@@ -24,7 +24,7 @@ _SCATTERS = ("scatter-add", "scatter-sub", "scatter-mul", "scatter-max", "scatte
 _STEPS_TO_A_BIAS = 32
 _SAMPLED_PAIRS = 128
 _NOISE_ON_AN_EXPONENT = 64 * SINGLE  # at most, from the few steps that make one, such as y - 1 in a derivative
-_EXACT_IF_THEY_FIT = ("add", "add_any", "div", "mul", "square", "sub")
+_EXACT_IF_THEY_FIT = ("add", "add_any", "div", "exp2", "mul", "pow", "square", "sub")
 _WORTH_A_PASS = 2**16  # elements of a result. With fewer, compiling a further pass takes longer than it saves.
 _DTYPE_PARAMS = ("dtype", "new_dtype", "out_dtype", "preferred_element_type")
 
@@ -94,6 +94,9 @@ def exactly(eqn: Equation, *operands: Array) -> list[Array]:
         return as_declared(eqn, *operands)
     if name == "reduce_precision":
         return [wide(operands[0])]
+    if name == "exp2" and not jnp.iscomplexobj(x := wide(operands[0])):  # XLA's is not exact for whole numbers.
+        (y,) = bind(eqn, x)
+        return [jnp.where(x == jnp.round(x), lax.reduce_precision(y, 11, 23), y)]
     if name in _SCATTERS and is_float(eqn.outputs[0].aval):  # Its parameters hold a jaxpr of the narrower dtype.
         hints = {key: params[key] for key in ("indices_are_sorted", "unique_indices", "mode")}
         return [getattr(lax, name.replace("-", "_"))(*map(wide, operands), params["dimension_numbers"], **hints)]
@@ -114,6 +117,30 @@ def _operands_of_a_product(site: Site, noise: Rounding, operands: Sequence[Array
         else x
         for x, facts in zip(operands, site.operands, strict=True)
     ]
+
+
+def _fp8_operands(site: Site, noise: Rounding, operands: Sequence[Array]) -> list[Array]:
+    """Round those of a matmul's operands to fp8 that are not in it already."""
+    summed = site.eqn.params["dimension_numbers"][0] if site.eqn.name == "dot_general" else (None, None)
+    pairs = zip(operands, site.operands, summed, strict=False)
+    rounded = [x if facts.fp8 or not _is_real(x) else noise.fp8_operand(wide(x), axes) for x, facts, axes in pairs]
+    return rounded + list(operands[2:])
+
+
+def _is_real(x: Array) -> bool:
+    return is_float(x) and not jnp.iscomplexobj(x)
+
+
+def _matmul(site: Site, noise: Rounding, operands: Sequence[Array]) -> list[Array]:
+    eqn, level = site.eqn, noise.level
+    if level.fp8_operands:
+        operands = _fp8_operands(site, noise, operands)
+    (y,) = _summed(site, noise, _operands_of_a_product(site, noise, operands, site.in_recurrence), matmul=True)
+    is_in_fp8 = level.fp8_operands or all(x.fp8 for x in site.operands)
+    if eqn.name == "dot_general" and is_in_fp8 and (level.tensor_cores or level.fast_accum) and _is_real(y):
+        a, b = (jnp.asarray(x, y.dtype) for x in operands)
+        y += noise.lost_in_fp8_sums(a, b, eqn.params["dimension_numbers"]).reshape(y.shape)
+    return [y]
 
 
 def is_chunked_product(site: Site) -> bool:
@@ -189,16 +216,28 @@ def without_blur(x: Array) -> Array:
     return jnp.where(jnp.abs(x - single) <= 2.0**-36 * jnp.abs(single) + 1e-280, single, x)
 
 
-def _is_exact_in_fp32(eqn: Equation, operands: Sequence[Array], result: Array) -> Array:
+def _is_power_of_two(x: Array) -> Array:
+    return jnp.abs(jnp.frexp(x)[0]) == 0.5
+
+
+def _is_exact_in_fp32(site: Site, level: Level, operands: Sequence[Array], result: Array) -> Array:
     """Where fp32 holds the operands and the result, so that every kernel gets that very value.
 
-    A kernel may multiply by a reciprocal, so a quotient is exact only if the divisor is a power of two.
+    A kernel may multiply by a reciprocal, so a quotient is exact only if the divisor is a power of two. A constant
+    over itself, as in a quantiser's scale of 1, is exact too if its reciprocal gives that. A GPU's may not.
     """
     values = [without_blur(wide(x)) for x in (*operands, result)]
     is_exact = functools.reduce(jnp.logical_and, [lax.reduce_precision(x, 8, 23) == x for x in values])
-    if eqn.name == "div":
-        is_exact &= jnp.abs(jnp.frexp(values[1])[0]) == 0.5
-    return is_exact
+    if site.eqn.name in ("exp2", "pow"):  # Only the powers of two are sure to come out exactly.
+        is_of_two = values[0] == 2 if site.eqn.name == "pow" else True
+        return is_exact & is_of_two & (values[-2] == jnp.round(values[-2]))
+    if site.eqn.name != "div":
+        return is_exact
+    dividend, divisor, _ = values
+    if level.tensor_cores or site.operands[1].dtype is not None:
+        return is_exact & _is_power_of_two(divisor)
+    by_reciprocal = lax.reduce_precision(dividend * lax.reduce_precision(1 / divisor, 8, 23), 8, 23)
+    return is_exact & (_is_power_of_two(divisor) | ((dividend == divisor) & (by_reciprocal == 1)))
 
 
 def _whole_if_near(exponent: Array) -> Array:
@@ -218,10 +257,10 @@ def noisily(site: Site, noise: Rounding, operands: Sequence[Array]) -> list[Arra
         operands = [operands[0], _whole_if_near(operands[1])]
     results = _with_noise(site, noise, operands)
     in_fp32 = not noise.level.held_in(site.result.dtype) and not is_chunked_product(site)
-    if noise.seeks_ties and in_fp32 and eqn.name in _EXACT_IF_THEY_FIT and eqn.rule is Rule.ARITHMETIC:
+    if noise.seeks_ties and in_fp32 and eqn.name in _EXACT_IF_THEY_FIT and eqn.rule is not Rule.MOVE:
         (exact,) = exactly(eqn, *operands)
         if not jnp.iscomplexobj(exact):  # An exact value is no near tie: it goes the way that the reference's does.
-            return [jnp.where(_is_exact_in_fp32(eqn, operands, exact), exact, results[0])]
+            return [jnp.where(_is_exact_in_fp32(site, noise.level, operands, exact), exact, results[0])]
     return results
 
 
@@ -233,6 +272,8 @@ def _with_noise(site: Site, noise: Rounding, operands: Sequence[Array]) -> list[
         return [_cast(site, noise, *operands)]
     if rule is Rule.SUM and eqn.params.get("unique_indices"):
         return _added_in_place(site, noise, *operands)
+    if rule is Rule.MATMUL:
+        return _matmul(site, noise, operands)
 
     if rule is Rule.ARITHMETIC and is_chunked_product(site):
         if noise.level.rounds_operands or not site.is_summed:  # In fp32, the sum's noise on its terms covers this.
@@ -248,11 +289,11 @@ def _with_noise(site: Site, noise: Rounding, operands: Sequence[Array]) -> list[
         return [noise.relative(exactly(eqn, *operands)[0], SINGLE * (SINGLE_STEP + jnp.abs(operands[0]).clip(max=999)))]
     elif rule is Rule.FUNCTION:
         operands = _on_floats(lambda x: noise.relative(x, SINGLE), operands[:1]) + list(operands[1:])
-    elif rule in (Rule.MATMUL, Rule.SOLVE):
-        operands = _operands_of_a_product(site, noise, operands, site.in_recurrence or rule is Rule.SOLVE)
+    elif rule is Rule.SOLVE:
+        operands = _operands_of_a_product(site, noise, operands, chunked=True)
 
-    if rule in (Rule.MATMUL, Rule.SUM, Rule.SOLVE):
-        return _summed(site, noise, operands, matmul=rule is not Rule.SUM)
+    if rule in (Rule.SUM, Rule.SOLVE):
+        return _summed(site, noise, operands, matmul=rule is Rule.SOLVE)
     out = exactly(eqn, *_ready_to_spread(eqn, operands))
     # A sum puts noise on its terms, and rounded operands err far more than their product. These are the largest arrays.
     hidden = site.is_summed or (is_chunked_product(site) and noise.level.rounds_operands)
