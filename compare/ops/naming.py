@@ -6,6 +6,7 @@ from ..declare.space import as_text
 
 BF16, FP16, FP32 = torch.bfloat16, torch.float16, torch.float32
 DTYPES = (BF16, FP16, FP32)
+E4M3 = torch.float8_e4m3fn
 
 
 def named(name: str, dtype: torch.dtype, tf32: bool = False) -> str:
