@@ -289,3 +289,15 @@ def test_our_own_ops_keep_to_their_marks():
     op = compare.ops.OPS["solve_tril"]
     report = compare.verify(dataclasses.replace(op, cases=op.cases[:1]))
     assert {row.precision for row in report.rows} == {None}
+
+
+def test_batched_solves_run_one_matrix_at_a_time():
+    """Two batched calls of LAPACK at once can hang on two cores, and a backward has two."""
+
+    def solve(a: torch.Tensor, b: torch.Tensor):
+        return torch.linalg.solve_triangular(a, b, upper=False, unitriangular=True)
+
+    def inputs(draw):
+        return {"a": draw.normal(2, 4, 64, 64, std=0.1), "b": draw.normal(2, 4, 64, 64)}
+
+    assert judged(solve, solve, inputs, FP32, differentiable=("a", "b")).ok

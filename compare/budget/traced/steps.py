@@ -26,6 +26,7 @@ _SAMPLED_PAIRS = 128
 _NOISE_ON_AN_EXPONENT = 64 * SINGLE  # at most, from the few steps that make one, such as y - 1 in a derivative
 _EXACT_IF_THEY_FIT = ("add", "add_any", "div", "exp2", "mul", "pow", "square", "sub")
 _WORTH_A_PASS = 2**16  # elements of a result. With fewer, compiling a further pass takes longer than it saves.
+_BY_LAPACK = ("cholesky", "eig", "eigh", "geqrf", "householder_product", "lu", "qr", "svd", "triangular_solve")
 _DTYPE_PARAMS = ("dtype", "new_dtype", "out_dtype", "preferred_element_type")
 
 
@@ -73,10 +74,22 @@ def _ready_to_spread(eqn: Equation, operands: Sequence[Array]) -> list[Array]:
     return [_computed_once(x) if is_float(x) and x.dtype == "float64" and 1 < x.size <= most else x for x in operands]
 
 
+def _one_at_a_time(run: Callable[..., list[Array]], *arrays: Array) -> list[Array]:
+    return lax.map(lambda each: run(*each), arrays)
+
+
 def bind(eqn: Equation, *operands: Array, **changed: object) -> list[Array]:
     params = eqn.primitive.get_bind_params({**eqn.params, **changed})
-    out = eqn.primitive.bind(*operands, **params)
-    return out if eqn.primitive.multiple_results else [out]
+
+    def run(*arrays: Array) -> list[Array]:
+        out = eqn.primitive.bind(*arrays, **params)
+        return list(out) if eqn.primitive.multiple_results else [out]
+
+    if eqn.name in _BY_LAPACK and platform() == "cpu":
+        # Each batched call waits for XLA's threads while it holds one, so two at once hang on two cores.
+        for _ in range(operands[0].ndim - 2):
+            run = functools.partial(_one_at_a_time, run)
+    return run(*operands)
 
 
 def as_declared(eqn: Equation, *operands: Array) -> list[Array]:
