@@ -93,6 +93,21 @@ def test_a_reference_in_jax_gives_fp4_as_values_and_a_near_tie_falls_either_way(
     assert row.reason == "expected shape [16, 32], got [16, 64]"
 
 
+def test_a_reference_that_rounds_by_bit_operations_has_near_ties_too(draw):
+    def by_bits(y):
+        bits = y.clamp(1, 6).view(torch.int32)
+        steps = (((bits + 2**21 - 1 + (bits >> 22 & 1)) >> 22) - 252).byte()
+        return (steps[:, ::2] | steps[:, 1::2] << 4).view(FP4)
+
+    def passes(kernel, scale):
+        args = draw().integers(16, 64, low=4, high=25) / 4 * scale, torch.full((16, 1), scale, device=draw().device)
+        return compare.verify_call(kernel, lambda x, scale: by_bits(x / scale), args, checks=()).ok
+
+    assert passes(lambda x, scale: to_fp4(x * (1 / scale)), 41.0)
+    assert not passes(lambda x, scale: to_fp4(x / scale * 1.06), 41.0)
+    assert not passes(lambda x, scale: to_fp4(x / scale * 1.000001), 4.0)
+
+
 def test_an_fp4_result_needs_an_even_axis():
     with pytest.raises(ValueError, match="values come in pairs"):
         judged(to_fp4, jnp.sin, lambda draw: {"x": draw.normal(4, 7)}, fields={"output_dtypes": {"y": FP4}})

@@ -14,6 +14,11 @@ Apply = Callable[[Sequence[Array]], list[Array]]  # from some operands to their 
 _ROUNDINGS = ("ceil", "convert_element_type", "floor", "round", "sign")
 
 
+def reads_bits(eqn: Equation) -> bool:
+    """Whether it takes the bits of floats for integers."""
+    return eqn.name == "bitcast_convert_type" and is_float(eqn.inputs[0].aval) and not is_float(eqn.outputs[0].aval)
+
+
 def follow(eqn: Equation, order: Array) -> Apply:
     """As `choose`, for a ranking whose choice is given. `order` has the scores' positions, first place first."""
     params = eqn.params

@@ -18,7 +18,7 @@ import jax.numpy as jnp
 import torch
 from jax import Array, lax
 
-from .choices import choose, follow
+from .choices import choose, follow, reads_bits
 from .facts import Facts, facts_of_results, spreads
 from .graph import Constant, Equation, Graph, Loop, Variable
 from .logarithms import SumAndLogarithm
@@ -48,6 +48,7 @@ class Interpreter:
     # For a ranking whose choice is given: the positions of its scores, first place first
     orders: Mapping[Equation, Array] = dataclasses.field(default_factory=dict)
     has_backward: bool = True  # Without one, a tie at a kink changes nothing, and exact values stay exact.
+    follows_bits: bool = False  # Reading a float's bits is a choice too, as in a quantiser that rounds by them.
 
     def as_cotangent(self, lanes: Lanes) -> Lanes:
         """Start the SAVED lane. Only a cotangent's product with its output matters, so either one may err."""
@@ -117,6 +118,8 @@ class Interpreter:
             chosen = choose(eqn, [self._untied(x)(LEAD) if self.rankings else x(MAIN) for x in operands])
         elif eqn.rule is Rule.THRESHOLD and not (is_float(eqn.outputs[0].aval) and site.result.backward):
             chosen = choose(eqn, [x(LEAD) for x in operands])
+        elif self.follows_bits and reads_bits(eqn):
+            chosen = choose(eqn, [operands[0](LEAD)])
 
         def in_lane(lane: str) -> list[Array]:
             arrays, noise = [x(lane) for x in operands], self.noise[lane]

@@ -11,6 +11,7 @@ from jax import Array
 
 from ..noise import ALL_BITS, Bits
 from ..reference import Arrays
+from .choices import reads_bits
 from .constants import NarrowConstants
 from .copies import CopyFinder, reached_by_copies
 from .facts import Facts, as_torch, is_fp8
@@ -62,12 +63,15 @@ class Program:
         forward = [variable for label, variable in self._outputs.items() if label in cotangents or not cotangents]
         self._logarithms = sums_kept_as_logarithms(graph, forward)
         self._inputs, self._results = dict(dtypes.inputs), dict(dtypes.results)
-        rules = [(eqn.rule, eqn.name) for each in graph.with_nested() for eqn in each.equations]
+        equations = [eqn for each in graph.with_nested() for eqn in each.equations]
+        rules = [(eqn.rule, eqn.name) for eqn in equations]
         self.unmodelled = sorted({name for rule, name in rules if rule is Rule.UNKNOWN})
-        self.has_choices = any(rule in (Rule.RANKING, Rule.THRESHOLD) for rule, _ in rules)
+        gives_bytes = any(x.dtype in (jnp.int8, jnp.uint8) for x in self.shapes.values())
+        self._rounds_by_bits = gives_bytes and any(map(reads_bits, equations))
+        self.has_choices = self._rounds_by_bits or any(rule in (Rule.RANKING, Rule.THRESHOLD) for rule, _ in rules)
         self.has_products = any(rule in (Rule.MATMUL, Rule.SOLVE, Rule.LOOP) for rule, _ in rules)
         self.has_matmuls = any(rule is Rule.MATMUL for rule, _ in rules)
-        casts = [eqn for each in graph.with_nested() for eqn in each.equations if eqn.name == "convert_element_type"]
+        casts = [eqn for eqn in equations if eqn.name == "convert_element_type"]
         self.has_fp8 = any(map(is_fp8, [*self._inputs.values(), *(as_torch(x.outputs[0].aval.dtype) for x in casts)]))
         self.rankings = {label: found for label, x in self._outputs.items() if (found := ranking_of(graph, x))}
         reached = reached_by_copies(graph, graph.inputs)
@@ -119,7 +123,8 @@ class Program:
     ) -> Arrays:
         """Run without noise, but with the choices that noise would make."""
         lanes = {MAIN: None, LEAD: Rounding(level, seed, seeks_ties=True)}
-        return self._run(level, self._interpreter(level, lanes, orders, rankings=rankings), args, lead)
+        kind = functools.partial(Interpreter, follows_bits=self._rounds_by_bits and lead is None)
+        return self._run(level, self._interpreter(level, lanes, orders, rankings=rankings, kind=kind), args, lead)
 
     def _with_saved_outputs(self, level: Level, seed: Array, *args: Any) -> Arrays:
         """Add only the noise of a backward that reads saved outputs. A marked function brings the rest itself."""
