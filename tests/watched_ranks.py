@@ -1,16 +1,22 @@
-"""Two gloo ranks under `watch`, with DDP or with `fully_shard`."""
+"""Gloo ranks under `watch`, with DDP, `fully_shard` or tensor parallelism."""
 
 import contextlib
 import datetime
 import sys
+from unittest import mock
 
 import torch
 import torch.distributed as dist
 from own_op import Gain
 from torch import nn
 from torch.distributed.fsdp import fully_shard
+from torch.distributed.tensor import DTensor
+from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
 
 import compare
+from compare.dumps.watching import team
+from compare.dumps.watching.flags import Flags
+from compare.dumps.watching.team import Team
 
 
 def with_ddp(rank, folder):
@@ -29,53 +35,161 @@ def with_ddp(rank, folder):
                 optimizer.zero_grad()
 
 
-class Root(nn.Module):
-    """At an offset of 0 its gradient is NaN, and below that its output."""
+class Trap(nn.Module):
+    """The fault comes with the batch, so a rerun shows it however late that is."""
 
-    offset = 1.0
+    def forward(self, x, fault):
+        if fault == "backward":
+            return x + (0 * x).sqrt()
+        return x * {None: 1.0, "forward": torch.nan, "jump": 1e3}[fault]
 
-    def forward(self, x):
-        return (0 * x + self.offset).sqrt() * x
+
+class Block(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.up, self.trap, self.down = nn.Linear(6, 8), Trap(), nn.Linear(8, 6)
+
+    def forward(self, x, fault=None):
+        return x + self.down(self.trap(self.up(x).tanh(), fault))
+
+
+class Net(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.blocks, self.dropout, self.head = nn.ModuleList([Block(), Block()]), nn.Dropout(0.1), nn.Linear(6, 3)
+
+    def forward(self, x, labels, fault=None):
+        return nn.functional.cross_entropy(self.head(self.blocks[1](self.dropout(self.blocks[0](x)), fault)), labels)
+
+
+def shard(model, mesh):
+    """The mesh's dimensions are named "tp", "fsdp" and "copies"."""
+    names = mesh.mesh_dim_names
+    for block in model.blocks:
+        if "tp" in names:
+            parallelize_module(block, mesh["tp"], {"up": ColwiseParallel(), "down": RowwiseParallel()})
+    if "fsdp" in names:
+        for unit in (*model.blocks, model):
+            fully_shard(unit, mesh=mesh[tuple(name for name in names if name != "tp")])
+
+
+def whole(model):
+    return {name: (p.full_tensor() if isinstance(p, DTensor) else p).clone() for name, p in model.named_parameters()}
+
+
+def run(mesh, folder, events, steps=5, watching=True, with_optimizer=True, **options):
+    """Train, with `events[step]` on the last rank. A step with a NaN is skipped, unless it is the last event."""
+    torch.manual_seed(0)
+    model, is_last, before = Net(), dist.get_rank() == mesh.size() - 1, {}
+    if not with_optimizer:  # The watch may begin before the model is sharded.
+        watch = compare.watch(model, folder, **options)
+    shard(model, mesh)
+    optimizer = torch.optim.AdamW(model.parameters(), foreach=False)
+    if with_optimizer:
+        watch = compare.watch(model, folder, optimizer, **options)
+    data_ranks = [mesh.get_local_rank(name) for name in mesh.mesh_dim_names if name != "tp"]
+    torch.manual_seed(hash(tuple(data_ranks)) % 1000)
+    with watch if watching else contextlib.nullcontext():
+        for step in range(steps):
+            event = events.get(step)
+            labels = torch.full((16,), -100) if event == "no labels" else torch.randint(3, (16,))
+            if event:
+                before[step] = whole(model)
+            if event == "weight" and is_last:
+                model.blocks[1].down.weight.to_local().data[0, 0] = torch.nan
+            if event == "step":
+                optimizer.param_groups[0]["lr"] = torch.inf
+            for micro_batch in range(2):
+                if "fsdp" in mesh.mesh_dim_names:
+                    model.set_requires_gradient_sync(micro_batch == 1)
+                fault = event if is_last and micro_batch == 0 and event in ("forward", "backward", "jump") else None
+                loss = model(torch.randn(16, 6), labels, fault)
+                if event == "dump in the forward" and watching and micro_batch == 1:
+                    watch.dump()
+                loss.backward()
+            if event in ("forward", "backward") and step < max(events):
+                optimizer.zero_grad()
+            optimizer.step()
+            optimizer.zero_grad()
+            if event == "dump" and watching:
+                watch.dump()
+            with torch.no_grad():
+                model.eval()(torch.ones(2, 6), torch.ones(2).long())
+                model.train()
+        for unit in model.modules():
+            getattr(unit, "reshard", int)()
+    return watch, whole(model), before
+
+
+def said(watch):
+    return [(found.cause, found.module, found.phase, found.step, found.rank) for found in watch.findings]
+
+
+def check_layout(mesh, folder, every_module):
+    last = mesh.size() - 1
+    events = {1: "no labels", 2: "dump", 3: "dump in the forward", 12: "jump", 13: "backward", 15: "forward", 16: None}
+    watch, trained, before = run(mesh, folder, events, 17, every_module=every_module, max_dumps=5)
+    assert said(watch) == [
+        ("ignored_labels", "", "forward", 1, 0),
+        ("by_hand", "", "forward", 2, 0),
+        ("by_hand", "", "forward", 3, 0),
+        ("jump", "blocks.1.trap", "forward", 12, last),
+        ("not_finite", "blocks.1.trap", "backward", 13, last),
+        ("not_finite", "blocks.1.trap", "forward", 15, last),
+    ], said(watch)
+    assert watch.found == watch.findings[4] and all(x.isfinite().all() for x in trained.values())
+    torch.testing.assert_close(trained, run(mesh, folder, events, 17, watching=False)[1], rtol=0, atol=0)
+    for found in watch.findings[1:4]:
+        saved = torch.load(found.path)["module_state"]
+        torch.testing.assert_close(saved, before[found.step], rtol=0, atol=0)
+
+    # The other ranks get the NaN inside the same module. It spoils the parameters, and nothing more is reported.
+    watch, _, _ = run(mesh, folder, {2: "weight"}, every_module=every_module)
+    assert said(watch) == [("not_finite", "blocks.1.down", "forward", 2, last)], said(watch)
+    width = 8 // mesh["tp"].size() if "tp" in mesh.mesh_dim_names else 8
+    assert torch.load(watch.found.path)["module_state"]["weight"].shape == (6, width)
+    watch, _, _ = run(mesh, folder, {2: "backward"}, every_module=every_module)
+    assert said(watch) == [("not_finite", "blocks.1.trap", "backward", 2, last)], said(watch)
+    watch, _, _ = run(mesh, folder, {2: "step"}, every_module=every_module)
+    assert said(watch) == [("not_finite", "blocks.0.up", "step", 2, 0)], said(watch)
+
+
+def late_flags():
+    """As on a GPU that lags behind, so that a rerun comes after the step. The ranks' flags arrive at other times."""
+    stack = contextlib.ExitStack()
+    stack.enter_context(mock.patch.object(Team, "lags", True))
+    stack.enter_context(mock.patch.object(Flags, "is_ready", lambda flags: dist.get_rank() == 0))
+    return stack
 
 
 def sharded(rank, folder):
-    """Two good steps, and then a fault. The watch begins before the model is sharded, or after."""
-    mesh = dist.init_device_mesh("cpu", (2,))
-    runs = [
-        (True, True, "backward", [1], "1" if rank == 1 else None),
-        (True, False, "forward", [0, 1], ""),
-        (False, False, "backward", [1], ""),
-        (False, True, "step", [0, 1], "0"),
-    ]
-    for number, (begins_first, every_module, phase, ranks, module) in enumerate(runs):
-        model = nn.Sequential(nn.Linear(4, 4), Root(), nn.Linear(4, 3))
-        with contextlib.ExitStack() as stack:
-            if begins_first:
-                watch = stack.enter_context(compare.watch(model, f"{folder}/{number}", every_module=every_module))
-            fully_shard(model[0], mesh=mesh)
-            fully_shard(model, mesh=mesh)
-            optimizer = torch.optim.AdamW(model.parameters())
-            if not begins_first:
-                watch = compare.watch(model, f"{folder}/{number}", optimizer, every_module=every_module)
-                stack.enter_context(watch)
-            for step in range(4):
-                if step == 2:
-                    assert watch.found is None
-                if step == 2 and rank in ranks:
-                    model[1].offset = {"forward": -1.0, "backward": 0.0, "step": 1.0}[phase]
-                    optimizer.param_groups[0]["lr"] = torch.inf if phase == "step" else 1e-3
-                model(torch.randn(3, 4)).square().sum().backward()
-                optimizer.step()
-                optimizer.zero_grad()
-        found = watch.found and (watch.found.module, watch.found.phase, watch.found.step)
-        assert found == (None if module is None else (module, phase, 2)), (number, rank, found)
+    for name in ("fsdp", "tp"):
+        mesh = dist.init_device_mesh("cpu", (2,), mesh_dim_names=(name,))
+        with late_flags():
+            check_layout(mesh, f"{folder}/{name}", every_module=False)
+        for options in ({}, {"with_optimizer": False}, {"max_copy_gib": 0}):
+            watch, _, _ = run(mesh, f"{folder}/{name}", {1: "forward"}, 3, **options)
+            assert said(watch)[0][:3] == ("not_finite", "blocks.1.trap", "forward") and watch.found.rank == 1
+            assert len(watch.findings) == 1, said(watch)
+
+    with mock.patch.object(team, "PATIENCE_SECONDS", 0.2):  # A rank that watches alone must not wait for the other.
+        watch, _, _ = run(mesh, f"{folder}/alone", {1: "forward"}, 3, watching=rank == 1)
+    assert said(watch) == [("not_finite", "blocks.1.trap", "forward", 1, 1)] * rank
 
 
-def train(rank, folder, how="with_ddp"):
-    dist.init_process_group("gloo", f"file://{folder}/store", datetime.timedelta(seconds=120), 2, rank)
+def on_two_dimensions(rank, folder):
+    for names in (("fsdp", "tp"), ("copies", "fsdp")):
+        mesh = dist.init_device_mesh("cpu", (2, 2), mesh_dim_names=names)
+        check_layout(mesh, f"{folder}/{names[0]}", every_module=None)
+        with late_flags():
+            check_layout(mesh, f"{folder}/{names[0]}", every_module=False)
+
+
+def train(rank, folder, how="with_ddp", count=2):
+    dist.init_process_group("gloo", f"file://{folder}/store", datetime.timedelta(seconds=120), int(count), rank)
     globals()[how](rank, folder)
     dist.destroy_process_group()
 
 
 if __name__ == "__main__":
-    torch.multiprocessing.start_processes(train, sys.argv[1:], 2, start_method="fork")
+    torch.multiprocessing.start_processes(train, sys.argv[1:], int((sys.argv[3:] or [2])[0]), start_method="fork")

@@ -17,7 +17,7 @@ from .storing import storable
 from .tensors import local_part, map_tensors, tensors_in
 
 _RESERVED_NAMES = ("op", "output", "outputs", "autocast", STATE, GRADIENTS)
-_MOST_STATE_BYTES = 8 * 2**30  # This leaves room for the gradients within the size that `replay` reads.
+MOST_STATE_BYTES = 8 * 2**30  # This leaves room for the gradients within the size that `replay` reads.
 
 
 def owner_of(function: object) -> nn.Module | None:
@@ -30,10 +30,21 @@ def code_name(function: object) -> str:
     return type(owner).__name__ if owner is not None else getattr(function, "__name__", type(function).__name__)
 
 
-def entries_of(function: Callable[..., object], call: Call, origin: Origin, op: str | None = None) -> dict[str, object]:
+def state_of(module: nn.Module) -> dict[str, Tensor]:
+    return dict([*module.named_parameters(), *module.named_buffers()])
+
+
+def entries_of(
+    function: Callable[..., object],
+    call: Call,
+    origin: Origin,
+    op: str | None = None,
+    state: dict[str, Tensor] | None = None,
+) -> dict[str, object]:
     """Give the entries of a call's dump, and fill in what `origin` says of them.
 
-    `op` is the name on a command line of the op that has this function as its kernel.
+    `op` is the name on a command line of the op that has this function as its kernel. `state` stands in for a
+    module's own parameters and buffers.
     """
     names = [*positional_names(function, len(call.args)), *call.kwargs]
     keys = [f"inputs.{name}" if name in _RESERVED_NAMES else name for name in names]
@@ -52,7 +63,7 @@ def entries_of(function: Callable[..., object], call: Call, origin: Origin, op: 
     if call.random_state:
         entries[f"{ORIGIN}.random"] = {"cpu": call.random_state.cpu, "cuda": call.random_state.cuda}
     if (module := owner_of(function)) is not None:
-        entries |= _module_entries(module, call, origin)
+        entries |= _module_entries(module, call, origin, state)
     return entries | origin.entries()
 
 
@@ -114,10 +125,13 @@ def _op_entry(function: Callable[..., object], arguments: Mapping[str, object], 
     return {"op": op or "kda_recurrent"} if op or is_recurrent else {}
 
 
-def _module_entries(module: nn.Module, call: Call, origin: Origin) -> dict[str, object]:
+def _module_entries(
+    module: nn.Module, call: Call, origin: Origin, state: dict[str, Tensor] | None
+) -> dict[str, object]:
     origin.training = module.training
-    state = dict([*module.named_parameters(), *module.named_buffers()])
-    if sum(local_part(x).nbytes for x in state.values()) > _MOST_STATE_BYTES:
+    if state is None:
+        state = {name: local_part(x) for name, x in state_of(module).items()}
+    if sum(x.nbytes for x in state.values()) > MOST_STATE_BYTES:
         origin.notes.append("The module's parameters are above 8 GiB and were left out: replay takes those it has.")
         return {}
     return {STATE: state, GRADIENTS: call.parameter_gradients}

@@ -14,6 +14,7 @@ from .paths import Values, is_under
 ORIGIN = "kerntwin_origin"
 STATE, GRADIENTS = "module_state", "module_gradients"  # the entries with a module's own tensors, by name
 Phase = Literal["forward", "backward", "step"]
+Cause = Literal["not_finite", "ignored_labels", "jump", "by_hand"]  # why a dump was written
 
 
 def own_rank() -> int | None:
@@ -39,6 +40,12 @@ class Origin:
     parameter: str = ""  # of a step: its name in the module
     training: bool = True
     notes: list[str] = field(default_factory=list)
+    cause: Cause = "not_finite"
+
+    @property
+    def is_finite(self) -> bool:
+        """Whether the dump is of a whole model's call in which no bad value was seen."""
+        return self.cause in ("jump", "by_hand")
 
     def __str__(self) -> str:
         if self.phase == "step":

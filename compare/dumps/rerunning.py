@@ -91,7 +91,10 @@ def in_rerun_thread(work: Callable[[], Result]) -> Result:
         # The caller may be autograd's own worker, which a backward would wait for in vain.
         with torch.cuda.device(gpu), torch.autograd.set_multithreading_enabled(False):
             with torch.compiler.set_stance("force_eager"):
-                return work()
+                result = work()
+            if gpu >= 0:
+                torch.cuda.synchronize()  # The loop may go on in another stream.
+            return result
 
     if gpu >= 0:
         torch.cuda.synchronize()

@@ -11,6 +11,7 @@ import own_op
 import pytest
 import torch
 import transformers
+import watched_ranks
 from click.testing import CliRunner
 from helpers import ROOT, python
 from torch import nn
@@ -319,12 +320,20 @@ def test_under_ddp_only_the_rank_at_fault_reports(tmp_path):
     )
 
 
-def test_under_fully_shard_a_good_run_is_quiet_and_a_fault_is_found(tmp_path):
+def test_under_fully_shard_and_tensor_parallelism_the_first_rank_and_module_are_named(tmp_path):
     result = python(ROOT / "tests/watched_ranks.py", tmp_path, "sharded")
     assert result.returncode == 0, result.stderr
-    for path in tmp_path.glob("*/*.pt"):
-        assert compare.replay_dump(path).run["diagnosis"] == "not_finite"
-    assert len(list(tmp_path.glob("*/*.pt"))) == 7
+    assert "not every rank watches" in result.stderr and "That rank has written" in result.stderr
+    for layout in ("fsdp", "tp"):
+        report = compare.replay_dump(tmp_path / layout / "step13-rank1-backward.pt", kernel=watched_ranks.Trap)
+        assert report.run["diagnosis"] == "unstable_math"
+        assert compare.replay_dump(tmp_path / layout / "step2-rank1-forward.pt").run["diagnosis"] == "bad_input"
+
+
+@pytest.mark.slow
+def test_on_a_mesh_of_two_dimensions(tmp_path):
+    result = python(ROOT / "tests/watched_ranks.py", tmp_path, "on_two_dimensions", 4)
+    assert result.returncode == 0, result.stderr
 
 
 class Small(nn.Module):

@@ -8,6 +8,7 @@ from torch import Tensor
 from ...declare import Kernel
 from ...declare.slots import gradient_label
 from ...dumps.finiteness import floats_in, has_nan_or_plus_infinity, is_finite
+from ...dumps.labels import ALL_IGNORED, is_loss_of_no_labels
 from ...dumps.origin import GRADIENTS, STATE, Origin
 from ...dumps.paths import Values, is_under
 from ...errors import describe
@@ -33,6 +34,13 @@ def diagnose_call(
     run = None if code is None else runner_of(code, values, origin, device)
     if bad := _describe_bad(went_in, has_nan_or_plus_infinity) or _describe_bad(cotangents, _is_not_finite):
         return "bad_input", f"The input is bad before the code runs: {bad}."
+
+    if origin.is_finite:
+        advice = "To judge every module of this call, run: compare.verify_model(model, None, DUMP)"
+        return "finite", f"No bad value was seen, so there is none to explain. {advice}"
+    arguments = _tensors_under(values, [*origin.positional, *origin.keywords])
+    if origin.phase == "forward" and is_loss_of_no_labels(arguments, came_out):
+        return "ignored_labels", ALL_IGNORED
 
     bad = _describe_bad(came_out, _is_not_finite) or "the bad value showed only in the training run"
     seen = f"The inputs are clean, and {bad}."

@@ -1,7 +1,6 @@
 """What to make of trouble in a forward or a backward: whose it is, and which dump shows that."""
 
 from collections.abc import Collection, Mapping, Sequence
-from typing import NamedTuple
 
 from torch import nn
 
@@ -10,20 +9,16 @@ from ..calls import Call
 from ..finiteness import is_finite
 from ..origin import Phase, own_rank
 from ..rerunning import loss_scale
+from .findings import Finding
 from .following import ModelCall
 from .locating import dump_of_model, dump_of_module, locate
 from .probe import Fault, Place
 
-_DID_NOT_REPEAT = (
+DID_NOT_REPEAT = (
     "It did not happen again when the call was repeated, uncompiled, on the same inputs and random numbers."
 )
-
-
-class Finding(NamedTuple):
-    """The module at fault, and the entries of a dump. The dump is of the whole model if a rerun was not possible."""
-
-    module: str
-    entries: dict[str, object]
+CAME_IN_BAD = "The gradient came in bad, from the code after the model."
+USE_EVERY_MODULE = "With every_module=True, watch names the module all the same."
 
 
 class OtherRanksFault(Exception):
@@ -36,6 +31,7 @@ def blame(
     seen: Fault | None,
     names: Mapping[nn.Module, str],
     masking: Collection[str],
+    may_be_old: bool,
 ) -> Finding | None:
     """Find the module at fault. Give None for an overflow that GradScaler will skip.
 
@@ -43,10 +39,11 @@ def blame(
         calls: the model's calls in the forward or the backward that went wrong, each also with its cotangents.
         seen: the fault that flags on every module showed at the time. It counts if a rerun shows none.
         masking: the modules that have made -inf in steps that went well.
+        may_be_old: whether the gradients may still be bad from an earlier finding.
     """
     modules = {name: module for module, name in names.items()}
     scale = loss_scale() if phase == "backward" else 1
-    could_rerun, notes = True, [_DID_NOT_REPEAT]
+    could_rerun, notes = True, [DID_NOT_REPEAT]
     for model_call, scaled_call in calls:
         try:
             call = scaled_call.with_cotangents(scaled_call.cotangents, scale)
@@ -66,15 +63,16 @@ def blame(
 
     model_call, call = calls[0]
     if not is_finite(call.cotangents):
-        notes = ["The gradient came in bad, from the code after the model."]
-        return Finding(model_call.name, dump_of_model(model_call, call, "backward", notes))
+        return Finding(model_call.name, dump_of_model(model_call, call, "backward", [CAME_IN_BAD]))
     if seen:
         return _blame_place(calls, seen.place, phase, modules, notes)
-    if phase == "backward" and own_rank() is not None and (could_rerun or model_call.probe):
+    if may_be_old:
+        return None
+    if phase == "backward" and own_rank() is not None and (could_rerun or model_call.is_flagged):
         raise OtherRanksFault
     if phase == "backward" and own_rank() is None and (place := _only_bad_gradients(modules)):
         return _blame_place(calls, place, phase, modules, notes)
-    notes.append("With every_module=True, watch names the module all the same.")
+    notes.append(USE_EVERY_MODULE)
     return _blame_place(calls, None, phase, modules, notes)
 
 

@@ -8,16 +8,17 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from ..finiteness import extremes
 from ..tensors import local_part
 
 
 class Flags:
     """Some scalars on their way to the host. Only `wait` and `values` wait for the GPU."""
 
-    def __init__(self, scalars: Sequence[Tensor]) -> None:
-        stacked = _stacked(scalars)
-        self._host = stacked.double().to("cpu", non_blocking=True)
-        self._copied = torch.cuda.current_stream(stacked.device).record_event() if stacked.is_cuda else None
+    def __init__(self, scalars: Sequence[Tensor] | Tensor) -> None:
+        vector = scalars if isinstance(scalars, Tensor) else stacked(scalars)
+        self._host = vector.double().to("cpu", non_blocking=True)
+        self._copied = torch.cuda.current_stream(vector.device).record_event() if vector.is_cuda else None
 
     def is_ready(self) -> bool:
         return self._copied is None or self._copied.query()
@@ -32,16 +33,40 @@ class Flags:
 
 
 @torch.no_grad()
-def largest_magnitude(tensors: Sequence[Tensor | None]) -> Tensor:
+def largest_magnitude(groups: Sequence[list[Tensor]]) -> Tensor:
     """Give the largest magnitude in any tensor, or NaN. Parameters and gradients are many, so they share launches."""
-    magnitudes = []
-    for alike in foreach_groups(x._values() if x.is_sparse else local_part(x) for x in tensors if x is not None):
-        filled = [x for x in alike if x.numel()]
-        if filled and filled[0].is_floating_point() and not filled[0].is_meta:
-            magnitudes.append(torch.stack(torch._foreach_norm(filled, math.inf)).max())
+    magnitudes = [_largest_magnitude_of(alike) for alike in groups]
     if len(magnitudes) == 1:
         return magnitudes[0]
-    return _stacked(magnitudes).max() if magnitudes else torch.zeros(())
+    return stacked(magnitudes).max() if magnitudes else torch.zeros(())
+
+
+def _largest_magnitude_of(alike: list[Tensor]) -> Tensor:
+    if alike[0].is_cpu:  # There a norm of this order is not vectorised.
+        return torch.stack([end for x in alike for end in extremes(x)]).abs().max()
+    return torch.stack(torch._foreach_norm(alike, math.inf)).max()
+
+
+@torch.no_grad()
+def squared_norm(groups: Sequence[list[Tensor]]) -> Tensor:
+    """Give the sum of the squares in all tensors. It may overflow, so it cannot show whether they are finite."""
+    sums = [torch.stack(torch._foreach_norm(x, 2, _wide(x[0].dtype))).double().square().sum() for x in groups]
+    return stacked(sums).sum()
+
+
+def norm(x: Tensor) -> Tensor:
+    return torch.linalg.vector_norm(x.detach() if x.itemsize > 1 else x.detach().float(), dtype=_wide(x.dtype))
+
+
+def _wide(dtype: torch.dtype) -> torch.dtype:
+    return torch.float64 if dtype is torch.float64 else torch.float32
+
+
+def readable_groups(tensors: Sequence[Tensor | None]) -> list[list[Tensor]]:
+    """Give the floats that this process holds of these tensors, in the groups that the functions above take."""
+    values = (x._values() if x.is_sparse else local_part(x) for x in tensors if x is not None)
+    groups = foreach_groups(x for x in values if x.numel())
+    return [alike for alike in groups if alike[0].is_floating_point() and not alike[0].is_meta]
 
 
 def foreach_groups(tensors: Iterable[Tensor]) -> list[list[Tensor]]:
@@ -52,6 +77,6 @@ def foreach_groups(tensors: Iterable[Tensor]) -> list[list[Tensor]]:
     return list(groups.values())
 
 
-def _stacked(scalars: Sequence[Tensor]) -> Tensor:
+def stacked(scalars: Sequence[Tensor]) -> Tensor:
     device = next((x.device for x in scalars if x.is_cuda), torch.device("cpu"))
     return torch.stack([x.to(device, non_blocking=True) for x in scalars]) if scalars else torch.empty(0)

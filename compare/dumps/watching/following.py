@@ -7,15 +7,18 @@ model for a moment, and the loop must stand still meanwhile.
 import functools
 import threading
 import weakref
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Protocol
 
 import torch
 from torch import Tensor, nn
 
 from ..calls import Args, Call, Kwargs, outputs_of
+from ..finiteness import floats_in
 from ..gradients import after_backward, tapped
+from ..labels import share_of_labels
 from ..rerunning import is_rerunning
+from ..tensors import tensors_in
 from ..transforms import in_backward, is_real_call
 from .interception import Proceed, never_compiled
 from .modules import module_names, outermost_parts, uncompiled, uses_fsdp
@@ -31,10 +34,22 @@ class ModelCall:
     call: Call
     step: int
     training: bool
-    probe: Probe | None
+    is_flagged: bool  # whether every module's results are checked
+    is_sampled: bool  # whether their scales are measured
+    probe: Probe | None  # for either
     thread: int = field(default_factory=threading.get_ident)
     masking: set[str] = field(default_factory=set)  # the modules that made -inf in it
     unreported_outputs: list[Tensor | None] | None = None  # of a call from a thread that was not yet the loop's
+    single_numbers: dict[int, Tensor] = field(default_factory=dict)  # copies of the outputs that may be a loss
+
+    @functools.cached_property
+    def batch_size(self) -> Tensor:
+        """The elements of the largest argument, times the share of the labels that count."""
+        arguments = (self.call.args, self.call.kwargs)
+        return share_of_labels(arguments) * max((x.numel() for x in tensors_in(arguments)), default=1)
+
+    def without_probe(self) -> "ModelCall":
+        return replace(self, probe=None)
 
 
 @dataclass(eq=False)
@@ -51,7 +66,8 @@ class Listener(Protocol):
     steps: int
 
     def before_forward(self) -> None: ...
-    def after_forward(self, model_call: ModelCall, outputs: list[Tensor | None]) -> None: ...
+    def wants_sample(self) -> bool: ...
+    def after_forward(self, model_call: ModelCall, outputs: list[Tensor | None], has_raised: bool = False) -> None: ...
     def after_backward(self, backward: Backward) -> None: ...
 
 
@@ -94,7 +110,7 @@ class Follower:
             self._thread.open_call = begun
             result = self.intercept(proceed, module, args, kwargs)
         except Exception:
-            self._end(begun, None)  # A NaN may be why it raised, and the probe has seen where that came from.
+            self._end(begun, None, has_raised=True)  # A NaN may be why, and the probe has seen where that came from.
             raise
         finally:
             self._thread.open_call = None
@@ -114,15 +130,19 @@ class Follower:
             self._listener.before_forward()
         elif self._has_stepped or not torch.is_grad_enabled():
             return None
-        probe = Probe(self.names) if self._every_module else None
-        call = Call.beginning(args, kwargs)
-        return ModelCall(self.names[module], module, call, self._listener.steps, module.training, probe)
+        is_flagged, is_sampled = self._every_module, self._listener.wants_sample()
+        probe = Probe(self.names, with_norms=is_sampled) if is_flagged or is_sampled else None
+        name, call = self.names[module], Call.beginning(args, kwargs)
+        return ModelCall(name, module, call, self._listener.steps, module.training, is_flagged, is_sampled, probe)
 
     @torch.compiler.disable
-    def _end(self, model_call: ModelCall, result: object) -> object:
+    def _end(self, model_call: ModelCall, result: object, has_raised: bool = False) -> object:
         outputs = outputs_of(result)
+        for position, x in enumerate(outputs):
+            if x is not None and x.requires_grad and x.numel() == 1 and (values := floats_in(x)):
+                model_call.single_numbers[position] = values[0].detach().reshape(()).clone()
         if model_call.thread == self._loop_thread:
-            self._listener.after_forward(model_call, outputs)
+            self._listener.after_forward(model_call, outputs, has_raised)
         else:
             model_call.unreported_outputs = [None if x is None else x.detach().clone() for x in outputs]
         if not self._listener.is_on:

@@ -18,25 +18,39 @@ from ..calls import Args, Call, Kwargs, copied, outputs_of
 from ..describing import code_name, entries_of
 from ..finiteness import is_finite
 from ..gradients import tapped
+from ..labels import ALL_IGNORED, is_loss_of_no_labels
 from ..origin import Origin, Phase, own_rank
-from ..rerunning import detached, rerun, standing_in
+from ..rerunning import rerun
 from ..tensors import tensors_in
 from .flags import Flags
 from .following import ModelCall
 from .interception import Proceed, intercepting, never_compiled
 from .kernel_calls import KernelCalls
 from .modules import is_sharded
-from .probe import Fault, Place, Probe, first_fault, scalars_of
+from .probe import Crossing, Fault, Place, Probe, first_fault, scalars_of
+from .sharded import Traffic, borrowed, defers_gradients, state_as_used
 
 
 def locate(model_call: ModelCall, call: Call, names: Mapping[nn.Module, str], masking: Collection[str]) -> Fault | None:
     """Rerun `call`, which is the model's call with its cotangents, and find the first fault in it."""
-    bad_loss = not is_finite(call.cotangents)
-    probe = Probe(names)
-    with _rerunnable(model_call, _forward_only(call) if bad_loss else call, probe.intercept) as run:
-        outputs = run().outputs
-    crossings = probe.take_crossings()
-    bad_loss = bad_loss or not is_finite([x for x in outputs if x is not None and x.numel() == 1])
+    crossings, outputs = probed(model_call, call if is_finite(call.cotangents) else _forward_only(call), Probe(names))
+    return fault_in(crossings, outputs, call, masking)
+
+
+def probed(
+    model_call: ModelCall, call: Call, probe: Probe, traffic: Traffic | None = None
+) -> tuple[list[Crossing], list[Tensor | None]]:
+    """Rerun `call`, and give its crossings and its outputs. With `traffic`, the other ranks rerun theirs too."""
+    with _rerunnable(model_call, call, probe.intercept, together=traffic is not None) as run:
+        with traffic or contextlib.nullcontext():
+            outputs = run().outputs
+    return probe.take_crossings(), outputs
+
+
+def fault_in(
+    crossings: list[Crossing], outputs: list[Tensor | None], call: Call, masking: Collection[str]
+) -> Fault | None:
+    bad_loss = not is_finite((call.cotangents, [x for x in outputs if x is not None and x.numel() == 1]))
     return first_fault(crossings, Flags(scalars_of(crossings)).values(), masking, bad_loss)
 
 
@@ -47,21 +61,39 @@ def dump_of_module(
     recorder = _Recorder(module, place.call_number)
     with _rerunnable(model_call, call if phase == "backward" else _forward_only(call), recorder.intercept) as run:
         run()
-        gradients = {name: x.grad for name, x in module.named_parameters() if x.grad is not None}
-    if recorder.call is None:
-        raise RuntimeError(f"it did not call {place.module} this time")
-    origin = Origin(phase, code_name(module), place.module, model_call.step, notes=notes)
-    if found := recorder.kernel_calls.at_fault(phase):
-        origin.code = f"{code_name(found.kernel)} in {origin.code}"
-        return entries_of(found.kernel, found.call, origin, found.op)
-    return entries_of(module, dataclasses.replace(recorder.call, parameter_gradients=gradients), origin)
+        gradients = _gradients_of(module)
+    return recorder.entries(Origin(phase, code_name(module), place.module, model_call.step, notes=notes), gradients)
+
+
+def dump_of_sharded_module(
+    model_call: ModelCall, call: Call, module: nn.Module, place: Place, phase: Phase, notes: list[str], is_own: bool
+) -> dict[str, object]:
+    """As `dump_of_module`, on every rank at once. Only the rank whose fault `is_own` gets entries."""
+    recorder = _Recorder(module, place.call_number if is_own else -1)
+    call = call if phase == "backward" else _forward_only(call)
+    with _rerunnable(model_call, call, recorder.intercept, together=True) as run:
+        with state_as_used(module) if is_own else contextlib.nullcontext() as state:
+            run()
+        gradients = _gradients_of(module)
+    if not is_own:
+        return {}
+    with _NoCollectives():
+        origin = Origin(phase, code_name(module), place.module, model_call.step, notes=list(notes))
+        return recorder.entries(origin, gradients, state)
+
+
+def _gradients_of(module: nn.Module) -> dict[str, Tensor]:
+    return {name: x.grad for name, x in module.named_parameters() if x.grad is not None}
 
 
 @torch.no_grad()
-def dump_of_model(model_call: ModelCall, call: Call, phase: Phase, notes: list[str]) -> dict[str, object]:
+def dump_of_model(
+    model_call: ModelCall, call: Call, phase: Phase, notes: list[str], state: dict[str, Tensor] | None = None
+) -> dict[str, object]:
     """Give the entries for the whole of the model's call. This needs no rerun."""
-    origin = Origin(phase, code_name(model_call.module), model_call.name, model_call.step, notes=notes)
-    return entries_of(model_call.module, call, origin)
+    origin = Origin(phase, code_name(model_call.module), model_call.name, model_call.step, notes=list(notes))
+    entries = entries_of(model_call.module, call, origin, state=state)
+    return entries | dataclasses.replace(origin, training=model_call.training).entries()
 
 
 def _forward_only(call: Call) -> Call:
@@ -70,17 +102,22 @@ def _forward_only(call: Call) -> Call:
 
 @contextlib.contextmanager
 def _rerunnable(
-    model_call: ModelCall, call: Call, intercept: Callable[[Proceed, nn.Module, Args, Kwargs], object]
+    model_call: ModelCall,
+    call: Call,
+    intercept: Callable[[Proceed, nn.Module, Args, Kwargs], object],
+    together: bool = False,
 ) -> Iterator[Callable[[], Call]]:
     """Put the model on stand-ins, and yield a function that makes the call with `intercept` around each module."""
     module = model_call.module
-    if is_sharded(module):
+    if is_sharded(module) and not together:
         raise RuntimeError("the model is sharded, so the dump has only this rank's part of each parameter")
+    if together and defers_gradients(module):
+        call = _forward_only(call)
     args, kwargs = tree_map(_copy_if_mutable, (call.args, call.kwargs))
     with contextlib.ExitStack() as stack:
-        parameters = stack.enter_context(standing_in(module, detached))
+        parameters = stack.enter_context(borrowed(module))
         stack.enter_context(intercepting(_InThisThread(intercept)))
-        if own_rank() is not None:
+        if own_rank() is not None and not together:
             stack.enter_context(_NoCollectives())
         if module.training != model_call.training:
             module.train(model_call.training)
@@ -140,3 +177,19 @@ class _Recorder:
             sys.setprofile(None)
         call.result = copied(result)
         return tapped(result, outputs_of(result), lambda position, x: call.cotangents.update({position: x.clone()}))
+
+    def entries(
+        self, origin: Origin, gradients: dict[str, Tensor], state: dict[str, Tensor] | None = None
+    ) -> dict[str, object]:
+        """Give the entries for the call that was recorded, or for the op's kernel that it fails in."""
+        if self.call is None:
+            raise RuntimeError(f"it did not call {origin.module} this time")
+        if origin.phase == "forward" and is_loss_of_no_labels((self.call.args, self.call.kwargs), self.call.result):
+            origin.cause = "ignored_labels"
+            origin.notes.insert(0, ALL_IGNORED)
+            state = {}  # They have no part in it, and may be a whole model's.
+        elif found := self.kernel_calls.at_fault(origin.phase):
+            origin.code = f"{code_name(found.kernel)} in {origin.code}"
+            return entries_of(found.kernel, found.call, origin, found.op)
+        call = dataclasses.replace(self.call, parameter_gradients=gradients)
+        return entries_of(self._module, call, origin, state=state)

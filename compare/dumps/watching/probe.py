@@ -19,6 +19,7 @@ from ..calls import Args, Kwargs
 from ..finiteness import extremes, floats_in
 from ..origin import Phase
 from ..transforms import in_backward, is_real_call
+from .flags import norm
 from .interception import Proceed, never_compiled
 
 
@@ -36,6 +37,8 @@ class Crossing(NamedTuple):
     kind: Literal["output", "input", "gradient"]
     extremes: tuple[Tensor, Tensor]
     readers: list[Place]  # the calls that take it as their first tensor, or as the result of a call of theirs
+    size: int  # its elements
+    norm: Tensor | None
 
 
 class Fault(NamedTuple):
@@ -44,6 +47,7 @@ class Fault(NamedTuple):
     place: Place | None  # None is the code outside the model.
     phase: Phase
     is_nan: bool
+    position: int  # among the crossings
 
 
 class _Seen(NamedTuple):
@@ -55,14 +59,19 @@ class _Seen(NamedTuple):
 class Probe:
     """Records each tensor that crosses a module's boundary, in one call of the model and in that call's backward."""
 
-    def __init__(self, names: Mapping[nn.Module, str]) -> None:
-        self._names = names
+    def __init__(self, names: Mapping[nn.Module, str], with_norms: bool = False) -> None:
+        self._names, self._with_norms = names, with_norms
         self._maker_key = f"kerntwin {id(names)}"  # Under this key, a node of autograd's graph holds its maker.
         self._crossings: list[Crossing] = []
         self._open_calls: list[Place] = []
         self._call_counts: Counter[str] = Counter()
         self._callers: dict[str, Place | None] = {}
         self._seen: dict[int, _Seen] = {}  # by the tensor's id
+
+    @property
+    def count(self) -> int:
+        """How many crossings there are to take."""
+        return len(self._crossings)
 
     def take_crossings(self) -> list[Crossing]:
         """Give the crossings since the last time that they were taken."""
@@ -111,9 +120,13 @@ class Probe:
         seen = self._seen.get(id(x))
         if kind == "input" and seen is not None and seen.tensor() is x and seen.version == version:
             return seen.crossing
-        crossing = Crossing(maker, kind, extremes(x), [])
-        self._crossings.append(crossing)
+        crossing = self._measure(x, maker, kind)
         self._seen[id(x)] = _Seen(weakref.ref(x), version, crossing)
+        return crossing
+
+    def _measure(self, x: Tensor, maker: Place | None, kind: Literal["output", "input", "gradient"]) -> Crossing:
+        crossing = Crossing(maker, kind, extremes(x), [], x.numel(), norm(x) if self._with_norms else None)
+        self._crossings.append(crossing)
         return crossing
 
     def _claim_nodes(self, tensors: Sequence[Tensor], maker: Place | None) -> None:
@@ -141,7 +154,7 @@ class Probe:
         self, maker: Place, edges: list[int], gradients: Sequence[Tensor | None], cotangents: object
     ) -> None:
         for x in floats_in([gradients[edge] for edge in edges]):
-            self._crossings.append(Crossing(maker, "gradient", extremes(x), []))
+            self._measure(x, maker, "gradient")
 
 
 def scalars_of(crossings: Sequence[Crossing]) -> list[Tensor]:
@@ -173,11 +186,10 @@ def first_fault(
     first, fault = len(crossings), None
     if len(bad):
         first = int(bad[0])
-        fault = Fault(
-            crossings[first].maker, "backward" if is_gradient[first] else "forward", math.isnan(greatest[first])
-        )
+        phase: Phase = "backward" if is_gradient[first] else "forward"
+        fault = Fault(crossings[first].maker, phase, math.isnan(greatest[first]), first)
     suspects = [x for x in with_minus_infinity(crossings[:first], flags) if x.maker and x.maker.module not in masking]
     is_bad_outside = bad_loss and (fault is None or fault.phase == "backward")
     if any((is_bad_outside and not x.readers) or (fault and fault.place in x.readers) for x in suspects):
-        return Fault(suspects[0].maker, "forward", False)
+        return Fault(suspects[0].maker, "forward", False, next(i for i, x in enumerate(crossings) if x is suspects[0]))
     return fault

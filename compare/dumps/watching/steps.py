@@ -1,5 +1,6 @@
 """An optimizer's step. It overwrites what it reads, so a dump of it needs copies from before."""
 
+import math
 from collections.abc import Mapping, Sequence
 from contextlib import AbstractContextManager
 from typing import Any
@@ -11,8 +12,9 @@ from ..finiteness import is_finite
 from ..origin import Origin
 from ..rerunning import standing_in
 from ..tensors import local_part
-from .blame import Finding
+from .findings import Finding
 from .flags import foreach_groups
+from .sharded import swapped
 
 
 class Copies:
@@ -22,7 +24,7 @@ class Copies:
         self._tensors = tensors  # Holding them keeps their ids from being used again.
         self._addresses = _addresses(tensors)
         parts = {id(x): local_part(x) for x in tensors}
-        self.exist = sum(part.nbytes for part in parts.values()) <= most_bytes
+        self.exist = sum(map(_mean_bytes, tensors)) <= most_bytes
         self._copies: dict[int, Tensor] = {}  # by the id of the original
         self._foreach_pairs: list[tuple[list[Tensor], list[Tensor]]] = []
         if self.exist:
@@ -41,6 +43,13 @@ class Copies:
     def of(self, x: Tensor) -> Tensor:
         """Give the copy of x, or x itself if there is none."""
         return self._copies.get(id(x), x)
+
+
+def _mean_bytes(x: Tensor) -> float:
+    """Give the bytes that a rank holds of x, on average. The ranks must agree on whether there are copies."""
+    placements = getattr(x, "placements", ())
+    shards = math.prod(x.device_mesh.size(i) for i, each in enumerate(placements) if not each.is_replicate())  # type: ignore[attr-defined]
+    return x.nbytes / shards
 
 
 def _addresses(tensors: list[Tensor]) -> list[tuple[int, int]]:
@@ -122,13 +131,21 @@ def _name_of(parameter: Tensor, names: Mapping[nn.Module, str]) -> tuple[str, st
     return "", ""
 
 
-def before_steps(steps: Sequence[Step], module: nn.Module) -> AbstractContextManager[dict[str, Tensor]]:
-    """Give the module, for a while, the parameters that it had before these steps."""
+def _earliest_copy(steps: Sequence[Copies], x: Tensor) -> Tensor | None:
+    return next((copies.of(x) for copies in steps if copies.of(x) is not x), None)
+
+
+def standing_as_before(steps: Sequence[Copies], module: nn.Module) -> AbstractContextManager[dict[str, Tensor]]:
+    """Give the module, for a while, the parameters that it had before the steps that made these copies."""
 
     def earliest(name: str, x: Tensor) -> Tensor:
-        for step in steps:
-            if step.copies.of(x) is not x:
-                return nn.Parameter(step.copies.of(x), x.requires_grad)
-        return x
+        copy = _earliest_copy(steps, x)
+        return x if copy is None else nn.Parameter(copy, x.requires_grad)
 
     return standing_in(module, earliest)
+
+
+def swapped_as_before(steps: Sequence[Copies], module: nn.Module) -> AbstractContextManager[None]:
+    """As `standing_as_before`, for a sharded module: its own parameters get those values."""
+    pairs = [(local_part(p), _earliest_copy(steps, p)) for p in module.parameters()]
+    return swapped([(own, copy) for own, copy in pairs if copy is not None])
