@@ -35,6 +35,7 @@ _HOMES = {
     "pads_with_slot_0": "ops.kda.null_slot",
     "capture": "dumps.capturing",
     "watch": "dumps.watching",
+    "WatchCallback": "dumps.watching",
     "load_dump": "dumps.reading",
     "replay_dump": "commands.replay.session",
     "check_shards": "ops.moe_lora.shards",
