@@ -12,7 +12,7 @@ from torch import Tensor
 
 from ..errors import BadInput
 from .base_op import BaseOp
-from .case import Case, Inputs, Kernel, as_names
+from .case import PRECISIONS, Case, Inputs, Kernel, as_names
 from .hooks import Carry, Groups, Stages
 
 
@@ -142,8 +142,8 @@ class Op(BaseOp):
         return dataclasses.replace(super().with_kernel(kernel), stages=stages, configs={}, path=None)
 
     def at_precision(self, precision: str) -> Self:
-        if precision not in ("fused", "eager"):
-            raise BadInput(f'precision: expected "fused" or "eager", got {precision!r}')
+        if precision not in PRECISIONS:
+            raise BadInput(f"precision: expected one of {', '.join(PRECISIONS)}, got {precision!r}")
         return self._with_case_fields(precision=precision)
 
     def forward_only(self) -> Self:

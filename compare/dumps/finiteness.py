@@ -21,7 +21,7 @@ def floats_in(data: object) -> list[Tensor]:
     """List the floats that this process can read. Of a sparse or a sharded tensor, those are the values it holds."""
     found = []
     for x in tensors_in(data):
-        if x.is_floating_point() and has_values(x):
+        if x.is_floating_point() and x.dtype is not torch.float4_e2m1fn_x2 and has_values(x):  # fp4 is always finite.
             values = x._values() if x.is_sparse else local_part(x)
             if values.layout == torch.strided and not values.is_nested and values.numel():
                 found.append(values)

@@ -12,6 +12,7 @@ from ...row import Row
 from ..trial import Pass
 from . import (
     accuracy,
+    chances,
     compiled,
     configs,
     determinism,
@@ -63,7 +64,7 @@ class FunctionExam:
             return
         yield "accuracy", accuracy.outputs
         if trial.oracle.random_labels:  # The other checks compare single calls.
-            yield "distribution", distribution.distribution
+            yield "distribution", chances.chances if trial.case.chances else distribution.distribution
             yield "memory", memory.memory
             return
         forward_failed = trial.failed

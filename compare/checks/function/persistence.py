@@ -4,6 +4,7 @@ from collections.abc import Iterator
 
 import torch
 
+from ...budget.explain import by_fp8_sums
 from ...budget.models import RoundingModel
 from ...budget.moved import MovedCopies
 from ...budget.oracle import Evidence
@@ -11,6 +12,7 @@ from ...budget.persistence import Finding, judge_staying, least_limit
 from ...budget.verdict import TOOK_TIES
 from ...harness.failure import KernelFailure
 from ...row import Kind, Row
+from ..trial import sought
 from .trial import FunctionTrial
 
 _MOST_ELEMENTS = 2**20  # of all the results. Up to 32 copies of them are held at once.
@@ -81,7 +83,10 @@ def _row(trial: FunctionTrial, label: str, finding: Finding | None) -> Row:
     error, limit = f"an error of {finding.staying:.2%}", finding.limit
     if abs(finding.scale) > finding.scale_limit:
         error, limit = f"a scale error of {finding.scale:+.2%}", finding.scale_limit
-    reason, explanation = f"{error} stays when the inputs move, and rounding explains {limit:.2%}", "the maths differs"
+    reason, cause = f"{error} stays when the inputs move, and rounding explains {limit:.2%}", None
+    if trial.explains:
+        cause = sought(by_fp8_sums, trial.oracle, label, trial.first.results[label], trial.oracle.widest_open_model)
+    explanation = cause or "the maths differs"
     return trial.row(
         "persistence", label, "fail", kind=Kind.OVER_BUDGET, reason=reason, explanation=explanation, **figures
     )

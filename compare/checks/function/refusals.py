@@ -38,7 +38,11 @@ def _similar_cases(trial: FunctionTrial) -> list[Case]:
 
 def _easier_values(trial: FunctionTrial) -> Iterator[dict[str, Tensor]]:
     """Other values for the case's tensors: mild floats with the same signs, and then those of similar cases."""
-    floats = {path: x for path, x in trial.call.tensors.items() if x.is_floating_point() and x.ndim}
+    floats = {
+        path: x
+        for path, x in trial.call.tensors.items()
+        if x.is_floating_point() and x.ndim and x.dtype is not torch.float4_e2m1fn_x2
+    }
     draw = trial.draw("mild values")
     for size in _MILD_SIZES:
         yield {

@@ -34,7 +34,7 @@ def other_values(trial: FunctionTrial) -> dict[str, Tensor]:
     static, other = trial.call.paths_under(trial.op.static), {}
     for path, own in trial.call.tensors.items():
         x = drawn[path].to(own.device) if path in drawn and drawn[path].shape == own.shape else own
-        if x.is_floating_point():
+        if x.is_floating_point() and x.dtype is not torch.float4_e2m1fn_x2:
             x = (x if x.element_size() > 1 else x.float()) / 2  # torch cannot divide fp8.
         elif path in static and torch.equal(x, own) and _are_bounds(x):
             x = _other_bounds(x)
