@@ -17,8 +17,8 @@ PRECISIONS: tuple[Precision, ...] = get_args(Precision)
 EXTRA_CHECKS = ("stages", "determinism", "layout", "stale", "configs")
 CALLING_CHECKS = ("frozen", "no_grad", "compiled", "graphed")  # Other ways in which a model calls a kernel
 DEFAULT_CHECKS = (*EXTRA_CHECKS, *CALLING_CHECKS)
-# A case has these if it names them. "stale" includes the next three, and "determinism" the last.
-OPT_IN_CHECKS = ("tangent", "persistence", "edited", "held", "continued", "twice")
+# A case has these if it names them. "stale" includes "edited", "held" and "continued", and "determinism" "twice".
+OPT_IN_CHECKS = ("batch_invariance", "row_invariance", "tangent", "persistence", "edited", "held", "continued", "twice")
 
 
 def as_names(names: str | tuple[str, ...]) -> tuple[str, ...]:
