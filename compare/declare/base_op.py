@@ -6,7 +6,7 @@ from dataclasses import KW_ONLY, dataclass, field
 from typing import Any, Self
 
 from ..errors import BadInput
-from .case import DEFAULT_CHECKS, OPT_IN_CHECKS, Case, Kernel, as_names
+from .case import DEFAULT_CHECKS, OPT_IN_CHECKS, Case, Choice, Kernel, as_names
 from .hooks import Benchmark, Replay
 from .sharding import Sharding, as_shardings
 from .space import Space
@@ -109,6 +109,19 @@ class BaseOp:
     def forward_only(self) -> Self:
         """The same op, with no gradient asked for."""
         return self
+
+    def with_checks(self, names: Sequence[str]) -> Self:
+        """The same op with these checks added to every case, also to those that its space may still generate."""
+        if unknown := sorted(set(names) - {*DEFAULT_CHECKS, *OPT_IN_CHECKS}):
+            raise BadInput(f"--check: expected one of {', '.join(DEFAULT_CHECKS + OPT_IN_CHECKS)}, got {unknown[0]!r}")
+        cases = [dataclasses.replace(case, checks=(*case.checks, *names)) for case in self.cases]
+        if (space := self.space) is None:
+            return dataclasses.replace(self, cases=cases)
+
+        def fields(choice: Choice) -> dict[str, Any]:
+            return {**space.fields(choice), "checks": (*space.case(choice).checks, *names)}
+
+        return dataclasses.replace(self, cases=cases, space=dataclasses.replace(space, fields=fields))
 
     def where(self, pins: Mapping[str, object]) -> Self:
         """The same op with only its generated cases, in which these dimensions have these values."""

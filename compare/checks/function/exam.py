@@ -1,5 +1,6 @@
 """The `Exam` of a function."""
 
+import functools
 from collections.abc import Callable, Iterator
 
 import torch
@@ -27,6 +28,7 @@ from . import (
     stages,
     tangent,
 )
+from .invariance import invariance
 from .trial import FunctionTrial
 
 Check = Callable[[FunctionTrial], Iterator[Row]]
@@ -66,6 +68,7 @@ class FunctionExam:
         if trial.oracle.random_labels:  # The other checks compare single calls.
             yield "distribution", chances.chances if trial.case.chances else distribution.distribution
             yield "memory", memory.memory
+            yield from self._invariance()
             return
         forward_failed = trial.failed
         yield "gradients", accuracy.gradients
@@ -78,6 +81,13 @@ class FunctionExam:
         for name, check in _EXTRA.items():
             if name in asked and not trial.failed:  # After a failure they would only repeat it, under misleading names.
                 yield name, check
+        yield from self._invariance()
+
+    def _invariance(self) -> Iterator[tuple[str, Check]]:
+        """The first of the two includes the second."""
+        name = next((name for name in ("batch_invariance", "row_invariance") if name in self.trial.case.checks), None)
+        if name and not self.trial.failed:
+            yield name, functools.partial(invariance, check=name)
 
     def exercise(self) -> None:
         self.trial.run(self.trial.inputs)

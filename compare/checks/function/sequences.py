@@ -1,6 +1,7 @@
 """Faults that no single call shows: what a kernel remembers from one call to the next, and what it reuses."""
 
-from collections.abc import Iterator, Mapping
+import itertools
+from collections.abc import Iterator, Mapping, Sequence
 
 import torch
 from torch import Tensor
@@ -103,17 +104,31 @@ def _call_on_part(
         return trial.oracle.outputs.read(returned), dict(tree.walk(returned))[carry.leaves]
 
 
+def can_continue(trial: FunctionTrial) -> bool:
+    """Whether the case leaves a state, and can be cut along the carry's axis."""
+    carry = trial.op.carry
+    if not carry or carry.leaves not in tree.with_branches(trial.oracle.outputs.slots):
+        return False
+    return not any(name in trial.inputs for name in trial.op.static) and trial.axis_size(carry.axis) >= 2
+
+
+def in_parts(trial: FunctionTrial, carry: Carry, bounds: Sequence[int]) -> dict[str, Tensor]:
+    """Call the kernel from each bound to the next, on the state that the call before has left, and join the outputs."""
+    parts, state = [], None
+    for start, stop in itertools.pairwise(bounds):
+        outputs, state = _call_on_part(trial, carry, slice(start, stop), state)
+        parts.append(outputs)
+    results = dict(parts[-1])
+    for path, slot in trial.oracle.outputs.slots.items():
+        if slot.axes and carry.axis in slot.axes:
+            results[path] = torch.cat([part[path] for part in parts], slot.axes.index(carry.axis))
+    return results
+
+
 def continued(trial: FunctionTrial) -> Iterator[Row]:
     """Two calls, of which the second starts from the state that the first has left, must equal one."""
-    carry, slots = trial.op.carry, trial.oracle.outputs.slots
-    if not carry or carry.leaves not in tree.with_branches(slots):
-        return
-    if any(name in trial.inputs for name in trial.op.static) or (length := trial.axis_size(carry.axis)) < 2:
-        return
-    first, state = _call_on_part(trial, carry, slice(0, 1 + length // 3))
-    second, _ = _call_on_part(trial, carry, slice(1 + length // 3, None), state)
-    results = dict(second)
-    for path, slot in slots.items():
-        if slot.axes and carry.axis in slot.axes:
-            results[path] = torch.cat([first[path], second[path]], slot.axes.index(carry.axis))
-    yield trial.worst_row("continued", Run(results, {}), "two calls equal one", "when split into two calls")
+    carry = trial.op.carry
+    if carry and can_continue(trial):
+        length = trial.axis_size(carry.axis)
+        results = in_parts(trial, carry, [0, 1 + length // 3, length])
+        yield trial.worst_row("continued", Run(results, {}), "two calls equal one", "when split into two calls")
