@@ -9,6 +9,7 @@ from torch import Tensor
 from .commands.in_process import judge_here
 from .commands.request import RunRequest, as_pins
 from .declare import BaseOp, Kernel, tree
+from .declare.case import as_names
 from .errors import BadInput
 from .harness.device import choose_device
 from .report.terminal import as_text
@@ -26,6 +27,7 @@ def verify(
     strict: bool = False,
     forward_only: bool = False,
     precision: str | None = None,
+    checks: str | tuple[str, ...] = (),
     where: Mapping[str, object] | None = None,
     ranks: int | None = None,
 ) -> Report:
@@ -41,6 +43,7 @@ def verify(
         strict: Whether the report is not ok if any row could not be judged.
         forward_only: Whether to ask for no gradient, since the kernel has no backward.
         precision: The level that every case declares. "eager" is for a fused kernel that rounds its steps to 16 bits.
+        checks: Checks that every case gets beside its own, such as "batch_invariance".
         where: Values for some dimensions of the op's `Space`. Only generated cases are then run.
         ranks: Only the sharded cases are run, on this many processes.
 
@@ -62,6 +65,7 @@ def verify(
         strict=strict,
         forward_only=forward_only,
         precision=precision,
+        checks=tuple(as_names(checks)),
         where=as_pins(where),
         ranks=ranks,
     )

@@ -221,6 +221,7 @@ def list_ops(ops: tuple[str, ...]) -> None:
 @_strict
 @_forward_only
 @_precision
+@click.option("--check", "checks", multiple=True, metavar="NAME", help="Add a check, such as batch_invariance.")
 @_where
 @click.option("--sanitize", is_flag=True, help="Run each small case again under compute-sanitizer.")
 @click.option("--ranks", type=click.IntRange(1), help="Judge the sharded cases, on this many ranks.")

@@ -30,6 +30,7 @@ class RunRequest:
     strict: bool = False
     forward_only: bool = False
     precision: str | None = None
+    checks: tuple[str, ...] = ()  # Every case gets these too.
     where: Pins = ()
     ranks: int | None = None
     starts_ranks: bool = True  # If not, the op gets none of its sharded cases.
@@ -52,6 +53,8 @@ class RunRequest:
         else:
             op = self.op if self.kernel is None else self.op.with_kernel(find_kernel(self.kernel))
         op = op.where(dict(self.where))
+        if self.checks:
+            op = op.with_checks(self.checks)
         if self.starts_ranks:
             op = op.on_ranks(self.ranks)
         if self.precision:
@@ -71,6 +74,8 @@ class RunRequest:
             flags.append("--forward-only")
         if self.precision:
             flags += ["--precision", self.precision]
+        for name in self.checks:
+            flags += ["--check", name]
         for name, value in self.where:
             flags += ["--where", f"{name}={value}"]
         if self.ranks:
