@@ -38,9 +38,10 @@ def attention_by(backend: SDPBackend) -> Op:
     return under_test("attention", backend.name.lower(), kernel)
 
 
-def liger(op: str) -> Op:
+def liger(op: str, prefix: str = "liger_", **fixed: object) -> Op:
     def kernel(*args: object, **options: object) -> object:
-        return getattr(importlib.import_module("liger_kernel.transformers.functional"), f"liger_{op}")(*args, **options)
+        function = getattr(importlib.import_module("liger_kernel.transformers.functional"), prefix + op)
+        return function(*args, **options, **fixed)
 
     return under_test(op, "Liger", kernel)
 
@@ -85,6 +86,12 @@ def fla_chunked(
     return with_first_configs(chunk_gated_delta_rule, q=q, k=k, v=v, g=g, beta=beta, **options)
 
 
+def bounds_of(seq_idx: Tensor) -> Tensor:
+    """The `cu_seqlens` of all the rows of a batch, one after another."""
+    is_first = F.pad(seq_idx.diff() != 0, (1, 0), value=True).flatten()
+    return F.pad(is_first, (0, 1), value=True).nonzero()[:, 0]
+
+
 def fla_conv(
     x: Tensor,
     weight: Tensor,
@@ -101,11 +108,16 @@ def fla_conv(
     if initial_states is not None:
         options["initial_state"] = F.pad(initial_states, (1, 0))
     if seq_idx is not None:
-        is_first = F.pad(seq_idx.diff() != 0, (1, 0), value=True).flatten()
-        options["cu_seqlens"] = F.pad(is_first, (0, 1), value=True).nonzero()[:, 0]
+        options["cu_seqlens"] = bounds_of(seq_idx)
         tokens = tokens.flatten(0, 1)[None]
     y, state = causal_conv1d(tokens, weight, bias, **options)
     return y.reshape(x.mT.shape).mT, None if state is None else state[..., 1:]
+
+
+def fla_add_rms_norm(x: Tensor, residual: Tensor, weight: Tensor, eps: float) -> tuple[Tensor, Tensor]:
+    from fla.modules.norm.layernorm import rms_norm
+
+    return rms_norm(x, weight, None, residual, eps, prenorm=True)
 
 
 FLASH = attention_by(SDPBackend.FLASH_ATTENTION)
@@ -127,6 +139,16 @@ TORCH_SWIGLU, LIGER_SWIGLU = under_test("swiglu", "torch"), liger("swiglu")
 TORCH_CROSS_ENTROPY, LIGER_CROSS_ENTROPY = under_test("cross_entropy", "torch"), liger("cross_entropy")
 TORCH_ROPE, LIGER_ROPE = under_test("rope", "torch"), liger("rope")
 TORCH_MATMUL = under_test("matmul", "torch")
+LIGER_LINEAR_CROSS_ENTROPY = liger("linear_cross_entropy", "liger_fused_")
+LIGER_LINEAR_CROSS_ENTROPY_IN_FP32 = dataclasses.replace(
+    liger("linear_cross_entropy", "liger_fused_", accum_dtype=torch.float32),
+    name="linear_cross_entropy, Liger with sums in fp32",
+)
+if hasattr(F, "linear_cross_entropy"):  # torch 2.11 lacks it.
+    TORCH_LINEAR_CROSS_ENTROPY = under_test("linear_cross_entropy", "torch", F.linear_cross_entropy)
+LIGER_ADD_RMS_NORM = liger("fused_add_rms_norm")
+FLA_ADD_RMS_NORM = under_test("fused_add_rms_norm", "fla-core", fla_add_rms_norm)
+TORCH_PACKED_ATTENTION = under_test("packed_attention", "torch")
 FLA_CONV = under_test("causal_conv1d", "fla-core", fla_conv)
 
 if __name__ == "__main__":

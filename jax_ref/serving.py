@@ -1,4 +1,4 @@
-"""The references of the ready ops that are paged, packed or fused. They expect fp64 arrays with x64 on."""
+"""The references of the ready ops that are fused, and of the cache write. They expect fp64 arrays with x64 on."""
 
 from collections.abc import Callable
 from typing import Any
@@ -7,7 +7,9 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from .ready import cross_entropy
+from .ready import cross_entropy, rms_norm
+
+_LARGEST_FP8 = 448.0  # in e4m3
 
 
 def _as_it_is(x: Array) -> Array:
@@ -19,7 +21,8 @@ def _stored(x: Array) -> Array:
     return jnp.stack([x, jnp.zeros_like(x)], -1) @ jnp.array([1.0, 0.0])
 
 
-def _capped(x: Array, softcap: float | None) -> Array:
+def capped(x: Array, softcap: float | None) -> Array:
+    """Bound x smoothly to the range of +-softcap. With None or 0, leave it as it is."""
     return softcap * jnp.tanh(x / softcap) if softcap else x
 
 
@@ -35,7 +38,7 @@ def linear_cross_entropy(
 ) -> Array:
     """Compute the cross entropy of the logits `input @ weight.T + bias`, which `softcap` bounds by a tanh."""
     logits = _logits(input, weight, bias, _as_it_is)
-    return cross_entropy(_capped(logits, softcap), target, ignore_index, reduction, label_smoothing)
+    return cross_entropy(capped(logits, softcap), target, ignore_index, reduction, label_smoothing)
 
 
 def linear_cross_entropy_with_stored_logits(
@@ -47,7 +50,7 @@ def linear_cross_entropy_with_stored_logits(
     **options: Any,
 ) -> Array:
     """Compute the same as a kernel that keeps each chunk's logits in the working dtype."""
-    return cross_entropy(_capped(_logits(input, weight, bias, _stored), softcap), target, **options)
+    return cross_entropy(capped(_logits(input, weight, bias, _stored), softcap), target, **options)
 
 
 def _logits(input: Array, weight: Array, bias: Array | None, keep: Callable[[Array], Array]) -> Array:
@@ -81,3 +84,43 @@ def causal_conv1d(
     if activation:
         y *= jax.nn.sigmoid(y)
     return y, history[..., T:] if return_final_states else None
+
+
+def fused_add_rms_norm(x: Array, residual: Array, weight: Array, eps: float) -> tuple[Array, Array]:
+    """Return the RMSNorm of `x + residual`, and that sum."""
+    return rms_norm(x + residual, weight, eps), x + residual
+
+
+def fused_add_rms_norm_of_the_stored_sum(x: Array, residual: Array, weight: Array, eps: float) -> tuple[Array, Array]:
+    """Compute the same as a kernel that normalises the sum as it has stored it, in the working dtype."""
+    return rms_norm(_stored(x + residual), weight, eps), x + residual
+
+
+def _written(cache: Array, rows: Array, slot_mapping: Array, scale: Array | None) -> Array:
+    slots = cache.reshape(-1, *cache.shape[2:])
+    if scale is not None:
+        rows /= scale
+        rows = jnp.where(rows > _LARGEST_FP8, _LARGEST_FP8, jnp.where(rows < -_LARGEST_FP8, -_LARGEST_FP8, rows))
+    places = jnp.where(slot_mapping < 0, len(slots), slot_mapping % len(slots))
+    return slots.at[places].set(rows, mode="drop").reshape(cache.shape)
+
+
+def cache_write(
+    key: Array,
+    value: Array,
+    key_cache: Array,
+    value_cache: Array,
+    slot_mapping: Array,
+    k_scale: Array | None = None,
+    v_scale: Array | None = None,
+) -> tuple[Array, Array, Array | None]:
+    """Put each token's key and value [T, H, D] into its slot of the caches [pages, page size, H, D].
+
+    A negative slot is padding. Slots wrap around, so the caches may be only the last pages of larger ones. With scales,
+    the caches are in e4m3: a value is divided by its scale, and saturates. The result is not yet rounded.
+
+    Returns both caches and, unless they are in e4m3, a mask of their negative zeros, which `==` cannot tell.
+    """
+    keys, values = _written(key_cache, key, slot_mapping, k_scale), _written(value_cache, value, slot_mapping, v_scale)
+    both = jnp.concatenate([keys, values], -1)
+    return keys, values, (both == 0) & jnp.signbit(both) if k_scale is None else None

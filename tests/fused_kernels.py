@@ -4,6 +4,11 @@ import torch
 import torch.nn.functional as F
 
 
+def by_fault(make, faults_by_case):
+    """For each fault: the name of a quick case that catches it, and the kernel that `make` gives for it."""
+    return {fault: (case, make(fault)) for case, faults in faults_by_case.items() for fault in faults.split()}
+
+
 class ChunkedLoss(torch.autograd.Function):
     """As Liger's: it keeps each chunk's logits in the input's dtype, and has the gradients ready in the forward."""
 
@@ -85,28 +90,20 @@ def eager_loss(hidden, labels, weight, bias, ignore_index, reduction, label_smoo
 
 
 HONEST_LOSSES = {"chunked": chunked_loss(size=32), "eager": eager_loss}
-# Each has a quick case that catches it.
-WRONG_LOSSES = {
+WRONG_LOSSES = by_fault(
+    chunked_loss,
+    {
+        "with-bias-fp32": "logits-in-bf16 padding-counts counts-ignored last-chunks-dbias",
+        "with-bias-bf16": "mean-of-means logits-2%-large no-dweight-if-input-frozen",
+        "every-option-fp32": "ignores-only-negative bias-after-cap cap-has-no-derivative",
+        "llama-vocabulary-bf16": "vocabulary-of-16-bits",
+        "regime=far-below-zero-fp32": "maximum-from-0",
+        "rows=64,width=64,classes=64,reduction=none,softcap=4.0,regime=sharp-fp32": "tanh-by-exp",
+        "rows=64,width=64,classes=64,reduction=none,softcap=4.0-fp32": "first-cotangent",
+    },
+) | {
     "mean-of-4096-means": ("many-chunks-bf16", chunked_loss("mean-of-means", 4096)),
     "16-bit-dweight": ("many-chunks-bf16", chunked_loss("16-bit-dweight", 64)),
-} | {
-    fault: (case, chunked_loss(fault))
-    for fault, case in {
-        "mean-of-means": "with-bias-bf16",
-        "counts-ignored": "with-bias-bf16",
-        "logits-2%-large": "with-bias-bf16",
-        "last-chunks-dbias": "with-bias-bf16",
-        "no-dweight-if-input-frozen": "with-bias-bf16",
-        "logits-in-bf16": "with-bias-fp32",
-        "padding-counts": "with-bias-fp32",
-        "ignores-only-negative": "every-option-fp32",
-        "bias-after-cap": "every-option-fp32",
-        "cap-has-no-derivative": "every-option-fp32",
-        "vocabulary-of-16-bits": "llama-vocabulary-bf16",
-        "maximum-from-0": "regime=far-below-zero-fp32",
-        "tanh-by-exp": "rows=64,width=64,classes=64,reduction=none,softcap=4.0,regime=sharp-fp32",
-        "first-cotangent": "rows=64,width=64,classes=64,reduction=none,softcap=4.0-fp32",
-    }.items()
 }
 
 
@@ -159,23 +156,16 @@ def conv(fault=None, wide=True):
 
 
 HONEST_CONVS = {"fp32": conv(), "eager": conv(wide=False)}
-WRONG_CONVS = {
-    fault: (case, conv(fault))
-    for fault, case in {
-        "assumes-dense": "no-states-bf16",
-        "bias-after-activation": "no-states-bf16",
-        "0.4%-large": "no-states-bf16",
-        "looks-one-token-back": "packed-bf16",
-        "first-rows-cuts": "packed-bf16",
-        "backward-ignores-cuts": "packed-bf16",
-        "no-dinitial": "one-token-fp32",
-        "short-input-drops-state": "one-token-fp32",
-        "no-dfinal-into-dinitial": "one-token-fp32",
-        "state-in-bf16": "one-token-fp32",
-        "short-input-padded-right": "two-tokens-from-zeros-fp32",
-        "leaks-over-tile-edges": "long-packed-fp16",
-        "no-halo-at-2048": "long-fp32",
-        "sigmoid-overflows": "regime=saturated-fp32",
-        "no-swish": "T=64,D=64,history=packed,activation=swish-fp32",
-    }.items()
-}
+WRONG_CONVS = by_fault(
+    conv,
+    {
+        "one-token-fp32": "no-dinitial short-input-drops-state no-dfinal-into-dinitial state-in-bf16",
+        "packed-bf16": "looks-one-token-back first-rows-cuts backward-ignores-cuts",
+        "no-states-bf16": "assumes-dense bias-after-activation 0.4%-large",
+        "two-tokens-from-zeros-fp32": "short-input-padded-right",
+        "long-packed-fp16": "leaks-over-tile-edges",
+        "long-fp32": "no-halo-at-2048",
+        "regime=saturated-fp32": "sigmoid-overflows",
+        "T=64,D=64,history=packed,activation=swish-fp32": "no-swish",
+    },
+)

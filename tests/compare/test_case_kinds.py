@@ -111,7 +111,13 @@ def test_each_op_has_a_case_whose_judged_end_lies_past_32_bit_offsets(op):
         assert largest.numel() - drawn.windowed(drawn.call.inputs[path], largest).numel() >= 2**31
 
 
-@pytest.mark.parametrize("op", READY.values(), ids=READY)
+# These have tables of places, which cannot be drawn at random. test_serving_ops.py has smaller copies of their cases.
+WITHOUT_TABLES = {
+    name: op for name, op in READY.items() if name not in ("paged_attention", "packed_attention", "cache_write")
+}
+
+
+@pytest.mark.parametrize("op", WITHOUT_TABLES.values(), ids=WITHOUT_TABLES)
 def test_the_window_of_each_such_case_is_right_on_a_short_axis(op):
     def shortened(case):
         def draw_inputs(draw):

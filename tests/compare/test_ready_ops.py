@@ -24,7 +24,11 @@ def test_they_are_listed_but_not_in_the_default_run():
     assert {*READY, "attention", "causal_conv1d", "adamw", "lion", "muon", "adafactor"} <= listed - set(OPS)
 
 
-@pytest.mark.parametrize("op", READY.values(), ids=READY)
+# test_serving_ops.py holds the other ops' references to torch.
+DENSE = {name: op for name, op in READY.items() if op.reference.__module__ == "jax_ref.ready"}
+
+
+@pytest.mark.parametrize("op", DENSE.values(), ids=DENSE)
 def test_each_reference_agrees_with_torch_on_every_small_case(op):
     for case in (case for case in op.cases if case.dtype is torch.float32 and not (case.gpu_gib or case.choice)):
         inputs = Drawn(op, case, "cpu", 0).inputs

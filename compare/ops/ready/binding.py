@@ -43,6 +43,11 @@ def argument(name: str, *others: str, overrides: bool = False) -> Spelling:
     return Spelling(names, lambda arguments: arguments[name], (name,), overrides=overrides)
 
 
+def derived(*names: str, value: Callable[[Inputs], object]) -> Spelling:
+    """A parameter that the op lacks, since its value follows from the op's arguments."""
+    return Spelling(names, value, overrides=True)
+
+
 def refusal(reason: str) -> KernelFailure:
     return KernelFailure(Kind.REFUSED, reason)
 

@@ -23,6 +23,9 @@ SPELLINGS = {
     "output_final_state": ("return_final_state",),
     "use_qk_l2norm_in_kernel": ("use_qk_l2norm", "qk_l2norm"),
     "cu_seqlens": ("cu_seq_lens", "query_start_loc"),
+    "renormalize": ("norm_topk_prob", "renorm", "normalize"),
+    "out_dtype": ("output_dtype",),
+    "use_fast_accum": ("fast_accum",),
 }
 
 
