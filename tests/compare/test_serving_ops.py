@@ -155,7 +155,7 @@ def test_the_form_that_has_a_kernels_roundings_has_the_references_maths_and_grad
     ("name", "smaller", "wraps"),
     [
         ("paged_attention", {"pages": 128}, "block_table"),
-        ("cache_write", {"pages": 128}, "slot_mapping"),
+        pytest.param("cache_write", {"pages": 128}, "slot_mapping", marks=pytest.mark.slow),
         pytest.param("packed_attention", {"sequences": 2}, None, marks=pytest.mark.slow),
     ],
 )

@@ -79,8 +79,8 @@ def by_torch(
     """As `unfused`, but by torch's own kernel wherever that has the options. It gives no logsumexp."""
     if softcap or sinks is not None or not is_seen.numel():
         return unfused(q, k, v, is_seen, scale, softcap, sinks)
-    heads_first = (x.to(q.dtype).transpose(0, 1)[None] for x in (q, k, v))
-    o = F.scaled_dot_product_attention(*heads_first, attn_mask=is_seen, scale=scale, enable_gqa=True)
+    q, k, v = (x.to(q.dtype).transpose(0, 1)[None] for x in (q, k, v))
+    o = F.scaled_dot_product_attention(q, k, v, attn_mask=is_seen, scale=scale, enable_gqa=True)
     return o[0].transpose(0, 1), None
 
 

@@ -125,7 +125,8 @@ def _inputs(draw: Draw, tokens: int, H: int, D: int, page: int, fp8: bool, regim
         _, key, value = side_by_side(draw.normal(tokens, 2 * H, D), key, value)
     elif regime == "only-value-strided":  # RoPE has made a new tensor of the keys.
         _, value = side_by_side(key, value)
-    key_cache, value_cache = laid_out(*(x.to(FP8) if fp8 else x for x in caches), regime=regime)
+    key_cache, value_cache = (x.to(FP8) if fp8 else x for x in caches)
+    key_cache, value_cache = laid_out(key_cache, value_cache, regime)
     slot_mapping = _slot_mapping(draw, tokens, pages * page, page, regime)
     inputs = {"key": key, "value": value, "key_cache": key_cache, "value_cache": value_cache}
     return inputs | {"slot_mapping": slot_mapping} | scales
