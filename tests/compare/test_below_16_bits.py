@@ -124,7 +124,7 @@ def test_an_input_may_be_in_fp4(reference, unexplained):
         def inputs(draw):
             return {"x": draw.normal(8, 64), "w": draw.normal(30, 32, std=3, dtype=FP4)}
 
-        return judged(kernel, reference, inputs, differentiable="x", checks=("layout", "determinism"))
+        return judged(kernel, reference, inputs, differentiable="x", checks=("layout", "determinism", "stale"))
 
     def swapped(x, w):
         return x @ unpacked(w[:24]).unflatten(1, (-1, 2)).flip(2).flatten(1).T.to(x.dtype)

@@ -39,7 +39,7 @@ def chances(trial: FunctionTrial) -> Iterator[Row]:
     draws = Draws(torch.stack(ids).to(least.device), least.flatten(0, -2), most.flatten(0, -2))
     if impossible := draws.first_impossible():
         reason = "row {} drew the id {}, which has no chance".format(*impossible)
-        yield trial.row("distribution", label, "fail", kind=Kind.OTHER_DISTRIBUTION, reason=reason)
+        yield trial.row("distribution", label, "fail", kind=Kind.NOT_EQUAL, reason=reason)
     elif departures := draws.departures():
         reason = f"over {len(ids)} calls, it differs from the reference in {'; in '.join(departures)}"
         yield trial.row("distribution", label, "fail", kind=Kind.OTHER_DISTRIBUTION, reason=reason)

@@ -8,6 +8,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from ...declare import Draw
+from ...declare.fp4 import as_bytes
 from ..naming import FP16, FP32
 from ..regimes import largest, with_spare_room
 
@@ -37,7 +38,7 @@ def a_few_rows_at_a_time(quantize: Quantizer) -> Quantizer:
             return quantize(x, *others)
         pieces = (quantize(rows, *others) for rows in x.chunk(x.numel() // _ELEMENTS_AT_ONCE))
         q, scales = zip(*pieces, strict=True)
-        return torch.cat(q), torch.cat(scales)
+        return torch.cat([as_bytes(piece) for piece in q]), torch.cat(scales)
 
     return in_pieces
 

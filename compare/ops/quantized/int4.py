@@ -108,6 +108,7 @@ def _declared(name: str, unpack: Unpack, options: dict[str, tuple[object, ...]],
             *in_each_dtype("odd-rows", sized(131, 384, 192), BF16, FP32, every_check=True, optional=True),
             *in_each_dtype("from-4096", sized(3, 4096, 64), *DTYPES, optional=True),
             *in_each_dtype("to-4096", sized(3, 256, 4096), FP16, optional=True),
+            *in_each_dtype("tall", sized(1100, 128, 192), FP16, optional=True),
             *in_each_dtype("square-2048", sized(2048, 2048, 2048), optional=True, gpu_gib=2),
             past_32_bits(sized(2**19 + 128, 4096, 4096), "row", 32, gpu_gib=28, optional=True),
             Space(

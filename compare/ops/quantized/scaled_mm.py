@@ -115,6 +115,9 @@ SCALED_MM = ready(
         *in_each_dtype("by-block", _inputs(131, 272, 144, "block"), BF16, FP32, every_check=True, optional=True),
         *in_each_dtype("from-7168", _inputs(3, 7168, 144, "block"), *DTYPES, optional=True),
         *in_each_dtype("to-4096", _inputs(3, 256, 4096, "block"), BF16, optional=True),
+        # Kernels order their tiles in groups of up to 32 along the rows. These have a last group that is short.
+        *in_each_dtype("tall-by-row", _inputs(2200, 32, 144, "row"), FP16, optional=True),
+        *in_each_dtype("tall-by-block", _inputs(2200, 128, 144, "block"), FP16, optional=True),
         *in_each_dtype("long-sum", _inputs(16, 16384, 32, "tensor"), BF16, FP32, optional=True),
         *in_each_dtype("long-sum-of-one-sign", _inputs(16, 8192, 32, "row", "one-sign"), FP16, optional=True),
         *in_each_dtype(
