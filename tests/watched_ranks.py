@@ -9,7 +9,7 @@ import torch
 import torch.distributed as dist
 from own_op import Gain
 from torch import nn
-from torch.distributed.fsdp import fully_shard
+from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
 from torch.distributed.tensor import DTensor
 from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
 
@@ -183,6 +183,38 @@ def on_two_dimensions(rank, folder):
         check_layout(mesh, f"{folder}/{names[0]}", every_module=None)
         with late_flags():
             check_layout(mesh, f"{folder}/{names[0]}", every_module=False)
+
+
+def a_transformer(rank, folder):
+    """Llama as people shard it: with tied weights, mixed precision and checkpointing."""
+    import transformers
+
+    mesh, policy = dist.init_device_mesh("cpu", (2,)), MixedPrecisionPolicy(torch.bfloat16, torch.float32)
+    sizes = {"hidden_size": 16, "intermediate_size": 32, "num_hidden_layers": 2, "num_attention_heads": 2}
+    config = transformers.LlamaConfig(vocab_size=50, use_cache=False, tie_word_embeddings=True, **sizes)
+    for layout, reentrant in (("fsdp", False), ("fsdp", True), ("tp", False)):
+        torch.manual_seed(0)
+        model = transformers.LlamaForCausalLM(config)
+        model.gradient_checkpointing_enable({"use_reentrant": reentrant})
+        model.model.layers[1].mlp.act_fn = gain = Gain()
+        for layer in model.model.layers:
+            if layout == "fsdp":
+                fully_shard(layer, mesh=mesh, mp_policy=policy, ignored_params={gain.gain})
+            else:
+                plan = {"gate_proj": ColwiseParallel(), "up_proj": ColwiseParallel(), "down_proj": RowwiseParallel()}
+                parallelize_module(layer.mlp, mesh, plan)
+        if layout == "fsdp":
+            fully_shard(model, mesh=mesh, mp_policy=policy, ignored_params={gain.gain})
+            gain.bfloat16()
+        optimizer = torch.optim.AdamW(model.parameters(), foreach=False)
+        with late_flags(), compare.watch(model, f"{folder}/{layout}", optimizer, every_module=False) as watch:
+            for step in range(5):
+                if step == 2 and rank == 1:
+                    gain.gain.data.fill_(0)
+                model(input_ids=(tokens := torch.randint(50, (2, 8))), labels=tokens).loss.backward()
+                optimizer.step()
+                optimizer.zero_grad()
+        assert said(watch) == [("not_finite", "model.layers.1.mlp.act_fn", "backward", 2, 1)], (layout, said(watch))
 
 
 def train(rank, folder, how="with_ddp", count=2):

@@ -5,11 +5,16 @@ import itertools
 import pytest
 import torch
 import torch.nn.functional as F
+import triton
+import triton.language as tl
 from click.testing import CliRunner
 
 import compare
 from compare.checks.function.invariance.batches import Along
 from compare.cli import main
+from compare.harness.patches.even_dots import even_dots
+from torch_impl import chunk_kda
+from torch_impl.moe_lora.paths import forcing
 
 pytestmark = pytest.mark.usefixtures("unexplained")
 CHECK = "batch_invariance"
@@ -39,7 +44,7 @@ def matmul(a, b):
     return a @ b
 
 
-@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+@pytest.mark.parametrize("dtype", [pytest.param(torch.float32, marks=pytest.mark.slow), torch.bfloat16])
 def test_a_matmul_whose_splits_depend_on_m_fails_with_the_smallest_pair(dtype):
     """In bf16 few results show it, and the case's own four rows would not."""
     a, b = randn(4, 512, dtype=dtype), randn(512, 64, dtype=dtype)
@@ -47,6 +52,29 @@ def test_a_matmul_whose_splits_depend_on_m_fails_with_the_smallest_pair(dtype):
     assert report.exit_status == 1 and "in a batch of 41 than alone" in row.reason and "axis 0 of a" in row.reason
     report, row = judged(lambda a, b: split_matmul(a, b, 64), matmul, a, b)
     assert report.ok and "batches of 1, 2, 3, 4, 5, 8, 17" in row.reason
+
+
+@triton.jit
+def partial_products(a, b, out, M, K: tl.constexpr, SPLITS: tl.constexpr):
+    rows, columns, split = tl.program_id(0) * 64 + tl.arange(0, 64)[:, None], tl.arange(0, 16), tl.program_id(1)
+    total = tl.zeros([64, 16], tl.float32)
+    for first in range(split * 16, K, SPLITS * 16):
+        b_a = tl.load(a + rows * K + first + columns[None, :], mask=rows < M, other=0.0)
+        b_b = tl.load(b + (first + columns[:, None]) * 16 + columns[None, :])
+        total = tl.dot(b_a, b_b, total, input_precision="ieee")
+    tl.store(out + (split * M + rows) * 16 + columns[None, :], total, mask=rows < M)
+
+
+@pytest.mark.parametrize(("few", "status"), [(0, "pass"), (32, "fail")])
+def test_in_triton_only_the_splits_count_and_not_the_interpreters_own_dot(device, few, status):
+    def kernel(a, b):
+        splits = 2 if len(a) <= few else 1
+        out = a.new_empty(splits, len(a), 16)
+        partial_products[triton.cdiv(len(a), 64), splits](a, b, out, len(a), 64, splits)
+        return out.sum(0)
+
+    _, row = judged(kernel, matmul, randn(20, 64).to(device), randn(64, 16).to(device))
+    assert row.status == status and (status == "pass" or "in a batch of 33 than alone" in row.reason)
 
 
 def by_place(a, b):
@@ -208,13 +236,31 @@ def test_from_the_command_line():
     [
         ("kda_recurrent", "usual-fp32", ["pass", "pass"]),
         ("kda_chunk", "usual-fp32", ["pass", "fail"]),
-        ("solve_tril", "usual-fp32", ["pass"]),
+        ("kda_decode", "in-place-fp32", ["pass"]),
+        ("kda_prefill", "in-place-fp32", ["pass"]),
+        ("solve_tril", "cu_seqlens=true-fp32", ["pass"]),
+        ("moe_lora", "H=128-fp32", ["fail"]),
     ],
 )
 def test_what_the_docs_say_of_our_kernels(op, case, statuses):
     assert [
         row.status for row in rows_of(compare.verify(op, pattern=case, checks=CHECK, forward_only=True))
     ] == statuses
+
+
+@pytest.mark.slow
+@pytest.mark.interpreter
+def test_what_the_docs_say_of_a_forced_path_and_of_whole_chunks():
+    with forcing("short tiles"):
+        assert compare.verify("moe_lora", pattern="H=128-fp32", checks=CHECK, forward_only=True).ok
+    for dtype in (torch.float32, torch.bfloat16):
+        q, k, v = F.normalize(randn(3, 1, 150, 1, 32), dim=-1).to(dtype)
+        inputs = q, k, v, -0.1 * randn(1, 150, 1, 32).abs(), randn(1, 150, 1, dtype=dtype).sigmoid()
+        with even_dots():
+            whole = chunk_kda(*inputs, output_final_state=True)
+            first, state = chunk_kda(*(x[:, :64] for x in inputs), output_final_state=True)
+            second, state = chunk_kda(*(x[:, 64:] for x in inputs), initial_state=state, output_final_state=True)
+        torch.testing.assert_close((torch.cat([first, second], 1), state), tuple(whole), rtol=0, atol=0)
 
 
 @pytest.mark.parametrize("seed", range(10))

@@ -331,8 +331,9 @@ def test_under_fully_shard_and_tensor_parallelism_the_first_rank_and_module_are_
 
 
 @pytest.mark.slow
-def test_on_a_mesh_of_two_dimensions(tmp_path):
-    result = python(ROOT / "tests/watched_ranks.py", tmp_path, "on_two_dimensions", 4)
+@pytest.mark.parametrize(("how", "ranks"), [("on_two_dimensions", 4), ("a_transformer", 2)])
+def test_on_a_mesh_of_two_dimensions_and_on_a_sharded_transformer(tmp_path, how, ranks):
+    result = python(ROOT / "tests/watched_ranks.py", tmp_path, how, ranks)
     assert result.returncode == 0, result.stderr
 
 

@@ -31,7 +31,7 @@ def reshard(module: nn.Module) -> None:
 
 def _deferring_groups(module: nn.Module) -> list[Any]:
     """List FSDP's groups of parameters that are told to keep their gradients unreduced."""
-    groups = []
+    groups: list[Any] = []
     for unit in _fsdp_units(module):
         state = unit._get_fsdp_state()
         groups += getattr(state, "_fsdp_param_groups", None) or [state._fsdp_param_group]  # torch 2.11 has only one.

@@ -4,8 +4,10 @@
 on those, and `cuts` does the same for the parts of a sequence.
 """
 
+import contextlib
 from collections.abc import Iterator
 
+from ....harness.patches.even_dots import even_dots
 from ....row import Kind, Row
 from ..trial import FunctionTrial
 from .cuts import cut_invariance
@@ -20,6 +22,8 @@ def invariance(trial: FunctionTrial, check: str) -> Iterator[Row]:
         reason = "the results are random, so two calls cannot be compared"
         yield trial.row(check, "", "unsupported", kind=Kind.UNAVAILABLE, reason=reason)
     else:
-        yield from row_invariance(trial, check)
-        if check == "batch_invariance":
-            yield from cut_invariance(trial, check)
+        with even_dots() if trial.device == "cpu" else contextlib.nullcontext():
+            rows = list(row_invariance(trial, check))
+            if check == "batch_invariance":
+                rows += cut_invariance(trial, check)
+        yield from rows

@@ -43,7 +43,7 @@ class Along(NamedTuple):
         """Copy these rows of x. The axes keep their order in memory."""
         starts = [self.bounds[row % (len(self.bounds) - 1)] for row in rows]
         parts = [torch.arange(start, start + length) for start, length in zip(starts, self.lengths(rows), strict=True)]
-        order = sorted(range(x.ndim), key=lambda axis: -x.stride(axis))
+        order = sorted(range(x.ndim), key=x.stride().__getitem__, reverse=True)
         plain = x.view(torch.uint8) if x.itemsize == 1 else x  # torch cannot index every such dtype.
         taken = plain.permute(order).index_select(order.index(self.axis), torch.cat(parts).to(x.device)).contiguous()
         return taken.permute([order.index(axis) for axis in range(x.ndim)]).view(x.dtype)

@@ -27,9 +27,9 @@ def batchings(trial: FunctionTrial) -> list[Batching]:
         count = len(next(iter(bounds.values())).bounds) - 1
         return _first_valid(trial, count, _packed_options(trial, bounds, count), bounds)
     for names in _NAMES_OF_ROWS:
-        named = {path: _axis_named(slot, names) for path, slot in trial.call.inputs.items()}
-        if sizes := [trial.call.inputs[path].shape[axis] for path, axis in named.items() if axis is not None]:
-            return _first_valid(trial, sizes[0], _named_options(trial, named, sizes[0]))
+        for slot in trial.call.inputs.values():
+            if (axis := _axis_named(slot, names)) is not None:
+                return _first_valid(trial, slot.shape[axis], _named_options(trial, names, slot.shape[axis]))
     shape = next((slot.shape for slot in trial.oracle.outputs.slots.values() if slot.shape), None)
     if shape is None:
         return []
@@ -70,14 +70,19 @@ def _guessed(slot: Slot, partitions: Sequence[tuple[int, ...]]) -> list[Along | 
     return [*first, None, *(along for along in fitting if along not in first)]
 
 
-def _named_options(trial: FunctionTrial, named: Mapping[str, int | None], count: int) -> Options:
-    options: Options = {}
-    for path, slot in trial.call.inputs.items():
-        if slot.axes is None:
-            options[path] = _guessed(slot, [_each_index(count)])
-        elif (axis := named[path]) is not None and slot.shape[axis] == count:
-            options[path] = [Along(axis, _each_index(count))]
-    return options
+def _as_named(slot: Slot, names: Sequence[str], count: int) -> list[Along | None]:
+    """An axis with another name may still go with the rows, as when a pool of states has a slot for each."""
+    axis = _axis_named(slot, names)
+    if axis is not None and slot.shape[axis] == count:
+        return [Along(axis, _each_index(count))]
+    return [None, Along(0, _each_index(count))] if slot.shape[:1] == (count,) else [None]
+
+
+def _named_options(trial: FunctionTrial, names: Sequence[str], count: int) -> Options:
+    return {
+        path: _as_named(slot, names, count) if slot.axes else _guessed(slot, [_each_index(count)])
+        for path, slot in trial.call.inputs.items()
+    }
 
 
 def _packed_options(trial: FunctionTrial, bounds: Mapping[str, Along], count: int) -> Options:
@@ -91,8 +96,8 @@ def _packed_options(trial: FunctionTrial, bounds: Mapping[str, Along], count: in
         elif tokens := [axis for axis, name in enumerate(slot.axes) if "token" in name or name == "row"]:
             fitting = [each for each in packings if each[-1] <= slot.shape[tokens[0]]]  # Padding may follow the last.
             options[path] = [Along(tokens[0], each) for each in sorted(fitting, key=lambda each: -each[-1])] or [None]
-        elif (axis := _axis_named(slot, _NAMES_OF_ROWS[0])) is not None and slot.shape[axis] == count:
-            options[path] = [Along(axis, _each_index(count))]
+        else:
+            options[path] = _as_named(slot, _NAMES_OF_ROWS[0], count)
     return options
 
 
@@ -131,15 +136,29 @@ def _first_valid(
     return []
 
 
+def _trial_batch(batching: Batching) -> list[int]:
+    """Pick a few rows, out of their order, so that every tensor that holds rows gets another length."""
+    count, alongs = batching.count, [*batching.bounds.values(), *batching.inputs.values()]
+    by_length = sorted(range(count), key=lambda row: alongs[0].lengths([row]))
+    longest, other = by_length[-1], by_length[-2 if batching.bounds and count > 1 else 0]
+    batches = [[longest, other]] if count > 1 else []
+    if batching.may_repeat_rows:
+        batches.append([longest, other, longest + count, other + 2 * count][: 4 if count == 3 else 3])
+    for rows in (*batches, [longest], [other]):
+        is_a_start = rows == list(range(len(rows)))  # It would agree with an input that was wrongly left whole.
+        if (
+            len(rows) != count
+            and not is_a_start
+            and all(0 < sum(along.lengths(rows)) != along.bounds[-1] for along in alongs)
+        ):
+            return rows
+    return [longest]
+
+
 def _validated(batching: Batching) -> Batching | None:
     """Give the batching with its results, if the reference gives the same rows in a batch of another size and order."""
     trial, count = batching.trial, batching.count
-    lengths = next(iter((batching.bounds or batching.inputs).values())).lengths(range(count))
-    longest = sorted(range(count), key=lambda row: (lengths[row], row))
-    if count > 2:
-        rows = [longest[-1], longest[-2] if batching.bounds else 0]
-    else:
-        rows = [count - 1, 0, count] if batching.may_repeat_rows else [longest[-1]]
+    rows = _trial_batch(batching)
     own = [row for row in dict.fromkeys(rows) if row < count]
     oracle = batching.oracle(rows)
     partitions = list(dict.fromkeys(along.bounds for along in (*batching.bounds.values(), *batching.inputs.values())))

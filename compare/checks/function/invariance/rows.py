@@ -15,7 +15,7 @@ from .bits import Difference, first_difference
 from .finding import batchings
 
 # Launchers switch at powers of two, and have paths of their own for whole tiles.
-_SIZES = (1, 2, 3, 8, 17, 33, 64, 129, 256, 513)
+_SIZES: tuple[int, ...] = (1, 2, 3, 8, 17, 33, 64, 129, 256, 513)
 _MORE_ON_A_GPU = (1024, 2049, 8193)
 _ALWAYS_ROOM_FOR = 8  # rows
 # The most elements in a batch's inputs. In the interpreter, a row with more than one axis is slow.
@@ -28,7 +28,7 @@ Batch = Sequence[int]  # its rows, in order
 def row_invariance(trial: FunctionTrial, check: str) -> Iterator[Row]:
     found = batchings(trial)
     if not found:
-        reason = "no axis was found along which the reference's own rows are independent. A batch axis is named `batch`"
+        reason = "no batch was found: an axis that can have another length, and whose rows the reference keeps apart"
         yield trial.row(check, "", "unsupported", kind=Kind.UNAVAILABLE, reason=reason)
     for batching in found:
         row = _Comparison(batching, check).row()
