@@ -31,6 +31,7 @@ _HOMES = {
     "verify": "api",
     "assert_close": "api",
     "verify_call": "api",
+    "verify_model": "api",
     "from_jax": "harness.jax_kernels",
     "pads_with_slot_0": "ops.kda.null_slot",
     "capture": "dumps.capturing",

@@ -1,6 +1,7 @@
 """The gate as functions, for a test or a notebook. The kernel runs in the caller's process."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
+from pathlib import Path
 from typing import Any, Literal
 
 import torch
@@ -94,7 +95,7 @@ def assert_matches(op: BaseOp | str, kernel: Kernel | str | None = None, **optio
 def verify_call(
     kernel: Kernel,
     reference: Kernel,
-    args: Sequence[object] | Tensor,
+    args: Sequence[object] | Tensor | str | Path,
     kwargs: Mapping[str, object] | None = None,
     *,
     mask: Tensor | Mapping[str, Tensor] | None = None,
@@ -116,7 +117,8 @@ def verify_call(
         kernel: The function or `nn.Module` to judge.
         reference: The same maths as a torch function, an `nn.Module` or a JAX function. With two modules, the
             parameters' gradients and the buffers are judged too.
-        args: What both get by position. The gradient of each tensor that requires one is judged.
+        args: What both get by position. The gradient of each tensor that requires one is judged. Or the path
+            of a dump from `capture`, `watch` or `verify_model`, which has all the arguments.
         kwargs: What both get by name.
         mask: True for the elements that somebody reads. It is broadcast to every result. A dict has a mask for each
             result or gradient that it names.
@@ -141,6 +143,8 @@ def verify_call(
     """
     if not (callable(kernel) and callable(reference)):
         raise BadInput("expected the kernel and the reference themselves, and not their results")
+    if isinstance(args, str | Path):
+        args, kwargs = _arguments_of_a_dump(args, kernel, reference)
     args, kwargs = (args,) if isinstance(args, Tensor) else tuple(args), dict(kwargs or {})
     gpus = [x.device for x in tree.tensors_in((args, kwargs)).values() if x.is_cuda]
     device = choose_device("cuda" if gpus else "cpu")
@@ -156,10 +160,19 @@ def verify_call(
             return judge_here(RunRequest(op, device=device, seed=seed, strict=True), op, op.cases)
 
 
+def _arguments_of_a_dump(path: str | Path, *sides: Kernel) -> tuple[Sequence[object], Mapping[str, object]]:
+    """Put them where the kernel's parameters are. A function's go to the GPU, if there is one."""
+    from .dumps.arguments import read_call
+
+    weights = (x for side in sides if isinstance(side, torch.nn.Module) for x in side.parameters())
+    device = next((x.device for x in weights), None) or choose_device("auto")
+    return read_call(path, device, [type(x) if isinstance(x, torch.nn.Module) else x for x in sides])[:2]
+
+
 def assert_close(
     kernel: Kernel,
     reference: Kernel,
-    args: Sequence[object] | Tensor,
+    args: Sequence[object] | Tensor | str | Path,
     kwargs: Mapping[str, object] | None = None,
     **options: Any,
 ) -> Report:
@@ -180,6 +193,53 @@ def assert_close(
     """
     __tracebackhide__ = True
     return _required(verify_call(kernel, reference, args, kwargs, **options))
+
+
+def verify_model(
+    model: object,
+    reference: object,
+    args: Sequence[object] | Tensor | str | Path,
+    kwargs: Mapping[str, object] | None = None,
+    *,
+    backward: bool = False,
+    names: Mapping[str, str] | Callable[[str], str] | None = None,
+    mask: Tensor | None = None,
+    decode: int | Callable[..., object] | None = None,
+    tf32: bool | None = None,
+    dumps: str | Path | None = None,
+    seed: int = 0,
+) -> Report:
+    """Run a model on a batch, and judge each module's own code on the very inputs that it got.
+
+    Args:
+        model: The model to judge. It is an `nn.Module`, a flax NNX or equinox module, or a JAX function with its tree
+            of parameters, as the pair `(apply, parameters)`.
+        reference: The model that is trusted, in any of those forms. With None, it is the model's own code in fp64.
+        args: What both get by position, or the path of a dump of the whole model's call, as `watch` writes one.
+        kwargs: What both get by name.
+        backward: Whether to judge each module's gradients too. They start from the loss, if the model returns one.
+        names: From the model's names to the reference's, where those differ. A dict replaces whole keys or runs of
+            them, as `{"attn": "self_attn"}` does.
+        mask: [batch, tokens], True for the tokens that are no padding. By default it is the `attention_mask`.
+        decode: The model takes the last so many tokens one by one, with its cache, while the reference takes all at
+            once. For a model that is not called as in transformers, give a function `(model, *args, **kwargs)`.
+        tf32: Whether the model may multiply fp32 in tf32. By default it may on a GPU where torch's settings allow that.
+        dumps: A folder for the call of each failing module. By default the first goes into a temporary folder.
+        seed: It decides the cotangents and the budgets' noise.
+
+    Returns:
+        A `Report`, which is ok only if every module was judged and passed. Its `first_bad` is the qualified name of the
+        first module that failed, or None. Both models, the batch and the random streams are as they were.
+
+    Example:
+        >>> model = torch.nn.Sequential(torch.nn.Linear(8, 8), torch.nn.GELU("tanh"))
+        >>> reference = torch.nn.Sequential(model[0], torch.nn.GELU())
+        >>> compare.verify_model(model, reference, (torch.randn(4, 8),)).first_bad
+        '1'
+    """
+    from .commands.model import ModelRequest, judge_model
+
+    return judge_model(ModelRequest(model, reference, args, kwargs, backward, names, mask, decode, tf32, dumps, seed))
 
 
 def _required(report: Report) -> Report:

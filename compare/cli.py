@@ -266,6 +266,30 @@ def search(op: str, **options: Any) -> Report:
 
 
 @main.command()
+@click.argument("spec", metavar="MODULE:NAME")
+@click.option("--backward", is_flag=True, default=None, help="Judge each module's gradients too.")
+@click.option("--decode", type=click.IntRange(1), help="The model takes the last so many tokens one by one.")
+@click.option("--batch", "dump", type=Path, metavar="DUMP", help="Take the batch and the weights from this dump.")
+@click.option("--dumps", type=Path, metavar="FOLDER", help="Save the call of each failing module here.")
+@click.option("--seed", type=int)
+@_outputs
+def model(spec: str, dump: Path | None, **options: Any) -> Report:
+    """Run a model on a batch, judge each of its modules, and name the first that is wrong.
+
+    MODULE:NAME is a function that returns (model, reference, args), or a dict of compare.verify_model's arguments.
+    With None as the reference, the truth is the model's own code in fp64.
+    """
+    from .harness.device import choose_device
+
+    choose_device("auto")
+    from .commands.model import ModelRequest, judge_model
+    from .ops.selection import load
+
+    overrides = {name: x for name, x in (options | {"args": dump}).items() if x is not None}
+    return judge_model(ModelRequest.from_users_code(spec, load(spec), overrides))
+
+
+@main.command()
 @click.argument("files", nargs=-1, required=True, type=Path)
 @_strict
 @_outputs

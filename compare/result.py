@@ -144,6 +144,11 @@ class Report:
         return [row for row in self.rows if row.status == "fail"]
 
     @property
+    def first_bad(self) -> str | None:
+        """The qualified name of a model's first module that failed, or None. The model's own name is ""."""
+        return self.run.get("first_bad")
+
+    @property
     def tables(self) -> list[Table]:
         """The evidence, each with a `title`, `columns` and `rows`."""
         return [Table(**table) for table in self.run.get("evidence", [])]

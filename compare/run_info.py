@@ -36,3 +36,8 @@ class RunInfo(TypedDict, total=False):
     mutants: int  # How many there are, of which the rows may be a sample.
     diagnosis: str
     sentence: str
+    # A whole model
+    first_bad: str | None
+    modules: dict[str, str]  # The class of each module that was judged apart, in the order of execution.
+    near_ties: int  # How many tokens a router ranked otherwise than the truth, summed over the layers.
+    dumps: dict[str, str]  # The file of each failing module that was saved.

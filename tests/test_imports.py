@@ -9,7 +9,7 @@ from helpers import ROOT, python
 
 # The parts of `compare`, from the top down. Each may import only from those after it.
 ORDER = """
-    __main__ __init__ cli pytest_plugin api commands workers ops dumps checks harness budget declare
+    __main__ __init__ cli pytest_plugin api commands workers models ops dumps checks harness budget declare
     report result run_info row stored files errors
 """.split()
 

@@ -10,6 +10,7 @@ from ..result import Report, by_case
 from ..row import Row
 from . import text
 from .coverage import judged_values
+from .modules import grid
 from .notes import all_notes
 from .sensitivity import by_result
 
@@ -48,8 +49,10 @@ def _plots(report: Report) -> list[dict[str, Any]]:
     plots = []
     for table in report.tables:
         if table.curve:
-            xs, *ys = zip(*table.rows, strict=True)
-            plots.append(_plot(table.title, table.columns[0], xs, dict(zip(table.columns[1:], ys, strict=True))))
+            xs, *columns = zip(*table.rows, strict=True)
+            named = zip(table.columns[1:], columns, strict=True)
+            curves = {name: ys for name, ys in named if not isinstance(ys[0], str)}
+            plots.append(_plot(table.title, table.columns[0], xs, curves))
     stepped = [row for row in report.rows if row.curves and row.check != "stages"]
     stepped.sort(
         key=lambda row: (row.status != "fail", -max(map(len, (row.curves or {}).values())), row.check != "drift")
@@ -101,6 +104,7 @@ def as_html(report: Report) -> str:
         trim_blocks=True,
         lstrip_blocks=True,
     )
+    is_a_model = "modules" in report.run
     return environment.get_template("page.html").render(
         report=report,
         text=text,
@@ -111,7 +115,8 @@ def as_html(report: Report) -> str:
         summary=[text.summary_cells(s) for s in text.summaries(report)],
         failed_cases=by_case(report.failures),
         by_group=_by_group(report),
-        bars={op: _worst_by_tensor(report, op) for op in report.ops},
+        bars={op: _worst_by_tensor(report, op) for op in report.ops if not is_a_model},
+        modules=grid(report) if is_a_model else None,
         maps=_maps(report),
         plots=_plots(report),
         width=_WIDTH,

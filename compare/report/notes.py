@@ -84,7 +84,7 @@ def _out_of_reach(report: Report) -> Iterator[str]:
 
 def about_the_cases(report: Report) -> list[str]:
     """The notes that come from the rows, the weightiest first. There can be many."""
-    remarks = (*_not_judged(report), *_caveats(report), *_levels(report))
+    remarks = (*_not_judged(report), *_caveats(report), *(() if "modules" in report.run else _levels(report)))
     return [printable(line) for line in (*refused_values(report), *_joined(remarks), *_largest_measures(report))]
 
 
@@ -104,7 +104,9 @@ def about_the_run(report: Report) -> list[str]:
     if report.run.get("forward_only"):
         lines.append("No gradient was judged, since the run was forward only.")
     lines += report.run.get("notes", [])
-    if report.run.get("device") == "cpu" and report.rows:
+    ends = [row for row in report.rows if row.check == "end" and row.status in ("pass", "info")]
+    lines += [f"At the end{f', in {row.tensor}' if row.tensor else ''}: {row.reason}." for row in ends]
+    if report.run.get("device") == "cpu" and report.rows and "modules" not in report.run:
         lines.append(_INTERPRETER_LIMITS)
     return [printable(line) for line in lines]
 

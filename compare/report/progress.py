@@ -54,8 +54,11 @@ class Progress:
         self._total = self._done + more
         self._bar.update(self._task, total=self._total)
 
-    def advance(self, what: str) -> None:
+    def count(self) -> None:
         self._done += 1
+
+    def advance(self, what: str) -> None:
+        self.count()
         self.say(what)
 
     def waiting_for(self, running: Sequence[str]) -> None:

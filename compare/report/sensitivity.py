@@ -28,6 +28,8 @@ def _best(rows: list[Row]) -> dict[str, dict[str, float]]:
 
 def by_result(report: Report) -> Table | None:
     """The best of any case, for each result of each op that has no failure."""
+    if "modules" in report.run:  # Its results have no names in common.
+        return None
     failed = {row.op for row in report.failures}
     best = {op: _best([row for row in report.rows if row.op == op]) for op in report.ops if op not in failed}
     dtypes = sorted({dtype for of_op in best.values() for by_dtype in of_op.values() for dtype in by_dtype})
@@ -42,7 +44,7 @@ def by_result(report: Report) -> Table | None:
 def in_short(report: Report, op: str) -> str:
     """For an op's line in the summary: the figure of its first result, in the dtype where that is largest."""
     by_dtype = next(iter(_best([row for row in report.rows if row.op == op]).values()), None)
-    if not by_dtype or any(row.op == op for row in report.failures):
+    if not by_dtype or "modules" in report.run or any(row.op == op for row in report.failures):
         return "-"
     dtype = max(by_dtype, key=by_dtype.__getitem__)
     return f"{_as_text(by_dtype[dtype])} in {dtype}"

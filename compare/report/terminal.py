@@ -12,6 +12,7 @@ from rich.text import Text
 
 from ..result import Report, by_case
 from . import notes, text
+from .modules import tree_lines
 from .sensitivity import by_result
 
 _ROWS_SHOWN, _TABLE_ROWS_SHOWN = 8, 32
@@ -74,8 +75,18 @@ def _show_failures(report: Report, console: Console) -> None:
             _line(console, f"  repeat: {text.printable(rows[0].repeat)}")
 
 
+def _show_modules(report: Report, console: Console) -> None:
+    lines = [
+        (name, kind, verdict, text.percent(worst.budget_used), worst.tensor)
+        for name, kind, verdict, worst in tree_lines(report)
+    ]
+    _table(console, ("module", "class", "verdict", "budget used", "in"), lines)
+
+
 def _show_evidence(report: Report, console: Console) -> None:
     for table in report.tables:
+        if table.curve and "modules" in report.run:  # A line for each layer is for a picture.
+            continue
         _line(console, "\n" + text.printable(table.title), "bold")
         if table.rows:
             _table(console, table.columns, table.rows[:_TABLE_ROWS_SHOWN])
@@ -106,7 +117,9 @@ def show(report: Report, console: Console) -> None:
     if is_replay:
         _line(console, text.conclusion(report) + "\n", style)
     _line(console, text.conditions(report), "dim")
-    if report.rows or (report.ops and not is_replay):
+    if "modules" in report.run:
+        _show_modules(report, console)
+    elif report.rows or (report.ops and not is_replay):
         _table(console, text.SUMMARY_COLUMNS, map(text.summary_cells, text.summaries(report)))
     if (table := by_result(report)) and len(table.rows) <= _RESULTS_SHOWN and not is_replay:
         _line(console, f"\n{table.title}", "bold")

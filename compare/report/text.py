@@ -140,9 +140,10 @@ def conditions(report: Report) -> str:
 
 def cases_judged(report: Report, op: str | None = None) -> str:
     cases, judged, whole = report.coverage(op)
+    what = "modules" if "modules" in report.run else "cases"
     if whole == judged:
-        return f"{judged} of {cases} cases were judged"
-    return f"{judged} of {cases} cases were judged, {judged - whole} of them only in part"
+        return f"{judged} of {cases} {what} were judged"
+    return f"{judged} of {cases} {what} were judged, {judged - whole} of them only in part"
 
 
 def mutants_missed(report: Report) -> list[str]:
@@ -182,5 +183,7 @@ def conclusion(report: Report) -> str:
         f"{count['pass']} rows passed, {count['fail']} failed, "
         f"{count['inconclusive']} inconclusive, {count['unsupported']} unsupported"
     )
+    if report.first_bad is not None:
+        word = f"{word}, first in {printable(report.first_bad) or 'the model itself'}"
     nothing = "no case was finished" if report.interrupted else "no case was selected"
     return f"{word}: {counts if report.rows else nothing}, in {report.seconds:.0f} s"

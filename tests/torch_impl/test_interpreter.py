@@ -34,6 +34,20 @@ def test_bf16_arithmetic_and_run_time_loops_agree_with_torch(draw, device):
 
 
 @triton.jit
+def _add_to_two(total, terms):
+    i = tl.arange(0, 8)
+    tl.atomic_add(total + i % 2, tl.load(terms + i), mask=i < 7)
+
+
+def test_an_atomic_add_in_bf16_rounds_each_sum(device):
+    if device == "cpu":
+        interpreter.require(torch.bfloat16)
+    total = torch.tensor([256, 1], dtype=torch.bfloat16, device=device)
+    _add_to_two[(1,)](total, total.new_full([8], 0.5))
+    assert total.tolist() == [256, 2.5]
+
+
+@triton.jit
 def _tile_and_scalar(x, out, count):
     i, first = tl.arange(0, 8), tl.load(x)
     tile = i[:, None] * 8 + i[None, :]

@@ -1,5 +1,6 @@
 """What Triton's interpreter (3.6 to 3.9) computes unlike a GPU, each with its correction and its self-test."""
 
+import ctypes
 import warnings
 from collections.abc import Callable, Set
 from typing import Any
@@ -116,6 +117,20 @@ def _correct_bf16(patches: Patches) -> None:
             return type(result)(map(_reduced_to_bf16, result))
         return _reduced_to_bf16(result)
 
+    def atomic(original: Original, builder: InterpreterBuilder, op: object, *args: Any) -> TensorHandle:
+        """Addresses may repeat, so each term is added and rounded in its turn."""
+        pointers, terms, mask = args[:3]
+        if not (_is_bf16(terms) and op == stock._ir.ATOMIC_OP.FADD):
+            return original(builder, op, *args)
+        before, wide = np.zeros_like(terms.data), _from_bf16(terms).data
+        for i in np.flatnonzero(np.broadcast_to(mask.data, before.shape)):
+            cell = ctypes.c_uint16.from_address(int(pointers.data.flat[i]))
+            before.flat[i] = cell.value
+            held = _from_bf16(TensorHandle(np.array([cell.value], np.uint16), tl.bfloat16)).data
+            cell.value = int(_to_bf16(held + wide.flat[i]).data[0])
+        return TensorHandle(before, tl.bfloat16)
+
+    patches.wrap(InterpreterBuilder, "create_atomic_rmw", atomic)
     patches.add(InterpreterBuilder, "get_bf16", lambda builder, value: _to_bf16([value]))
     patches.wrap(InterpreterBuilder, "cast_impl", cast)
     patches.wrap(InterpreterBuilder, "create_dot", dot)

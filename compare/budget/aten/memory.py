@@ -41,7 +41,7 @@ def reinterpreted(exact: Tensor, before: torch.dtype, dtype: torch.dtype) -> Ten
 
 
 @dataclass
-class _Contents:
+class Contents:
     node: Node  # It has the value of a tensor that fills the storage.
     order: tuple[int, ...]  # that tensor's axes, from the outermost in memory
     exact: Tensor  # flat
@@ -74,16 +74,16 @@ class Memory:
     def knows(self, x: Tensor) -> bool:
         return x.untyped_storage() in self._contents
 
-    def _of(self, x: Tensor) -> _Contents:
+    def _of(self, x: Tensor) -> Contents:
         """Return what x's storage holds, in x's dtype. One that no recorded op has made is a constant."""
         storage = x.untyped_storage()
         flat = torch.empty(_elements(x), dtype=x.dtype, device="meta")
         if (contents := self._contents.get(storage)) is None:
             exact = x.new_empty(0).set_(storage).to(widest(x.dtype), copy=True)
-            contents = self._contents[storage] = _Contents(self.constant(exact, flat), (0,), exact)
+            contents = self._contents[storage] = Contents(self.constant(exact, flat), (0,), exact)
         elif (before := contents.node.dtype) != x.dtype:
             node = self.add("reinterpret", (contents.node, contents.order, before), flat)
-            contents = self._contents[storage] = _Contents(node, (0,), reinterpreted(contents.exact, before, x.dtype))
+            contents = self._contents[storage] = Contents(node, (0,), reinterpreted(contents.exact, before, x.dtype))
         return contents
 
     def exact(self, x: Tensor) -> Tensor:
@@ -111,7 +111,7 @@ class Memory:
             return
         if fills_its_storage(x):
             flat = exact.permute(_order(x)).to(widest(x.dtype), copy=True, memory_format=torch.contiguous_format)
-            self._contents[x.untyped_storage()] = _Contents(node, _order(x), flat.view(-1), {_layout(x): node})
+            self._contents[x.untyped_storage()] = Contents(node, _order(x), flat.view(-1), {_layout(x): node})
         else:
             contents, layout = self._of(x), _layout(x)
             like = torch.empty(contents.node.shape or (), dtype=x.dtype, device="meta")

@@ -38,7 +38,7 @@ def _is_mask(x: Tensor | None) -> bool:
     return x is not None and x.dtype in (torch.bool, torch.uint8)
 
 
-def _written(op: OpOverload, args: Args, kwargs: Kwargs) -> dict[str, Any]:
+def written_by(op: OpOverload, args: Args, kwargs: Kwargs) -> dict[str, Any]:
     """Return the arguments that the op writes in place, by name."""
     given = dict(zip((each.name for each in op._schema.arguments), args, strict=False)) | dict(kwargs)
     writable = [each.name for each in op._schema.arguments if each.alias_info and each.alias_info.is_write]
@@ -69,7 +69,7 @@ class Recorder(TorchDispatchMode):
         kwargs, inputs = kwargs or {}, _tensors(args, kwargs)
         if torch.Tag.inplace_view in op.tags:
             return op(*args, **kwargs)
-        if written := _written(op, args, kwargs):
+        if written := written_by(op, args, kwargs):
             return self._in_place(op, args, kwargs, written)
         returned = op(*args, **kwargs)
         outputs, storages = _tensors(returned), [x.untyped_storage() for x in inputs]
@@ -192,10 +192,13 @@ class Recorder(TorchDispatchMode):
             return self._translated(op, entry, args, kwargs, returned)
         elif (decomposed := self._decomposed(op, args, kwargs)) is not NotImplemented:
             return self._same_as(returned, decomposed)
-        elif any(is_inexact(x.dtype) for x in outputs):
-            raise Untranslatable(f"{op} has no translation")
-        else:
+        elif not any(is_inexact(x.dtype) for x in outputs):
             return self._as_constants(op, args, kwargs)
+        elif any(self.memory.read(x).from_floats for x in _tensors(args, kwargs) if is_inexact(x.dtype)):
+            raise Untranslatable(f"{op} has no translation")
+        else:  # Its floats only stand for integers, as when `histc` counts the tokens of each expert.
+            for x, exact in zip(outputs, _tensors(self._as_python(op, args, kwargs)), strict=True):
+                self.memory.write(x, self.memory.constant(exact, x), exact)
         return returned
 
     def _as_constants(self, op: OpOverload, args: Args, kwargs: Kwargs) -> Any:

@@ -88,7 +88,7 @@ def _quantises(node: Node) -> bool:
     return node.dtype.itemsize == 1 or not is_inexact(node.dtype)
 
 
-def _refuse_own_backwards(results: Iterable[Tensor]) -> None:
+def refuse_own_backwards(results: Iterable[Tensor]) -> None:
     """Gradients come from the recorded forward, so the backward of an autograd.Function would be passed over."""
     pending, seen = [x.grad_fn for x in results], set()
     while pending:
@@ -103,7 +103,7 @@ def _refuse_own_backwards(results: Iterable[Tensor]) -> None:
 
 
 @contextlib.contextmanager
-def _unfused() -> Iterator[None]:
+def unfused() -> Iterator[None]:
     """cuDNN, oneDNN and torch.compile would each fuse whole layers into ops that torch cannot decompose."""
     with contextlib.ExitStack() as stack:
         for library in (torch.backends.cudnn, torch.backends.mkldnn):
@@ -137,13 +137,13 @@ def record(
             recorder.memory.write(copies[name].detach(), node, (exact or {}).get(name, dense.detach()))
         recorder.own(copies.values())
         try:
-            with _unfused(), PythonCalls(recorder), recorder:
+            with unfused(), PythonCalls(recorder), recorder:
                 returned = dict(function(copies))
         finally:
             for x, before in reversed(recorder.overwritten):
                 x.data.copy_(before)
     if differentiable:
-        _refuse_own_backwards(returned.values())
+        refuse_own_backwards(returned.values())
     results = {name: recorder.node_for_autograd(x.detach(), x.requires_grad) for name, x in returned.items()}
     respell(nodes := needed(recorder.memory.nodes, results.values()))
     took_a_draw = any(node.is_random for node in recorder.took)

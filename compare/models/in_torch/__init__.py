@@ -1,0 +1,5 @@
+"""A model that is an `nn.Module`."""
+
+from .side import TorchSide
+
+__all__ = ["TorchSide"]
