@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -10,7 +10,7 @@ from torch import Tensor
 from .commands.in_process import judge_here
 from .commands.request import RunRequest, as_pins
 from .declare import BaseOp, Kernel, tree
-from .declare.case import as_names
+from .declare.case import Precision, as_names
 from .errors import BadInput
 from .harness.device import choose_device
 from .report.terminal import as_text
@@ -43,7 +43,7 @@ def verify(
         seed: With a case's name, it decides that case's inputs.
         strict: Whether the report is not ok if any row could not be judged.
         forward_only: Whether to ask for no gradient, since the kernel has no backward.
-        precision: The level that every case declares. "eager" is for a fused kernel that rounds its steps to 16 bits.
+        precision: The level that every case declares, as in `verify_call`.
         checks: Checks that every case gets beside its own, such as "batch_invariance".
         where: Values for some dimensions of the op's `Space`. Only generated cases are then run.
         ranks: Only the sharded cases are run, on this many processes.
@@ -104,7 +104,7 @@ def verify_call(
     output_dtypes: Mapping[str, torch.dtype] | None = None,
     regimes: bool = False,
     checks: str | tuple[str, ...] = ("determinism", "layout"),
-    precision: Literal["fused", "eager"] | None = None,
+    precision: Precision | None = None,
     tf32: bool | None = None,
     forward_only: bool = False,
     seed: int = 0,
@@ -127,7 +127,8 @@ def verify_call(
         output_dtypes: The dtypes of the kernel's results, where they are not the reference's.
         regimes: Whether to try harder values on the same shapes too, such as large ones and rows of zeros.
         checks: The checks to run beside accuracy, gradients and memory, as in a `Case`.
-        precision: "eager" declares a fused kernel that rounds its steps to 16 bits.
+        precision: "eager" declares a fused kernel that rounds its steps to 16 bits, "fp8" one that rounds its matmuls'
+            operands to fp8, and "fast_accum" one that never promotes its sums of fp8 products.
         tf32: Whether a kernel may multiply fp32 in tf32. By default it may on a GPU where torch's setting allows that.
         forward_only: Whether to ask for no gradient, since the kernel has no backward.
         seed: It decides the cotangents and the budget's noise.

@@ -174,7 +174,7 @@ _where = click.option(
 _forward_only = click.option("--forward-only", is_flag=True, help="The kernel has no backward: ask for no gradient.")
 _precision = click.option(
     "--precision",
-    type=click.Choice(["fused", "eager"]),
+    type=click.Choice(["fused", "eager", "fp8", "fast_accum"]),
     help="The level of every case.  [default: eager only where the kernel is seen to compute in 16 bits]",
 )
 

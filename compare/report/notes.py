@@ -14,7 +14,9 @@ _INTERPRETER_LIMITS = (
 _CHECKS_WITH_CAVEATS = ("accuracy", "gradients", "determinism", "trajectory")
 _LEVELS = {  # from the strictest to the widest
     "fused": "met the fused level",
+    "fast_accum": "met the level of fast accumulation, which never promotes its sums of fp8",
     "chunked": "met the chunked level, whose errors add up over a chunk",
+    "fp8": "met the fp8 level, which rounds the operands of each matmul to fp8",
     "eager": "met the eager level, which rounds after every step",
     "ring": "met the ring level, which also rounds a sum on every rank",
 }

@@ -286,3 +286,26 @@ def test_a_benchmarks_problem_file_is_one_command(tmp_path):
     assert compare.verify(path, f"{path}:Model").ok
     with pytest.raises(ValueError, match="no such file"):
         compare.verify(str(tmp_path / "absent.py"))
+
+
+def test_a_search_among_edges_has_near_ties_and_no_more(device):
+    edges = torch.tensor([0.25, 0.75, 1.25], device=device)
+    scale = torch.rand(64, 1, generator=torch.Generator().manual_seed(0)).to(device) + 1
+
+    def kernel(x, scale):
+        return torch.searchsorted(edges, x * (1 / scale))
+
+    def reference(x, scale):
+        return torch.searchsorted(edges, x / scale)
+
+    assert compare.verify_call(kernel, reference, (edges * scale, scale), checks=()).ok
+    assert not compare.verify_call(lambda x, s: kernel(1.001 * x, s), reference, (edges * scale, scale), checks=()).ok
+
+
+def test_an_op_without_a_translation_may_count_integers(device):
+    def counted(x, ids):
+        return x * torch.histc(ids.float(), 4, 0, 3)
+
+    assert compare.verify_call(
+        counted, counted, (torch.randn(8, 4, device=device), torch.arange(9, device=device) % 4)
+    ).ok

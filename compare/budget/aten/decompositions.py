@@ -53,6 +53,21 @@ def _grouped_mm(a: Tensor, b: Tensor, offs: Tensor | None = None, *unused: objec
     return torch.cat([*map(torch.mm, groups, b), rest.new_zeros(len(rest), b.shape[2])])
 
 
+def _searchsorted(
+    edges: Tensor,
+    x: Tensor | float,
+    *,
+    out_int32: bool = False,
+    right: bool = False,
+    side: str | None = None,
+    sorter: Tensor | None = None,
+) -> Tensor:
+    """As comparisons, it has near ties. People write quantisers with it."""
+    if sorter is not None or edges.ndim > 1 or not (isinstance(x, Tensor) and x.is_floating_point()):
+        return NotImplemented
+    return torch.bucketize(x, edges, out_int32=out_int32, right=right or side == "right")
+
+
 def _kth(x: Tensor, k: int, dim: int = -1, keepdim: bool = False) -> tuple[Tensor, ...]:
     found = (each.narrow(dim, k - 1, 1) for each in x.sort(dim))
     return tuple(each if keepdim else each.squeeze(dim) for each in found)
@@ -88,6 +103,7 @@ OWN: dict[str, Callable[..., Any]] = {
     "_index_put_impl": lambda x, indices, values, accumulate=False, unsafe=False: aten.index_put(
         x, indices, values, accumulate
     ),
+    "searchsorted": _searchsorted,
     "kthvalue": _kth,
     "median": _median,
     "_cdist_forward": lambda a, b, p, mode: torch.linalg.vector_norm(a[..., None, :] - b[..., None, :, :], p, -1),

@@ -2,13 +2,13 @@
 
 import contextlib
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from typing import Literal
 
 import torch
 from torch import Tensor
 
 from ...declare import Case, Inputs, Kernel, Op, tree
-from ...declare.case import as_names
+from ...declare.case import Precision, as_names
+from ...declare.fp4 import as_bytes
 from ...declare.slots import gradient_label
 from ...dumps.describing import code_name, positional_names
 from ...errors import BadInput
@@ -60,7 +60,7 @@ def _harder_inputs(reference: Side, inputs: Inputs, usual: Rehearsal | None) -> 
         with contextlib.suppress(Exception):
             results = rehearse(reference, harder).results
             if all(
-                x.float().isfinite().all() or not usual.results[path].float().isfinite().all()
+                as_bytes(x).float().isfinite().all() or not as_bytes(usual.results[path]).float().isfinite().all()
                 for path, x in results.items()
             ):
                 yield name, harder
@@ -78,7 +78,7 @@ def op_from_call(
     output_dtypes: Mapping[str, torch.dtype] | None = None,
     regimes: bool = False,
     checks: str | tuple[str, ...] = CHECKS,
-    precision: Literal["fused", "eager"] | None = None,
+    precision: Precision | None = None,
     tf32: bool | None = None,
     forward_only: bool = False,
     pairs_modules: bool = True,

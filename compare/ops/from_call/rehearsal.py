@@ -14,6 +14,7 @@ from ...budget.aten.table.entries import jax_dtype
 from ...budget.bridge import in_fp64_on
 from ...budget.torch_reference import wanted_jax
 from ...declare import Inputs, tree
+from ...declare.fp4 import FP4, as_bytes
 from ...harness.poison import same_bits
 from .sides import Side
 
@@ -59,6 +60,11 @@ class _IsJax(Exception):
     """The reference took torch's tensors for arrays, and returned JAX's."""
 
 
+def _as_the_truth_has(x: Tensor) -> jax.ShapeDtypeStruct:
+    shape = (*x.shape[:-1], 2 * x.shape[-1]) if x.dtype is FP4 else x.shape
+    return jax.ShapeDtypeStruct(shape, jax_dtype(widest(x.dtype)))
+
+
 def shapes_in_jax(reference: Side, inputs: Inputs) -> dict[str, tuple[int, ...]]:
     """Return the shapes of what a reference in JAX returns, by path."""
     tensors, shapes = tree.tensors_in(inputs), {}
@@ -68,9 +74,7 @@ def shapes_in_jax(reference: Side, inputs: Inputs) -> dict[str, tuple[int, ...]]
         shapes.update({path: x.shape for path, x in results.items() if isinstance(x, jax.Array)})
 
     with in_fp64_on("cpu"):
-        jax.eval_shape(
-            call, {path: jax.ShapeDtypeStruct(x.shape, jax_dtype(widest(x.dtype))) for path, x in tensors.items()}
-        )
+        jax.eval_shape(call, {path: _as_the_truth_has(x) for path, x in tensors.items()})
     return shapes
 
 
@@ -93,7 +97,8 @@ def with_outputs_spoiled(reference: Side, inputs: Inputs, rehearsal: Rehearsal) 
     for path in rehearsal.written:
         x = tensors[path]
         if users[x.untyped_storage().data_ptr()] == 1 and not x.requires_grad:
-            other = x.clone().fill_(torch.nan) if x.is_floating_point() else x.clone().bitwise_not_()
+            bits = as_bytes(other := x.clone())
+            bits.copy_(torch.full_like(bits, torch.nan) if bits.is_floating_point() else ~bits)
             with contextlib.suppress(Exception):  # It has read the integers, and they are out of range.
                 results = rehearse(reference, spoiled := tree.replaced(inputs, {path: other})).results
                 inputs = spoiled if _are_equal(results, rehearsal.results) else inputs
