@@ -289,7 +289,7 @@ def test_a_benchmarks_problem_file_is_one_command(tmp_path):
 
 
 def test_a_search_among_edges_has_near_ties_and_no_more(device):
-    edges = torch.tensor([0.25, 0.75, 1.25], device=device)
+    edges = torch.tensor([0.3, 0.7, 1.3], device=device)
     scale = torch.rand(64, 1, generator=torch.Generator().manual_seed(0)).to(device) + 1
 
     def kernel(x, scale):
@@ -299,7 +299,8 @@ def test_a_search_among_edges_has_near_ties_and_no_more(device):
         return torch.searchsorted(edges, x / scale)
 
     assert compare.verify_call(kernel, reference, (edges * scale, scale), checks=()).ok
-    assert not compare.verify_call(lambda x, s: kernel(1.001 * x, s), reference, (edges * scale, scale), checks=()).ok
+    below = (0.9999 * edges * scale, scale)
+    assert compare.verify_call(lambda x, scale: kernel(1.001 * x, scale), reference, below, checks=()).failures
 
 
 def test_an_op_without_a_translation_may_count_integers(device):
