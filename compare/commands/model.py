@@ -29,6 +29,7 @@ from ..harness.device import require_backends, require_dtype
 from ..harness.machine import describe_machine
 from ..models import decoding
 from ..models.calls import Batch, Observed
+from ..models.cotangents import Cotangents
 from ..models.dumping import save_call
 from ..models.findings import THE_MODEL, Cut, Finding
 from ..models.in_jax import JaxSide, is_jax_model
@@ -38,7 +39,7 @@ from ..models.masks import tokens_that_are_read
 from ..models.names import Names, renaming, without_wrappers
 from ..models.parts import Side
 from ..models.reporting import as_report
-from ..models.session import Session, cotangents_for
+from ..models.session import Session
 from ..models.values import places
 from ..report.progress import Progress
 from ..result import Report
@@ -135,8 +136,7 @@ def _at_the_dumps_step(path: str | Path, sides: Sequence[Side], device: torch.de
 
 def _observe(request: ModelRequest, model: Side, batch: Batch, tokens: Tensor | None, device: torch.device) -> Observed:
     if request.decode is None:
-        cotangents = functools.partial(cotangents_for, tokens=tokens, seed=request.seed)
-        return model.observe(batch, cotangents if request.backward else None, device)
+        return model.observe(batch, Cotangents(tokens, request.seed) if request.backward else None, device)
     if request.backward or not isinstance(model, TorchSide):
         raise BadInput("decode: it needs a model in torch, and cannot be had with backward=True")
     calls = model.observe_calls(decoding.decoding(batch, request.decode))
@@ -201,7 +201,8 @@ def judge_model(request: ModelRequest) -> Report:
         )  # fmt: skip
         cut = session.judge()
         findings = session.findings(cut)
-        report = as_report(session.setting, observed, cut, findings, session.growth(cut), model.module_names())
+        modules = model.module_names() if request.decode is None else []  # Joining the steps leaves some calls out.
+        report = as_report(session.setting, observed, cut, findings, session.growth(cut), modules)
         if isinstance(model, TorchSide) and request.decode is None:
             _save_failures(report, request, model, cut, findings, device.type)
     report.run |= {"seed": request.seed, "strict": True}

@@ -71,11 +71,11 @@ class PartAsOp:
         self._masks = {}
         for number, port in enumerate(part.results):
             read = spread_over(setting.tokens, port.value.shape) if port.value.is_floating_point() else None
-            if read is not None and (in_fp32 or port.gradient is None or not port.gradient.where(~read, 0).any()):
+            if read is not None and (port.cotangent is None or not port.cotangent.where(~read, 0).any()):
                 self._masks[number] = read
         self.results = self.as_results([*(port.value for port in part.results), *part.choices])
 
-        cotangents = {result_path(n): x for n, port in enumerate(part.results) if (x := port.gradient) is not None}
+        cotangents = {result_path(n): x for n, port in enumerate(part.results) if (x := port.cotangent) is not None}
         trained = [input_path(number) for number, port in enumerate(part.inputs) if port.is_trained]
         if in_fp32 or part.lost_gradients or not (cotangents and trained):
             cotangents, trained = {}, []
@@ -106,8 +106,8 @@ class PartAsOp:
         self.oracle = Oracle(DrawnCall(op, case, setting.device, setting.seed), share=True)
 
     def held(self, x: Tensor) -> Tensor:
-        """Return x in the dtype that it is judged in. A model in fp64 gets the budget of fp32."""
-        return x.float() if x.dtype is torch.float64 or (self._in_fp32 and x.dtype in _16_BITS) else x
+        """Return x in the dtype that it is judged in."""
+        return x.float() if self._in_fp32 and x.dtype in _16_BITS else x
 
     @property
     def has_16_bits(self) -> bool:

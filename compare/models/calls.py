@@ -27,6 +27,7 @@ class Seen:
     in_object: bool = False  # It lies in an object such as a cache, and not in plain tuples, lists and dicts.
     requires_grad: bool = False
     gradient: Tensor | None = None
+    cotangent: Tensor | None = None  # The gradient as it went on, which is without that of any padding.
 
 
 @dataclass(eq=False)

@@ -33,7 +33,7 @@ def save_call(model: TorchSide, part: Part, finding: Finding, folder: Path, devi
         {device: call.autocast} if call.autocast else {},
         result=call.made.nested[RETURNED],
     )
-    gradients = {id(seen.value): seen.gradient for seen in call.made.tensors.values() if seen.gradient is not None}
+    gradients = {id(seen.value): seen.cotangent for seen in call.made.tensors.values() if seen.cotangent is not None}
     saved.cotangents = {i: gradients[id(x)] for i, x in enumerate(saved.outputs) if id(x) in gradients}
     phase: Phase = "backward" if finding.row.check == "gradients" else "forward"
     origin = Origin(phase, call.kind, call.name, notes=[detail(finding.row)])

@@ -116,7 +116,7 @@ class _PartJudge:
 
     def _gradients(self, op: PartAsOp) -> None:
         part, of_weights = self._part, self._part.weight_gradients()
-        if part.lost_gradients and any(port.gradient is not None for port in part.results):
+        if part.lost_gradients and any(port.cotangent is not None for port in part.results):
             self._unjudged("gradients", "", f"in the reference, {part.lost_gradients}")
             return
         uncovered = set(of_weights)
@@ -132,7 +132,7 @@ class _PartJudge:
             self._unjudged("gradients", _gradient_of(part.call.relative(name)), reason)
 
     def _gradient(self, op: PartAsOp, label: str, port: Port, got: Tensor) -> None:
-        got = op.held(got.to(self._setting.device, port.value.dtype))
+        got = got.to(self._setting.device, port.value.dtype)
         verdict, explanation = op.judge(label, got), None
         if verdict.status == "inconclusive" and port.weight and _cancels(op, label, verdict):
             verdict = Verdict("pass", verdict.figures | {"kind": None, "reason": _CANCELS})

@@ -10,6 +10,7 @@ from torch import Tensor
 
 from ..harness.poison import same_bits
 from .calls import Batch, Crossing, ModuleCall, Observed, Seen
+from .cotangents import Cotangents
 from .sharing import Sharing
 from .weights import Stored, Weight
 
@@ -50,10 +51,16 @@ class Port:
 
     @property
     def gradient(self) -> Tensor | None:
-        """The gradient that flowed through it in the model."""
-        if self.seen is None or self.seen.gradient is None:
-            return None
-        return self.seen.gradient.reshape(self.value.shape)
+        """What the model's code that reads it gave as its gradient."""
+        return self._reshaped(self.seen.gradient) if self.seen else None
+
+    @property
+    def cotangent(self) -> Tensor | None:
+        """What the model's code that makes it got as its gradient."""
+        return self._reshaped(self.seen.cotangent) if self.seen else None
+
+    def _reshaped(self, x: Tensor | None) -> Tensor | None:
+        return x if x is None else x.reshape(self.value.shape)
 
 
 def is_handed_on(given: Port, result: Port) -> bool:
@@ -139,7 +146,7 @@ class Side(Protocol):
     def state(self) -> dict[str, Stored]:
         """Return its parameters and buffers, under each of their names."""
 
-    def observe(self, batch: Batch, cotangents: "Cotangents | None", device: torch.device) -> Observed:
+    def observe(self, batch: Batch, cotangents: Cotangents | None, device: torch.device) -> Observed:
         """Run it as it is, and keep what each module got and gave. With `cotangents`, run the backward too."""
 
     def follow(
@@ -159,6 +166,3 @@ class Side(Protocol):
 
         `at_boundary` gets each tensor that the model has too, and returns what is to take its place.
         """
-
-
-Cotangents = Callable[[Mapping[str, Tensor]], dict[str, Tensor]]  # from a model's results to what is pulled back

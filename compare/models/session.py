@@ -6,35 +6,18 @@ from collections.abc import Callable, Collection, Mapping
 import torch
 from torch import Tensor
 
-from ..declare.draw import Draw
 from ..dumps.finiteness import is_finite
-from ..errors import BadInput, describe, is_out_of_room
+from ..errors import describe, is_out_of_room
 from ..report.progress import Progress
 from .between_parts import cut_gradients, may_cancel, unpaired_results
-from .calls import RETURNED, Batch, ModuleCall, Observed
+from .calls import Batch, ModuleCall, Observed
 from .findings import Cut, Finding, Judged, Setting
 from .growth import Growth, measure_growth
 from .judging import judge_part
-from .masks import spread_over
 from .parts import Followed, Part, Side
 from .sharing import Sharing
 from .weight_faults import weights_that_differ
 from .weights import Weight, pair_weights
-
-
-def cotangents_for(results: Mapping[str, Tensor], tokens: Tensor | None, seed: int) -> dict[str, Tensor]:
-    """Return what to pull back: 1 from a loss, or else random numbers from every result."""
-    if not results:
-        raise BadInput("backward=True: no result of the model requires a gradient. Unfreeze a parameter or an input.")
-    if losses := [path for path, x in results.items() if x.ndim == 0]:
-        loss = next((path for path in losses if path == f"{RETURNED}.loss"), losses[0])
-        return {loss: torch.ones_like(results[loss])}
-    drawn = {}
-    for path, x in results.items():
-        drawn[path] = Draw(seed, path, torch.float32, "cpu").normal(*x.shape)
-        if (read := spread_over(tokens, x.shape)) is not None:
-            drawn[path] *= read
-    return {path: x.to(results[path]) for path, x in drawn.items()}
 
 
 def _boundaries(part: Part) -> tuple[ModuleCall, ...]:

@@ -242,6 +242,19 @@ def test_an_input_that_is_overwritten_and_read_again_has_its_gradient_judged(dev
     assert_passes(compare.verify_model(*pair(device, make=make), backward=True))
 
 
+def test_torchs_own_layers_are_followed_to_the_end_in_fp64_too(device):
+    def make():
+        return nn.Sequential(
+            nn.Embedding(32, WIDTH), nn.Conv1d(12, 12, 1), nn.TransformerEncoderLayer(WIDTH, 2, 8, 0.0)
+        )
+
+    model, reference, args = pair(device, torch.float64, make)
+    report = compare.verify_model(model, reference, args)
+    assert report.ok and [row.status for row in report.rows if row.check == "end"] == ["pass"], as_text(report)
+    model[2].self_attn.num_heads = 4
+    assert blamed(compare.verify_model(model, reference, args)) == ["2.self_attn"]
+
+
 def test_dropout_that_draws_alike_is_judged(device):
     model, reference, args = pair(device, make=lambda: nn.Sequential(nn.Embedding(32, WIDTH), nn.Dropout(0.5)))
     assert_passes(compare.verify_model(model, reference, args))

@@ -59,6 +59,14 @@ def test_a_step_of_decoding_at_the_wrong_position_is_laid_to_the_code_that_count
 
 
 @pytest.mark.slow
+def test_a_loss_that_reads_the_last_token_of_the_padding_is_no_false_alarm(llama):
+    (tokens,) = llama[2]
+    real = torch.arange(32, device=tokens.device).expand(2, -1) > 6
+    report = compare.verify_model(*llama, {"attention_mask": real, "labels": tokens.where(real, -100)}, backward=True)
+    assert report.ok, as_text(report)
+
+
+@pytest.mark.slow
 def test_a_cache_that_the_user_gives_is_read_and_left_as_it_was(llama):
     model, reference, (tokens,) = llama
     cache = model(tokens[:, :-1]).past_key_values

@@ -310,3 +310,9 @@ def test_an_op_without_a_translation_may_count_integers(device):
     assert compare.verify_call(
         counted, counted, (torch.randn(8, 4, device=device), torch.arange(9, device=device) % 4)
     ).ok
+
+
+def test_the_attention_inside_torchs_own_module_is_not_taken_for_random(device):
+    layer, x = torch.nn.MultiheadAttention(16, 2).to(device), torch.randn(8, 2, 16, device=device)
+    report = compare.verify_call(layer, layer, (x, x, x), {"need_weights": False}, checks=(), forward_only=True)
+    assert report.ok and "accuracy" in {row.check for row in report.rows if row.decides}

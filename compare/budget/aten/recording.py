@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 
 import torch
 from torch import Tensor
+from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from .nodes import Node, Untranslatable, Varying, is_inexact, needed
 from .python_calls import PythonCalls
@@ -104,11 +105,12 @@ def refuse_own_backwards(results: Iterable[Tensor]) -> None:
 
 @contextlib.contextmanager
 def unfused() -> Iterator[None]:
-    """cuDNN, oneDNN and torch.compile would each fuse whole layers into ops that torch cannot decompose."""
+    """cuDNN, oneDNN, flash attention and torch.compile would each fuse a layer into an op that cannot be decomposed."""
     with contextlib.ExitStack() as stack:
         for library in (torch.backends.cudnn, torch.backends.mkldnn):
             stack.callback(setattr, library, "enabled", library.enabled)
             setattr(library, "enabled", False)  # noqa: B010 (mypy takes it for a constant.)
+        stack.enter_context(sdpa_kernel(SDPBackend.MATH))  # for the attention inside `nn.MultiheadAttention`
         stack.enter_context(torch.compiler.set_stance("force_eager"))
         yield
 

@@ -10,7 +10,7 @@ from jax import Array
 
 from ...budget.bridge import to_jax, to_torch
 from ..calls import Crossing, ModuleCall, Seen
-from ..parts import Cotangents
+from ..cotangents import Cotangents
 from .equations import Variable, constants_of, inputs_of, reached_by_gradients, run_equation, value_of, variables_of
 from .tracing import Trace
 
@@ -78,7 +78,7 @@ def observe(
             to_torch(jnp.asarray(x), _HOST), False, slot in zeros
         )
     if cotangents:
-        drawn = cotangents({paths[slot]: to_torch(x) for slot, x in results.items()})
+        drawn = cotangents.for_results({paths[slot]: to_torch(x) for slot, x in results.items()})
         of_zeros, of_own = pull_back(
             {
                 slot: to_jax(drawn[paths[slot]], widen=False) if paths[slot] in drawn else 0 * x
@@ -86,7 +86,7 @@ def observe(
             }
         )
         for slot, x in of_zeros.items():
-            seen[slot].gradient = to_torch(x, _HOST) if x.any() else None
+            seen[slot].gradient = seen[slot].cotangent = to_torch(x, _HOST) if x.any() else None
         calls = {call.given.time: call for call in around}
         for (time, name), x in of_own.items():
             calls[time].weight_gradients[name] = to_torch(x, _HOST)

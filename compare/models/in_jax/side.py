@@ -13,7 +13,8 @@ from ...budget.bridge import in_fp64_on, to_jax, to_torch
 from ...declare import tree
 from ...harness.jax_kernels import _as_jax as as_jax
 from ..calls import Batch, ModuleCall, Observed, Seen
-from ..parts import Cotangents, Followed, Function, Port
+from ..cotangents import Cotangents
+from ..parts import Followed, Function, Port
 from ..sharing import Sharing
 from ..weights import Role, Stored, Weight
 from . import observing

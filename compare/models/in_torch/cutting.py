@@ -73,23 +73,23 @@ def _before_moves(node: Node) -> Node:
 def _in_need_of_judging(made: list[Made], ports: Mapping[Node, Port], nodes: list[Node]) -> list[Made]:
     """Leave out each input that the model hands on as the reference does, unless its gradient is a sum."""
     read = set(needed(nodes, [each.node for each in made if each.samples]))
-    ways_back = Counter(each.node for each in made if each.port.gradient is not None)
+    ways_back = Counter(each.node for each in made if each.port.cotangent is not None)
 
     def is_plain(port: Port, node: Node) -> bool:
         given = ports[node]
         if not is_handed_on(given, port) or (port.is_trained and port.seen and not port.seen.requires_grad):
             return False
-        if port.gradient is None:
+        if port.cotangent is None:
             return True
         only_way = node not in read and ways_back[node] == 1
-        return only_way and given.gradient is not None and same_bits(given.gradient, port.gradient)
+        return only_way and given.gradient is not None and same_bits(given.gradient, port.cotangent)
 
     plain = [not each.samples and is_plain(each.port, each.node) for each in made]
     kept = {each.node for each, is_left_out in zip(made, plain, strict=True) if not is_left_out}
     return [
         each
         for each, is_left_out in zip(made, plain, strict=True)
-        if not is_left_out or (each.node in kept and each.port.gradient is not None)
+        if not is_left_out or (each.node in kept and each.port.cotangent is not None)
     ]
 
 

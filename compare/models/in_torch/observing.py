@@ -12,6 +12,7 @@ from ...declare import tree
 from ...dumps.calls import RandomState, autocast_dtypes
 from ...harness.poison import same_bits
 from ..calls import RETURNED, WRITTEN, Crossing, ModuleCall, Seen
+from ..masks import spread_over
 from ..names import without_wrappers
 from ..values import Place, as_real, is_followed, places, plain_values, replaced_in_place
 from .hooking import Named
@@ -21,16 +22,14 @@ class _Tap(torch.autograd.Function):
     """The same memory under another name, so that the gradient of this one use can be kept."""
 
     @staticmethod
-    def forward(ctx: Any, x: Tensor, keep: Callable[[Tensor], None]) -> Tensor:
+    def forward(ctx: Any, x: Tensor, keep: Callable[[Tensor], Tensor]) -> Tensor:
         ctx.keep = keep
         ctx.set_materialize_grads(False)
         return x.data
 
     @staticmethod
-    def backward(ctx: Any, *gradient: Tensor) -> tuple[Tensor, None]:
-        if gradient[0] is not None:
-            ctx.keep(gradient[0])
-        return gradient[0], None
+    def backward(ctx: Any, *gradient: Tensor) -> tuple[Tensor | None, None]:
+        return None if gradient[0] is None else ctx.keep(gradient[0]), None
 
 
 class _Open(NamedTuple):
@@ -49,8 +48,8 @@ class Observer:
         leaves: The stand-ins for the trained parameters. Each call has its own, so that their gradients stay apart.
     """
 
-    def __init__(self, model: nn.Module, backward: bool) -> None:
-        self._backward, self._clock = backward, itertools.count()
+    def __init__(self, model: nn.Module, backward: bool, tokens: Tensor | None = None) -> None:
+        self._backward, self._tokens, self._clock = backward, tokens, itertools.count()
         self._names = {id(x): without_wrappers(name) for name, x in model.named_parameters()}
         self._open: list[_Open] = []
         self._latest: dict[object, Tensor] = {}
@@ -67,8 +66,15 @@ class Observer:
             self._latest[key] = copy
         return self._latest[key]
 
-    def _keep_gradient(self, seen: Seen, gradient: Tensor) -> None:
-        seen.gradient = self._copy(gradient)
+    def _keep_gradient(self, seen: Seen, gradient: Tensor) -> Tensor:
+        """Return what goes on. A loss may read a padded token, whose values two honest models need not agree on."""
+        seen.gradient = seen.cotangent = self._copy(gradient)
+        if (read := spread_over(self._tokens, gradient.shape)) is not None and gradient.where(
+            ~read.to(gradient.device), 0
+        ).any():
+            gradient = gradient.where(read.to(gradient.device), 0)
+            seen.cotangent = self._copy(gradient)
+        return gradient
 
     def _cross(self, named: Named, found: list[Place]) -> tuple[Crossing, dict[str, Tensor]]:
         """Return the crossing of these leaves, and a tap in place of each tensor that has a gradient."""

@@ -15,8 +15,9 @@ from ...dumps.calls import RandomState
 from ...dumps.rerunning import standing_in
 from ...errors import BadInput, is_out_of_room
 from ..calls import RETURNED, Batch, ModuleCall, Observed, Seen
+from ..cotangents import Cotangents
 from ..names import without_wrappers
-from ..parts import Cotangents, Followed
+from ..parts import Followed
 from ..sharing import Sharing
 from ..values import copied, is_followed, places
 from ..weights import Role, Stored, Weight
@@ -26,6 +27,8 @@ from .hooking import listened_to, modules_of, own_buffers
 from .in_fp64 import AtBoundaries, InFp64, widened
 from .observing import Observer
 from .recording import PartCalls
+
+_SMALL = 2**20  # Such a weight is widened beforehand, since some layers check that its dtype is their input's.
 
 
 class TorchSide:
@@ -80,14 +83,14 @@ class TorchSide:
             return Observed(self._observe(batch, cotangents), results, (compiled.UNCOMPILED,))
 
     def _observe(self, batch: Batch, cotangents: Cotangents | None) -> ModuleCall:
-        observer = Observer(self.module, cotangents is not None)
+        observer = Observer(self.module, cotangents is not None, cotangents.tokens if cotangents else None)
         args, kwargs = batch = copied(batch, cotangents is not None)
         given = [x for _, x, *_ in places({"batch": batch}) if isinstance(x, Tensor) and x.requires_grad]
         with listened_to(self.module, observer), torch.set_grad_enabled(cotangents is not None):
             self.module(*args, **kwargs)
             observer.is_listening = False
             if cotangents:
-                pulled_back = cotangents(observer.results)
+                pulled_back = cotangents.for_results(observer.results)
                 roots = [observer.results[path] for path in pulled_back]
                 torch.autograd.backward(roots, list(pulled_back.values()), inputs=[*observer.leaves, *given])
         return observer.roots[-1]
@@ -130,7 +133,7 @@ class TorchSide:
     ) -> int:
         state, (args, kwargs) = self.state(), tree_map(widened, copied(batch))
         tensors = {
-            name: x if state[name].role is Role.PARAMETER else tree_map(widened, x.clone())
+            name: x if state[name].role is Role.PARAMETER and x.numel() > _SMALL else tree_map(widened, x.clone())
             for name, x in weights.items()
         }
         with listened_to(self.module, AtBoundaries(sharing, at_boundary), tensors), torch.no_grad(), unfused():
