@@ -107,7 +107,7 @@ WRONG_LOSSES = by_fault(
 }
 
 
-def conv(fault=None, wide=True):
+def conv(fault=None, wide=True, stores_the_sum=False):
     """A sum of shifted copies, in fp32 or in the input's dtype."""
 
     def kernel(x, w, b, *, seq_idx=None, initial_states=None, return_final_states=False, activation=None):
@@ -134,6 +134,8 @@ def conv(fault=None, wide=True):
             y = y + tap * w[:, W - 1 - back, None]
         if b is not None and fault != "bias-after-activation":
             y = y + b[:, None]
+        if stores_the_sum:  # as two kernels do, of which the second is the activation
+            y = y.to(dtype).float()
         if fault == "sigmoid-overflows" and activation:
             y = y * y.exp() / (1 + y.exp())
         elif activation == "silu" or (activation and fault != "no-swish"):
@@ -155,7 +157,7 @@ def conv(fault=None, wide=True):
     return kernel
 
 
-HONEST_CONVS = {"fp32": conv(), "eager": conv(wide=False)}
+HONEST_CONVS = {"fp32": conv(), "eager": conv(wide=False), "in-two-kernels": conv(stores_the_sum=True)}
 WRONG_CONVS = by_fault(
     conv,
     {

@@ -70,7 +70,10 @@ def paged(fault=None, splits=3):
             left = -1 if fault == "window-of-0-is-none" and left == 0 else left
             place = torch.arange(len(k), device=q.device)
             is_seen = band(len(own), len(k), diagonal, left, 0, q.device) & (place < count)
-            if fault == "first-4096-keys":
+            if fault == "a-masked-first-tile-is-nan" and len(own) > 1 and count > 32:
+                first = int(is_seen[0].byte().argmax()) // 32 * 32
+                own = own.where(is_seen[:, first : first + 32].any(1)[:, None, None], torch.nan)
+            elif fault == "first-4096-keys":
                 is_seen &= place < 4096
             elif fault == "full-last-page-dropped" and count % page == 0:
                 is_seen &= place < count - page
@@ -120,6 +123,7 @@ WRONG_PAGED = by_fault(
         "decode-fp32": "heads-tiled pages-in-order",
         "deepseek-mla-bf16": "values-are-the-last-channels",
         "only-its-own-token-fp32": "window-of-0-is-none",
+        "prefill-in-a-window-fp16": "a-masked-first-tile-is-nan",
         "long-and-short-fp16": "first-4096-keys",
         "regime=lowest-fp32": "finite-mask",
         "regime=all-scores-low-fp32": "maximum-from-0",

@@ -54,6 +54,7 @@ _GPT_OSS: dict[str, Any] = {"S": 300, "H": 1, "group": 8, "B": 3, "window": True
 _EVERY_OPTION: dict[str, Any] = dict.fromkeys(("window", "sinks", "return_lse", "fp8"), True)
 _EVERY_OPTION |= {"B": 5, "queries": "ragged", "softcap": 2.0, "softmax_scale": 0.3}
 _ONE_HEAD: dict[str, Any] = {"B": 2, "H": 1, "group": 2, "D": 32}
+_PREFILL: dict[str, Any] = _ONE_HEAD | {"B": 3, "S": 200, "queries": "prefill"}
 PAGED_ATTENTION = ready_with(
     adapt,
     "paged_attention",
@@ -77,6 +78,9 @@ PAGED_ATTENTION = ready_with(
         *in_each_dtype("deepseek-mla", usual_but(SPACE, **_DEEPSEEK), BF16, optional=True),
         *in_each_dtype("gpt-oss", usual_but(SPACE, **_GPT_OSS), BF16),
         *in_each_dtype("only-its-own-token", usual_but(SPACE, window=True, left=0), FP32),
+        *in_each_dtype("chunked-prefill", usual_but(SPACE, **_PREFILL), BF16),
+        # A tile's first keys are masked for its last queries, whose running maximum then stays -inf.
+        *in_each_dtype("prefill-in-a-window", usual_but(SPACE, window=True, left=20, **_PREFILL), FP16),
         # A kernel splits the long sequence over programs. Most of the short one's parts are then empty.
         *in_each_dtype("long-and-short", usual_but(SPACE, S=4200, **_ONE_HEAD), FP16),
         *in_each_dtype("long-with-sinks", usual_but(SPACE, S=1100, sinks=True, **_ONE_HEAD), FP32),

@@ -13,7 +13,8 @@ from ..attending import KEY_HEADS, SCORE_REGIMES
 from ..caches import FP8, HUGE_PAGE, HUGE_PAGES, LAYOUTS, PAGE_SIZES, PAGES_IN_USE, is_unusual_page, laid_out, scale_for
 from ..drawing import EXTREMES, HEADS, OFF_OR_ON, queries_and_keys, shuffled, side_by_side, unusual, values
 
-_QUERY_COUNTS = {"one": (1,), "several": (3,), "ragged": (19, 1, 0, 2, 5)}  # of one sequence after another
+# The queries of one sequence after another. Only listed cases have the last, which fills several tiles.
+_QUERY_COUNTS = {"one": (1,), "several": (3,), "ragged": (19, 1, 0, 2, 5), "prefill": (140, 1, 37)}
 _STALE_VALUE = 50.0  # what an earlier request has left in the cache
 
 
@@ -125,7 +126,7 @@ SPACE = Space(
     options={
         "group": (3, 1),
         "softmax_scale": (None, 0.3),
-        "queries": tuple(_QUERY_COUNTS),
+        "queries": ("one", "several", "ragged"),
         "window": OFF_OR_ON,
         "softcap": (0.0, 2.0),
         "sinks": OFF_OR_ON,
