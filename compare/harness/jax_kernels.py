@@ -18,7 +18,7 @@ from .widening import note_unseen_narrow_maths
 _ARITHMETIC = (Rule.ARITHMETIC, Rule.FUNCTION, Rule.MATMUL, Rule.SUM, Rule.RUNNING_SUM)
 
 
-def _as_jax(x: Tensor) -> jax.Array:
+def as_jax(x: Tensor) -> jax.Array:
     """Return the tensor as an array, in the dtype that JAX would give it."""
     narrower = {} if jax.config.read("jax_enable_x64") else {torch.int64: torch.int32, torch.float64: torch.float32}
     return to_jax(x.to(narrower.get(x.dtype, x.dtype)), widen=False)
@@ -48,10 +48,10 @@ class _InJax(torch.autograd.Function):
 
     @staticmethod
     def forward(ctx: Any, function: Callable[..., list[jax.Array]], *tensors: Tensor) -> tuple[Tensor, ...]:
-        ctx.function, ctx.arrays = function, [_as_jax(x) for x in tensors]
+        ctx.function, ctx.arrays = function, [as_jax(x) for x in tensors]
         ctx.save_for_backward(*tensors)
         with _precision(tensors):
-            outputs = function(*map(_as_jax, tensors))  # These are further copies, since it may donate them.
+            outputs = function(*map(as_jax, tensors))  # These are further copies, since it may donate them.
         results = tuple(to_torch(y, tensors[0].device) for y in outputs)
         note_unseen_narrow_maths(results, lambda: _has_narrow_maths(function, *ctx.arrays))
         return results
@@ -68,7 +68,7 @@ class _InJax(torch.autograd.Function):
         def pull_back(changed: dict[int, jax.Array], given: list[jax.Array]) -> dict[int, jax.Array]:
             return jax.vjp(differentiable, changed)[1](given)[0]
 
-        arrays = {i: ctx.arrays[i] for i in wanted}, [_as_jax(cotangents[i]) for i in floats]
+        arrays = {i: ctx.arrays[i] for i in wanted}, [as_jax(cotangents[i]) for i in floats]
         with _precision(ctx.saved_tensors):
             gradients = {i: to_torch(x, cotangents[0].device) for i, x in pull_back(*arrays).items()}
         note_unseen_narrow_maths(gradients.values(), lambda: _has_narrow_maths(pull_back, *arrays))

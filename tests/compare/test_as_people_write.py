@@ -226,3 +226,17 @@ def test_a_jax_kernel_takes_options_and_integers_and_gives_several_results():
     assert compare.verify(
         Op("top", compare.from_jax(jax.jit(kernel, static_argnames="k")), kernel, [Case("case", draw)], **fields)
     ).ok
+
+
+@triton.jit
+def doubling(x, y, ROW: tl.constexpr = 64):
+    i = tl.program_id(0) * ROW + tl.arange(0, ROW)
+    tl.store(y + i, 2 * tl.load(x + i))
+
+
+def test_a_grid_function_gets_the_launchs_own_tensors():
+    def kernel(x):
+        doubling[lambda meta: (meta["x"].nelement() // meta["ROW"],)](x, y := torch.empty_like(x))
+        return y
+
+    assert compare.verify(op(kernel, lambda x: 2 * x)).ok

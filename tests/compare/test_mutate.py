@@ -93,6 +93,7 @@ def test_every_excuse_names_one_mutant_that_still_exists():
         ("fail", Kind.OVER_BUDGET, "2 caught", 0),
         ("fail", Kind.BAD_MEMORY, "2 caught", 0),
         ("fail", Kind.RAISED, "1 did not run", 0),
+        ("unsupported", Kind.REFUSED, "1 did not run", 0),
         ("fail", Kind.TIMED_OUT, "1 timed out", 0),
         ("fail", Kind.CRASHED, "1 crashed their process", 0),
         ("inconclusive", Kind.JUDGE_BROKE, "1 broke the judge", 3),

@@ -61,7 +61,8 @@ class Mutant(abc.ABC):
             return dataclasses.replace(
                 row, status="inconclusive", kind=bad.kind, reason=bad.reason, traceback=bad.traceback
             )
-        if bad.kind is Kind.RAISED:  # Any test would catch a mutant that does not even run, so it earns nothing.
+        # Any test would catch a mutant that does not even run, so it earns nothing.
+        if bad.kind is Kind.RAISED or bad.status == "unsupported":
             return dataclasses.replace(row, status="info", kind=Kind.INVALID, reason=f"invalid: {bad.reason}")
         return dataclasses.replace(row, status="pass", kind=None, reason=f"caught by {bad.op} {bad.case}, {bad.check}")
 

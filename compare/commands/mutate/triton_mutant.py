@@ -19,7 +19,7 @@ from ...harness.failure import KernelFailure
 from ...harness.patches import intercepting
 from ...harness.patches.calls import Function
 from ...ops.selection import find_op, find_ops, select
-from ...row import Row
+from ...row import Kind, Row
 from .mutant import Mutant
 from .rules import mutations
 
@@ -34,20 +34,25 @@ class _Use(NamedTuple):
     case: str
 
 
-def _first_bad_row(exam: Exam) -> Row | None:
+def _first_bad_row(exam: Exam, refuses: bool) -> Row | None:
+    """A mutant that raises on an optional case seems to refuse it."""
     exam.trial.restart()
-    return next((row for row in examine(exam) if row.status == "fail" or row.is_trouble), None)
+    rows = examine(exam)
+    return next(
+        (x for x in rows if x.status == "fail" or x.is_trouble or (x.kind is Kind.REFUSED and not refuses)), None
+    )
 
 
 @functools.cache
-def _exam(spec: str, kernel: str | None, name: str, seed: int) -> Exam:
-    """A worker keeps the exam, with its budgets, from one mutant to the next."""
+def _exam(spec: str, kernel: str | None, name: str, seed: int) -> tuple[Exam, bool]:
+    """Return the exam, which keeps its budgets from mutant to mutant, and whether the kernel refuses any of it."""
     op = find_op(spec, kernel)
     exam = exam_for(op, next(case for case in op.cases if case.name == name), "cpu", seed)
     exam.trial.explains = False
-    if row := _first_bad_row(exam):  # Such a case would catch everything.
-        raise CannotJudge(f"{spec} {name} does not pass with no mutant planted: {row.reason}")
-    return exam
+    rows = list(examine(exam))
+    if bad := [row for row in rows if row.status == "fail" or row.is_trouble]:  # Such a case would catch everything.
+        raise CannotJudge(f"{spec} {name} does not pass with no mutant planted: {bad[0].reason}")
+    return exam, any(row.kind is Kind.REFUSED for row in rows)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -60,9 +65,9 @@ class TritonMutant(Mutant):
     def first_bad_row(self) -> Row | None:
         mutated = functools.cache(self._in_place_of)
         for use in self.uses:
-            exam = _exam(use.op, self.kernel, use.case, self.seed)
+            exam, refuses = _exam(use.op, self.kernel, use.case, self.seed)
             with intercepting(mutated):
-                if row := _first_bad_row(exam):
+                if row := _first_bad_row(exam, refuses):
                     return row
         return None
 

@@ -1,6 +1,7 @@
 """What compiles for a GPU, but fails in Triton's interpreter: autotuning, libdevice, and some methods and operators."""
 
 import ast
+import inspect
 import math
 from collections.abc import Callable, Iterator
 from unittest import mock
@@ -99,6 +100,16 @@ def _bench(
         return original(self, *args, config=config, **meta)
 
 
+def _launch(original: Original, self: stock.GridExecutor, /, *args: object, **kwargs: object) -> None:
+    """On a GPU, a grid function gets the launch's own arguments. The interpreter would give it tiles."""
+    if callable(self.grid):
+        signature = inspect.signature(self.fn)
+        bound = signature.bind(*args, **{name: x for name, x in kwargs.items() if name in signature.parameters})
+        bound.apply_defaults()
+        self.grid = self.grid(bound.arguments)
+    original(self, *args, **kwargs)
+
+
 def _probe(x: tl.tensor, small: tl.tensor, scale: tl.tensor, STEPS: tl.constexpr) -> None:
     for i in tl.range(STEPS):
         value = declared.rsqrt(tl.load(x + i.to(tl.int64))) * scale.to(tl.float32)
@@ -133,6 +144,7 @@ def gpu_idioms() -> Iterator[None]:
         patches.wrap(stock.FunctionRewriter, "_transform_ast", _transform)
         patches.wrap(stock.InterpreterBuilder, "create_fp_to_fp", libdevice.cast_fp8)
         patches.wrap(stock.InterpreterBuilder, "create_dot", libdevice.dot_fp8)
+        patches.wrap(stock.GridExecutor, "__call__", _launch)
         patches.wrap(autotuner.Autotuner, "_bench", _bench)
         patches.wrap(autotuner.Autotuner, "check_disk_cache", skip_the_disk)
         yield

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from ...budget.bridge import in_fp64_on, to_jax, to_torch
 from ...declare import tree
-from ...harness.jax_kernels import _as_jax as as_jax
+from ...harness.jax_kernels import as_jax
 from ..calls import Batch, ModuleCall, Observed, Seen
 from ..cotangents import Cotangents
 from ..parts import Followed, Function, Port
