@@ -53,7 +53,7 @@ def main() -> None:
     if torch.cuda.is_available():
         device, sizes, shapes = "cuda", {}, [(8, 1024), (16, 1024)]
     else:
-        device, sizes, shapes = "cpu", {"n_layer": 4, "n_embd": 256, "n_head": 4, "vocab_size": 2048}, [(4, 128)]
+        device, sizes, shapes = "cpu", {"n_layer": 4, "n_embd": 256, "n_head": 4, "vocab_size": 2048}, [(8, 256)]
     with torch.device(device):
         model = transformers.GPT2LMHeadModel(transformers.GPT2Config(use_cache=False, **sizes)).train()
     optimizer = torch.optim.AdamW(model.parameters(), 1e-5, fused=True)

@@ -70,7 +70,7 @@ def no_labels(model, x, labels):
 NAN_FORWARD, NAN_BACKWARD = (math.nan, 1.0), (1.0, math.nan)
 
 
-@pytest.fixture(params=["at once", "late"])
+@pytest.fixture(params=[pytest.param("at once", marks=pytest.mark.slow), "late"])
 def flags_arrive(request, monkeypatch):
     if request.param == "late":  # As on a GPU that lags behind
         monkeypatch.setattr(Flags, "is_ready", lambda flags: False)
@@ -288,6 +288,17 @@ def test_noise_is_no_jump_and_a_rise_far_above_it_is_one(noise):
             jump = history.jump_in(reading._replace(figures={"loss": 0, "gradient norm": usual * 10 * 1e6**noise}))
             assert jump.name == "gradient norm"
         history.add(reading, False)
+
+
+def test_a_spike_below_the_first_loss_is_a_jump_and_one_that_comes_regularly_is_not():
+    def reading(step, loss):
+        return Reading(step, {"loss": loss, "gradient norm": 1.0}, 1.0, 1)
+
+    falling, regular = History(), History()
+    for step in range(45):
+        falling.add(reading(step, 10 * 0.95**step), False)
+        regular.add(reading(step, 0.95**step * (4 if step % 20 == 5 else 1)), False)
+    assert falling.jump_in(reading(45, 5.0)).name == "loss" and regular.jump_in(reading(45, 4 * 0.95**45)) is None
 
 
 class Armed(nn.Module):

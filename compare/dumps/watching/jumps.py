@@ -2,12 +2,14 @@
 
 import collections
 import math
+import statistics
 from typing import NamedTuple
 
 import numpy as np
 
-_WINDOW, _FEWEST_STEPS = 50, 10
-_LEAST_FACTORS = {"loss": 2.0, "gradient norm": 5.0}  # above the greatest value in the window
+_WINDOW, _FEWEST_STEPS, _LEVEL_STEPS = 50, 10, 9
+_STEEPEST_FALL = 20  # The usual peak follows a falling series by at most this factor within the window.
+_LEAST_FACTORS = {"loss": 2.0, "gradient norm": 5.0}  # above the usual peak
 _TYPICAL_CHANGES = 6  # A series that is noisy must rise by this many of its own changes from step to step.
 
 
@@ -51,8 +53,8 @@ class History:
             if len(series) < _FEWEST_STEPS:
                 continue
             factor = max(least_factor, math.exp(min(_TYPICAL_CHANGES * np.abs(np.diff(np.log(series))).mean(), 700)))
-            if value > max(series) * factor * _novelty_of_size(earlier, reading.batch_size):
-                return Jump(name, value, max(series))
+            if value > _usual_peak(series) * factor * _novelty_of_size(earlier, reading.batch_size):
+                return Jump(name, value, max(series[-_LEVEL_STEPS:]))
         return None
 
     def add(self, reading: Reading, is_jump: bool) -> None:
@@ -75,6 +77,14 @@ def _series(steps: list[list[Reading]], name: str) -> list[float]:
     if any(value < 0 for values in known for value in values):
         return []
     return [max(values) for values in known if any(values)]
+
+
+def _usual_peak(series: list[float]) -> float:
+    """Give the window's greatest value, scaled to the present level. An early spike may be below the first loss."""
+    levels = [statistics.median(series[max(0, end - _LEVEL_STEPS) : end]) for end in range(1, len(series) + 1)]
+    rises = [value / level for value, level in zip(series[1:], levels, strict=False)]
+    peak = max(levels[-1] * max(rises), *series[-_LEVEL_STEPS:], max(series) / _STEEPEST_FALL)
+    return min(peak, max(series))
 
 
 def _novelty_of_size(steps: list[list[Reading]], size: float) -> float:
