@@ -203,6 +203,13 @@ def test_a_dump_by_hand_has_the_parameters_of_its_step(tmp_path, device):
         watch.dump()
 
 
+@pytest.mark.slow
+def test_verify_model_takes_the_dump_of_a_jump(tmp_path, device):
+    watch, model, _ = train(tmp_path, device, {12: grow("second.weight")}, 14)
+    report = compare.verify_model(model, None, str(watch.found.path), backward=True)
+    assert report.ok and report.first_bad is None
+
+
 def test_a_healthy_step_waits_only_for_the_step_before(tmp_path, monkeypatch):
     """Sampled steps too. No value may be read from a tensor, and flags only once the next step has been queued."""
     made, model, now = {}, Net(), [0]
