@@ -145,7 +145,7 @@ def _observe(request: ModelRequest, model: Side, batch: Batch, tokens: Tensor | 
 
 
 def _save_failures(
-    report: Report, request: ModelRequest, model: TorchSide, cut: Cut, findings: Sequence[Finding], device: str
+    report: Report, request: ModelRequest, model: TorchSide, cut: Cut, findings: Sequence[Finding], device: torch.device
 ) -> None:
     """A dump that cannot be written costs no verdict."""
     parts = {id(finding): part for part, judged in cut.judged.items() for finding in judged.failures}
@@ -204,7 +204,7 @@ def judge_model(request: ModelRequest) -> Report:
         modules = model.module_names() if request.decode is None else []  # Joining the steps leaves some calls out.
         report = as_report(session.setting, observed, cut, findings, session.growth(cut), modules)
         if isinstance(model, TorchSide) and request.decode is None:
-            _save_failures(report, request, model, cut, findings, device.type)
+            _save_failures(report, request, model, cut, findings, device)
     report.run |= {"seed": request.seed, "strict": True}
     report.run |= describe_machine(device.type)
     report.seconds = time.monotonic() - start

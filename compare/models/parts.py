@@ -154,6 +154,9 @@ class Side(Protocol):
     ) -> Followed:
         """Run it on the tensors that the model's modules got and gave, and cut it into parts."""
 
+    def own_gradients(self, name: str, call: ModuleCall, weights: Mapping[str, Weight]) -> dict[Weight, Tensor]:
+        """Return the weights' gradients that its module of this name gives for the model's call, if it takes that."""
+
     def run_in_fp64(
         self,
         batch: Batch,

@@ -6,6 +6,7 @@ from collections.abc import Iterator, Sequence
 from typing import Any
 
 from ..report.modules import folded
+from ..report.text import detail
 from ..result import Report, Table, finite
 from ..row import Kind, Row
 from .calls import Observed
@@ -70,6 +71,11 @@ def _notes(cut: Cut, observed: Observed, growth: Growth | str, all_modules: Sequ
         yield f"The model never called these on this batch: {_listed(idle)}."
     if unseen := [part.call.name or THE_MODEL for part, judged in cut.judged.items() if judged.by_budget_alone]:
         yield f"Only the budget judged these, so a fault as small as their rounding would pass: {_listed(unseen)}."
+    if shared := [x for judged in cut.judged.values() for x in judged.findings if x.row.status == "info"]:
+        worst = max((finding.row for finding in shared), key=lambda row: row.severity)
+        names = _listed([finding.module or THE_MODEL for finding in shared])
+        yield f"The reference has the very same bits in some gradients that are over their budget: {names}."
+        yield f"The worst is in {worst.case}, {detail(worst)}."
     read = [port.weight for part in cut.parts for port in part.inputs if port.weight]
     if narrowed := [weight.name for weight in read if weight.is_narrowed]:
         yield f"The model has rounded these, which the reference keeps wider: {_listed(narrowed)}."

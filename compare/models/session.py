@@ -1,5 +1,6 @@
 """One run of `verify_model`."""
 
+import dataclasses
 import functools
 from collections.abc import Callable, Collection, Mapping
 
@@ -8,6 +9,7 @@ from torch import Tensor
 
 from ..dumps.finiteness import is_finite
 from ..errors import describe, is_out_of_room
+from ..harness.poison import same_bits
 from ..report.progress import Progress
 from .between_parts import cut_gradients, may_cancel, unpaired_results
 from .calls import Batch, ModuleCall, Observed
@@ -102,8 +104,22 @@ class Session:
         for part in fresh:
             self._progress.still(part.call.name or part.call.kind)
             self._judged[_boundaries(part)] = judge_part(part, self.setting, lambda x: own_parts().get(_boundaries(x)))
+            if self._model is not self._reference:
+                self._excuse_the_references_own(part, self._judged[_boundaries(part)])
             self._progress.count()
         return Cut(followed, apart, {part: self._judged[_boundaries(part)] for part in followed.parts})
+
+    def _excuse_the_references_own(self, part: Part, judged: Judged) -> None:
+        """A fault of torch's own that both models have is no difference between them, and must not hide one."""
+        failed = [x for x in judged.failures if x.row.check == "gradients" and x.port and x.port.weight]
+        theirs = self._reference.own_gradients(self._rename(part.call.name), part.call, self.weights) if failed else {}
+        ours = part.weight_gradients()
+        for finding in failed:
+            weight = finding.port.weight if finding.port else None
+            if weight in theirs and weight.source and ours.keys() >= set(weight.source.names):
+                if same_bits(weight.source.take(ours).cpu(), theirs[weight].cpu()):
+                    row = dataclasses.replace(finding.row, status="info")
+                    judged.findings[judged.findings.index(finding)] = finding._replace(row=row)
 
     def judge(self) -> Cut:
         """Judge every part. Two models may divide one computation differently between a module and its parent."""
@@ -113,7 +129,7 @@ class Session:
                 joined = self._cut(cut.apart | suspects)
                 names = {part.call.name, *suspects}
                 theirs = [judged for each, judged in joined.judged.items() if names & {x.name for x in each.members}]
-                if all(finding.row.status == "pass" for judged in theirs for finding in judged.findings):
+                if all(finding.row.status in ("pass", "info") for judged in theirs for finding in judged.findings):
                     cut = joined
         return cut
 

@@ -255,6 +255,17 @@ def test_torchs_own_layers_are_followed_to_the_end_in_fp64_too(device):
     assert blamed(compare.verify_model(model, reference, args)) == ["2.self_attn"]
 
 
+def test_a_fault_that_the_reference_has_bit_for_bit_is_told_and_hides_no_other():
+    model, reference, _ = pair("cpu", BF16, lambda: nn.Sequential(nn.LayerNorm(WIDTH)))
+    x = torch.randn(4096, WIDTH, generator=torch.Generator().manual_seed(0)).to(BF16)
+    if compare.verify_model(model, None, x, backward=True).ok:
+        pytest.skip("this torch sums the gradients of layer_norm in fp32")
+    report = compare.verify_model(model, reference, x, backward=True)
+    assert report.ok and "the very same bits" in as_text(report)
+    with_forward(model[0], lambda s, x: F.layer_norm(x, [WIDTH], s.weight, s.bias + (s.bias - s.bias.detach()) / 64))
+    assert [row.tensor for row in compare.verify_model(model, reference, x, backward=True).failures] == ["dbias"]
+
+
 def test_dropout_that_draws_alike_is_judged(device):
     model, reference, args = pair(device, make=lambda: nn.Sequential(nn.Embedding(32, WIDTH), nn.Dropout(0.5)))
     assert_passes(compare.verify_model(model, reference, args))

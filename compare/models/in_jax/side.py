@@ -98,6 +98,9 @@ class JaxSide:
         ranks = any(eqn.primitive.name in ("top_k", "sort", "argmax") for eqn in trace.jaxpr.eqns)
         return Followed(parts, shown, None if ranks else [])
 
+    def own_gradients(self, name: str, call: ModuleCall, weights: Mapping[str, Weight]) -> dict[Weight, Tensor]:
+        return {}
+
     def run_in_fp64(
         self,
         batch: Batch,

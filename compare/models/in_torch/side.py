@@ -12,7 +12,7 @@ from torch.utils._pytree import tree_map
 
 from ...budget.aten.recording import unfused
 from ...dumps.calls import RandomState
-from ...dumps.rerunning import standing_in
+from ...dumps.rerunning import rerun, standing_in
 from ...errors import BadInput, is_out_of_room
 from ..calls import RETURNED, Batch, ModuleCall, Observed, Seen
 from ..cotangents import Cotangents
@@ -27,6 +27,7 @@ from .hooking import listened_to, modules_of, own_buffers
 from .in_fp64 import AtBoundaries, InFp64, widened
 from .observing import Observer
 from .recording import PartCalls
+from .repeating import as_saved_call
 
 _SMALL = 2**20  # Such a weight is widened beforehand, since some layers check that its dtype is their input's.
 
@@ -122,6 +123,21 @@ class TorchSide:
                 self.module(*args, **kwargs)
         choices = follower.recorder.rankings
         return Followed(follower.parts, follower.shown, [choice.ids for choice in choices if choice.is_a_topk])
+
+    def own_gradients(self, name: str, call: ModuleCall, weights: Mapping[str, Weight]) -> dict[Weight, Tensor]:
+        module = modules_of(self.module)[name]
+        if call.children or any(module.children()) or call.given.tensors.keys() - call.given.nested.keys():
+            return {}
+        own = {key: weights[f"{name}.{key}".removeprefix(".")] for key, _ in module.named_parameters()}
+        device = next((weight.value.device for weight in own.values()), torch.device("cpu"))
+
+        def stand_in(key: str, x: Tensor) -> Tensor:
+            return own[key].value.detach().requires_grad_(own[key].is_trained) if key in own else x.clone()
+
+        with standing_in(module, stand_in) as tensors, contextlib.suppress(RuntimeError, TypeError):
+            made = rerun(module, as_saved_call(call, {}, device), {key: tensors[key] for key in own})
+            return {own[key]: x for key, x in made.parameter_gradients.items()}
+        return {}
 
     def run_in_fp64(
         self,
