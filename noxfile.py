@@ -38,7 +38,7 @@ FLA = ["fla-core==0.6.0", "einops==0.8.2"]
 FLA_TO_TIME = ["fla-core==0.6.2", "einops==0.8.2"]
 # The tests run other people's kernels and models beside ours.
 JAX_MODELS = ["flax==0.12.8", "equinox==0.13.8"]
-PEERS = [*FLA, *JAX_MODELS, "transformers==5.17.0", "peft==0.22.0", "liger-kernel==0.8.7"]
+PEERS = [*FLA, *JAX_MODELS, "transformers==5.17.0", "accelerate==1.16.0", "peft==0.22.0", "liger-kernel==0.8.7"]
 LINT = ["ruff==0.17.8", "clang-format==23.1.5", "mypy==2.5.0", NOX, TESTS[0]]
 BUILD = ["build==1.6.1"]
 PYTEST = ["pytest", "-n", "auto", "--maxprocesses", "8"]

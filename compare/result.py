@@ -20,6 +20,7 @@ SCHEMA = 1
 _DERIVED = ("schema", "ok", "partial", "counts")
 _STORED_FIELDS = {"ops": list[str], "rows": list[Any], "seconds": float, "interrupted": bool}
 _ERROR_MAP = {"axes": list[str], "extents": list[int], "values": list[list[float | None]]}
+_ASKED_FOR = ("batch_invariance", "row_invariance")  # A run has these checks only if they are what it is for.
 _SHORT, _FAR = 4, 16  # Beside 1, a length this short is trivial if the kernel refuses one so many times as long.
 # Before rows had a kind, that of a mutant was the start of its reason.
 _OLD_MUTANTS = {
@@ -164,7 +165,7 @@ class Report:
     def never_judged(self) -> dict[str, list[str]]:
         """By op: the results that are inconclusive in every case, and the parameters' updates that are in most.
 
-        One part of a split run cannot tell.
+        So is a check of invariance that no case could judge. One part of a split run cannot tell.
         """
         about_results = [row for row in self.rows if row.is_about_a_result and not self.run.get("shard")]
         judged = {(row.op, row.result) for row in about_results if row.decides}
@@ -172,6 +173,11 @@ class Report:
         for op, result in dict.fromkeys((row.op, row.result) for row in about_results if row.kind is Kind.TOO_NOISY):
             if (op, result) not in judged:
                 found.setdefault(op, []).append(result)
+        for check in _ASKED_FOR:
+            rows = [row for row in self.rows if row.check == check and not self.run.get("shard")]
+            decided = {row.op for row in rows if row.status in ("pass", "fail")}
+            for op in dict.fromkeys(row.op for row in rows if row.unjudged and row.op not in decided):
+                found.setdefault(op, []).append(check)
         for op, update in _seldom_judged(about_results):
             if (op, "update") in judged:
                 found.setdefault(op, []).append(update)

@@ -14,7 +14,7 @@ from .paths import Values, is_under
 ORIGIN = "kerntwin_origin"
 STATE, GRADIENTS = "module_state", "module_gradients"  # the entries with a module's own tensors, by name
 Phase = Literal["forward", "backward", "step"]
-Cause = Literal["not_finite", "ignored_labels", "jump", "by_hand"]  # why a dump was written
+Cause = Literal["not_finite", "ignored_labels", "jump", "by_hand", "mismatch"]  # why a dump was written
 
 
 def own_rank() -> int | None:

@@ -19,6 +19,9 @@ def save_call(model: TorchSide, part: Part, finding: Finding, folder: Path, devi
     """Write the call that the part belongs to. A mask that only the reference got is in it, so that both can run."""
     call, module = part.call, modules_of(model.module)[part.call.name]
     phase: Phase = "backward" if finding.row.check == "gradients" else "forward"
-    origin = Origin(phase, call.kind, call.name, notes=[detail(finding.row)])
-    entries = entries_of(module, as_saved_call(call, part.masks, device), origin)
+    origin = Origin(phase, call.kind, call.name, notes=[detail(finding.row)], cause="mismatch")
+    saved = as_saved_call(call, part.masks, device)
+    totals = Part(list(call.with_descendants())).weight_gradients()
+    saved.parameter_gradients = {call.relative(name): x for name, x in totals.items()}
+    entries = entries_of(module, saved, origin)
     return save_as_new(folder / f"{call.name.replace('/', '_') or 'model'}.pt", entries)

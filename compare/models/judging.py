@@ -21,6 +21,8 @@ from .weight_faults import narrowed_too_far, used_transposed
 OwnPart = Callable[[Part], Part | None]  # It gives the same part in the model's own code, if that can be recorded.
 _NEARLY_ALL = 0.9  # of the squared error. If a multiple of the truth explains so much, the row names it.
 _NEGLIGIBLE = 2.0**-10  # of a part's largest gradient
+_LEAST_OF_TF32 = 0.05  # of its budget
+_MAY_BE_TF32 = "tf32, which tl.dot takes by default, errs by this much; verify_call can tell it from a fault"
 _CANCELS = "a gradient cancels to nearly zero, and the model's is within rounding of that"
 _DRAWS = "it draws random numbers, and not those of the reference. Call eval() on both, or use verify_call on it"
 _HIDDEN = "its formula is not the reference's: rounding hides that here, but would not in fp32"
@@ -47,6 +49,11 @@ def _cancels(op: PartAsOp, label: str, verdict: Verdict) -> bool:
     norms = {each: float(x.norm()) for each, x in op.oracle.truths.items() if each not in op.results}
     spread = verdict.figures["relative_spread"]
     return spread is not None and spread * norms[label] <= _NEGLIGIBLE * max(norms.values())
+
+
+def _has_the_size_of_tf32(op: PartAsOp, label: str) -> bool:
+    verdict = PartAsOp(op.part, op.setting._replace(allows_tf32=lambda part: True)).judge(label, op.results[label])
+    return verdict.status == "pass" and (verdict.figures.get("budget_used") or 0) > _LEAST_OF_TF32
 
 
 def _gradient_of(label: str) -> str:
@@ -111,6 +118,8 @@ class _PartJudge:
             remarks.append({"fail": "the maths differs", "pass": _SAME_FORMULA}.get(formula.status))
         if op.results[label].is_floating_point():
             remarks.append(_multiple(op.results[label], op.oracle.truths[label]))
+        if op.dtype is torch.float32 and formula is None and _has_the_size_of_tf32(op, label):
+            remarks.append(_MAY_BE_TF32)
         remarks += [*self._part.remarks, *(port.weight.remark for port in self._part.inputs if port.weight)]
         return "; ".join(dict.fromkeys(filter(None, remarks))) or None
 

@@ -1,6 +1,5 @@
 """`verify_model` lays a fault to its own module, and lets honest changes of form pass."""
 
-import copy
 import json
 
 import pytest
@@ -92,6 +91,17 @@ def test_a_kernel_in_bf16_is_held_to_the_budget_in_both_passes(device, scales, c
     report = compare.verify_model(model, reference, args, backward=True)
     assert [(row.case, row.check) for row in report.failures] == ([("blocks.0.act", check)] if check else [])
     assert report.ok == (check is None) and "would pass: blocks.0.act." in as_text(report)
+
+
+def test_a_kernel_that_takes_tf32_unasked_fails_unless_that_is_allowed(device):
+    def truncated(x):
+        return torch.from_numpy((x.detach().cpu().numpy().view("int32") & -(2**13)).view("float32")).to(device)
+
+    model, reference, args = pair(device)
+    with_forward(model.blocks[0].out, lambda self, x: F.linear(truncated(x), truncated(self.weight), self.bias))
+    (row,) = compare.verify_model(model, reference, args).failures
+    assert row.case == "blocks.0.out" and "tf32" in row.explanation
+    assert_passes(compare.verify_model(model, reference, args, tf32=True))
 
 
 def test_a_gradient_that_cancels_is_still_held_to_its_budget(device):
@@ -323,8 +333,13 @@ def test_a_failing_module_is_saved_for_verify_call_and_replay(device, tmp_path):
         reference.blocks[1].attention,
     )
     assert report.failures[0].repeat.endswith("blocks.1.attention.pt")
-    assert compare.verify_call(wrong, right, path, checks=()).failures[0].tensor == "y"
-    assert compare.verify_call(copy.deepcopy(right), right, path, checks=()).ok
+    assert compare.verify_call(wrong, right, path, checks=(), forward_only=True).failures[0].tensor == "y"
+    assert compare.replay_dump(path, device=device).run["diagnosis"] == "recorded_output_wrong"
+    assert {"output", "dx"} <= {
+        row.tensor for row in compare.replay_dump(path, kernel=reference, device=device).failures
+    }
+    against_itself = compare.replay_dump(path, kernel=model, device=device)
+    assert against_itself.ok and "module_gradients.q.weight" in {row.tensor for row in against_itself.rows}
 
 
 def test_the_reports_show_modules_and_keep_a_name_as_text(device, tmp_path):

@@ -20,6 +20,7 @@ from ...dumps.writing import save_dump
 from ...errors import BadInput
 from ...ops.registry import NAMED
 from .diagnose import Diagnosis, diagnose
+from .mismatch import diagnose_mismatch
 from .readings import Reader
 from .shrink import shrink
 from .state import ReplayState
@@ -47,7 +48,7 @@ class Replayer:
         origin = Origin.of(values)
         if origin:
             self.state.notes += [f"The dump is of {origin}.", *origin.notes]
-        if origin and self.op is None and _has_no_op(values, origin):
+        if origin and self.op is None and (origin.cause == "mismatch" or _has_no_op(values, origin)):
             self._replay_without_op(values, origin)
         else:
             self._replay_op(values, self.op or choose_op(values, NAMED))
@@ -57,7 +58,8 @@ class Replayer:
             raise BadInput(f"{'--tp' if self.tp else '--shrink'} needs an op, and this is a dump of {origin}")
         if isinstance(name := values.get("op"), str):
             self.state.notes.append(f"It names the op {name}. To import that and use its reference, add --op {name}")
-        diagnosis, sentence = diagnose_call(values, origin, self.kernel, self.device, self.state)
+        diagnose_it = diagnose_mismatch if origin.cause == "mismatch" else diagnose_call
+        diagnosis, sentence = diagnose_it(values, origin, self.kernel, self.device, self.state)
         self.state.diagnosis, self.state.sentence = diagnosis, f"In {origin}: {sentence[0].lower()}{sentence[1:]}"
 
     def _replay_op(self, values: Values, op: BaseOp) -> None:

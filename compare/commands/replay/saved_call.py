@@ -10,12 +10,12 @@ from torch import Tensor, nn
 
 from ...declare import Kernel, tree
 from ...declare.slots import gradient_label
+from ...dumps.arguments import arguments_in
 from ...dumps.calls import Call, RandomState
 from ...dumps.entries import AUTOCAST_DTYPES
 from ...dumps.origin import GRADIENTS, ORIGIN, STATE, Origin
 from ...dumps.paths import Values, by_path
 from ...dumps.rerunning import rerun, standing_in
-from ...dumps.storing import record_classes, restored
 from ...dumps.tensors import Data, map_tensors, tensors_in
 from ...errors import BadInput, describe
 
@@ -29,7 +29,7 @@ def runner_of(code: Kernel, values: Values, origin: Origin, device: str) -> Runn
             raise BadInput(f"--kernel: the step cannot be repeated, since the dump has no {missing[0]}")
         return functools.partial(_run_step, code, values, device)
     if origin.module is not None or STATE in values or inspect.isclass(code):
-        code = _find_module(code, origin, values.get(STATE, {}))
+        code = find_module(code, origin, values.get(STATE, {}))
     return functools.partial(_run_call, code, values, origin, device)
 
 
@@ -48,7 +48,7 @@ def _run_step(optimizer_class: Kernel, values: Values, device: str, dtype: torch
     return {"new_param": parameter.detach()}
 
 
-def _find_module(code: Kernel, origin: Origin, state: Values) -> nn.Module:
+def find_module(code: Kernel, origin: Origin, state: Values) -> nn.Module:
     """Find the dump's module in `code`, which is that module, the whole model, or something that makes either."""
     try:
         made = code if isinstance(code, nn.Module) else code()
@@ -71,13 +71,10 @@ def _run_call(
 ) -> dict[str, Tensor]:
     stored = _converted({name: values[name] for name in (*origin.positional, *origin.keywords)}, device, dtype)
     paths = {id(x): path for path, x in by_path(stored).items() if isinstance(x, Tensor)}
-    for x in tensors_in(stored):
-        x.requires_grad_(paths[id(x)] in origin.differentiable)
-    arguments = restored(stored, record_classes([type(code) if isinstance(code, nn.Module) else code]))
+    arguments = arguments_in(stored, origin, [type(code) if isinstance(code, nn.Module) else code])
     random, autocast = values.get(f"{ORIGIN}.random"), AUTOCAST_DTYPES.get(str(values.get("autocast")))
     call = Call(
-        tuple(arguments[name] for name in origin.positional),
-        {name.removeprefix("inputs."): arguments[name] for name in origin.keywords},
+        *arguments,
         RandomState(random["cpu"], random["cuda"] if device == "cuda" else None) if random else None,
         {device: autocast} if autocast and not dtype else {},
         cotangents={position: values[name] for position, name in enumerate(origin.cotangents) if name in values},

@@ -7,6 +7,7 @@ from torch import Tensor
 
 from ...declare import tree
 from ...dumps.calls import Call
+from ...dumps.tensors import tensors_in
 from ..calls import RETURNED, ModuleCall
 
 
@@ -25,6 +26,9 @@ def as_saved_call(call: ModuleCall, masks: Mapping[str, Tensor], device: torch.d
         {device.type: call.autocast} if call.autocast else {},
         result=call.made.nested[RETURNED],
     )
+    positions = {id(x): position for position, x in enumerate(tensors_in((saved.args, saved.kwargs)))}
+    gradients = {path: call.given.tensors[path].gradient for path in trained & tensors.keys()}
+    saved.gradients = {positions[id(tensors[path])]: x for path, x in gradients.items() if x is not None}
     cotangents = {id(seen.value): seen.cotangent for seen in call.made.tensors.values() if seen.cotangent is not None}
     saved.cotangents = {i: cotangents[id(x)] for i, x in enumerate(saved.outputs) if id(x) in cotangents}
     return saved

@@ -34,7 +34,7 @@ def device_of(tensors: Iterable[Tensor]) -> torch.device:
     return next((x.device for x in tensors if x.device.type != "cpu"), torch.device("cpu"))
 
 
-def _working_dtype(inputs: Iterable[Tensor], results: Iterable[Tensor], device: str) -> torch.dtype:
+def working_dtype(inputs: Iterable[Tensor], results: Iterable[Tensor], device: str) -> torch.dtype:
     """Return autocast's dtype, or else the narrowest of 16 or 32 bits among the inputs, or else among the results."""
     if torch.is_autocast_enabled(device):
         return torch.get_autocast_dtype(device)
@@ -124,7 +124,7 @@ def op_from_call(
         return in_jax(**given)
 
     device = device_of(tensors.values()).type
-    dtype = _working_dtype(tensors.values(), results.values(), device)
+    dtype = working_dtype(tensors.values(), results.values(), device)
     if tf32 is None:
         tf32 = device == "cuda" and dtype is torch.float32 and torch.backends.cuda.matmul.fp32_precision == "tf32"
 
