@@ -238,7 +238,8 @@ def verify_model(
         >>> compare.verify_model(model, reference, (torch.randn(4, 8),)).first_bad
         '1'
     """
-    from .commands.model import ModelRequest, judge_model
+    choose_device("auto")
+    from .commands.model import ModelRequest, judge_model  # This imports triton, which must wait for that.
 
     return judge_model(ModelRequest(model, reference, args, kwargs, backward, names, mask, decode, tf32, dumps, seed))
 

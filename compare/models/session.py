@@ -98,6 +98,7 @@ class Session:
 
     def _cut(self, apart: Collection[str]) -> Cut:
         followed, apart = self._follow(self._reference, self.weights, self._rename, apart)
+        torch.cuda.empty_cache()  # JAX needs the room.
         own_parts = functools.cache(lambda: self._own_parts(followed))
         fresh = [part for part in followed.parts if _boundaries(part) not in self._judged]
         self._progress.expect(len(fresh))
