@@ -69,6 +69,24 @@ def _attend_and_recompute(q: Array, k: Array, v: Array, is_seen: Array, scale: f
     return attend(q, k, v, is_seen)
 
 
+def attention_that_recomputes(
+    query: Array,
+    key: Array,
+    value: Array,
+    is_causal: bool = False,
+    scale: float | None = None,
+    enable_gqa: bool = False,
+    window_size: tuple[int, int] | None = None,
+) -> Array:
+    """Compute the same as `ready.attention`, as a kernel does whose backward computes the scores again."""
+    if enable_gqa:
+        key, value = (jnp.repeat(x, query.shape[1] // x.shape[1], axis=1) for x in (key, value))
+    ahead = jnp.arange(key.shape[2]) - jnp.arange(query.shape[2])[:, None]
+    is_seen = _is_seen(ahead, is_causal, window_size or (-1, -1))[None]
+    q, k, v = (x.swapaxes(1, 2) for x in (query, key, value))
+    return _attend_and_recompute(q, k, v, is_seen, scale, 0.0).swapaxes(1, 2)
+
+
 def _sequences_and_places(tokens: int, cu_seqlens: Array) -> tuple[Array, Array]:
     """For each of the last so many tokens of a pack: its sequence, and its place in that."""
     index = cu_seqlens[-1] - tokens + jnp.arange(tokens)

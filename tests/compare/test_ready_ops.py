@@ -111,3 +111,17 @@ def test_a_kernel_that_lacks_an_option_has_refused_the_case_and_torchs_own_signa
 def test_a_released_in_place_triton_kernel_needs_no_adapter():
     pytest.importorskip("liger_kernel")
     assert compare.verify("swiglu", "liger_kernel.transformers.functional:liger_swiglu", pattern="bf16", strict=True).ok
+
+
+def test_a_backward_may_compute_the_scores_again_but_not_from_a_logsumexp_that_has_lost_digits(device):
+    def with_a_narrow_logsumexp(query, key, value, attn_mask, scale):
+        scores = (query @ key.mT * scale).masked_fill(~attn_mask, -torch.inf)
+        kept = scores.logsumexp(-1, keepdim=True)
+        rebuilt = (scores - kept * (1 + 2.0**-17)).exp().detach() @ value
+        return scores.softmax(-1) @ value.detach() + (rebuilt - rebuilt.detach())
+
+    options = {"pattern": "T=64,scale=0.3,window=true,regime=sharp-fp32", "device": device}
+    assert compare.verify("attention", **options).ok
+    assert [row.tensor for row in compare.verify("attention", with_a_narrow_logsumexp, **options).failures] == [
+        "dvalue"
+    ]

@@ -8,6 +8,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from jax_ref import ready as reference
+from jax_ref.serving_attention import attention_that_recomputes
 
 from ...declare import Case, Draw, Inputs, Kernel
 from ..naming import BF16, DTYPES, FP16, FP32, named
@@ -89,6 +90,7 @@ ATTENTION = ready(
     _window_as_mask,
     summary="attention(query, key, value, is_causal, scale, enable_gqa), as torch's scaled_dot_product_attention",
     reference=reference.attention,
+    kernel_form=attention_that_recomputes,
     plain=in_fp32(_unfused),
     axes=dict.fromkeys(("query", "key", "value", "y"), _AXES),
     differentiable=("query", "key", "value"),

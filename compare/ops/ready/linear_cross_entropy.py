@@ -91,13 +91,6 @@ def _allows(choice: Choice) -> bool:
     return choice["classes"] * max(choice["rows"], choice["width"]) < 2**19
 
 
-def _fields(choice: Choice) -> dict[str, object]:
-    """As for `cross_entropy`, only the full suite has the smoothing whose sum overflows fp16 in torch's own loss."""
-    if choice["regime"] == "sharp" and choice["label_smoothing"] and choice["dtype"] is FP16:
-        return {"quick": False}
-    return {}
-
-
 _SPACE = Space(
     _inputs,
     sizes={
@@ -119,7 +112,6 @@ _SPACE = Space(
         )
     },
     allows=_allows,
-    fields=_fields,
 )
 
 
