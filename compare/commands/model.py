@@ -148,7 +148,7 @@ def _save_failures(
     report: Report, request: ModelRequest, model: TorchSide, cut: Cut, findings: Sequence[Finding], device: torch.device
 ) -> None:
     """A dump that cannot be written costs no verdict."""
-    parts = {id(finding): part for part, judged in cut.judged.items() for finding in judged.failures}
+    parts = {id(x): part for part, judged in cut.judged.items() for x in judged.failures if x.module == part.call.name}
     first = {x.module: x for x in reversed(findings) if id(x) in parts}
     for finding in sorted(first.values(), key=lambda x: x.order)[: _MOST_DUMPS if request.dumps else 1]:
         name = finding.module
@@ -201,8 +201,7 @@ def judge_model(request: ModelRequest) -> Report:
         )  # fmt: skip
         cut = session.judge()
         findings = session.findings(cut)
-        modules = model.module_names() if request.decode is None else []  # Joining the steps leaves some calls out.
-        report = as_report(session.setting, observed, cut, findings, session.growth(cut), modules)
+        report = as_report(session.setting, observed, cut, findings, session.growth(cut), model.module_names())
         if isinstance(model, TorchSide) and request.decode is None:
             _save_failures(report, request, model, cut, findings, device)
     report.run |= {"seed": request.seed, "strict": True}

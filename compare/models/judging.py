@@ -21,6 +21,7 @@ from .weight_faults import narrowed_too_far, used_transposed
 OwnPart = Callable[[Part], Part | None]  # It gives the same part in the model's own code, if that can be recorded.
 _NEARLY_ALL = 0.9  # of the squared error. If a multiple of the truth explains so much, the row names it.
 _NEGLIGIBLE = 2.0**-10  # of a part's largest gradient
+_MOST_REMARKS = 3
 _LEAST_OF_TF32 = 0.05  # of its budget
 _MAY_BE_TF32 = "tf32, which tl.dot takes by default, errs by this much; verify_call can tell it from a fault"
 _CANCELS = "a gradient cancels to nearly zero, and the model's is within rounding of that"
@@ -30,7 +31,7 @@ _SAME_FORMULA = "its maths is the reference's, so a narrow dtype, a kernel or th
 
 
 def _multiple(got: Tensor, truth: Tensor) -> str | None:
-    got, truth = got.to(truth.device).double().nan_to_num(0, 0, 0), truth.double().nan_to_num(0, 0, 0)
+    got, truth = got.to(truth.device).double(), truth.double()
     factor = float((got * truth).sum() / truth.square().sum())
     explains = (got - factor * truth).square().sum() < (1 - _NEARLY_ALL) * (got - truth).square().sum()
     return f"it is {factor:.5g} times the truth" if explains else None
@@ -88,6 +89,7 @@ class _PartJudge:
         self._forward(op)
         if any((x.row.check, x.row.kind) == ("accuracy", Kind.OVER_BUDGET) for x in judged.failures):
             judged.transposed += used_transposed(op)
+            self._blame_overwriters()
         if not judged.failures:
             judged.near_ties = op.near_ties()
             judged.findings += narrowed_too_far(op)
@@ -112,6 +114,19 @@ class _PartJudge:
             explanation = self._explanation(op, label, check, formula) if verdict.status == "fail" else None
             self._add(check, port.label, verdict.status, port, **verdict.figures, explanation=explanation)
 
+    def _blame_overwriters(self) -> None:
+        """A child that spoils a tensor which this code goes on to read is at fault for the results after it."""
+        findings = self.judged.findings
+        for child, path in self._part.overwritten:
+            time = child.made.time
+            if later := [i for i, x in enumerate(findings) if x.row.status == "fail" and x.order[1] > time]:
+                for i in later:
+                    findings[i] = findings[i]._replace(row=replace(findings[i].row, status="inconclusive"))
+                reason = f"it overwrites this argument, which {self._part.call.name or 'the model'} reads afterwards"
+                findings.append(
+                    self._setting.finding(child.name, time, "memory", path, "fail", kind=Kind.BAD_MEMORY, reason=reason)
+                )
+
     def _explanation(self, op: PartAsOp, label: str, check: str, formula: Verdict | None) -> str | None:
         remarks: list[str | None] = []
         if formula and check == "accuracy":
@@ -121,7 +136,7 @@ class _PartJudge:
         if op.dtype is torch.float32 and formula is None and _has_the_size_of_tf32(op, label):
             remarks.append(_MAY_BE_TF32)
         remarks += [*self._part.remarks, *(port.weight.remark for port in self._part.inputs if port.weight)]
-        return "; ".join(dict.fromkeys(filter(None, remarks))) or None
+        return "; ".join([*dict.fromkeys(filter(None, remarks))][:_MOST_REMARKS]) or None
 
     def _gradients(self, op: PartAsOp) -> None:
         part, of_weights = self._part, self._part.weight_gradients()

@@ -90,6 +90,7 @@ class Part:
         has_convolutions: Whether it has any, since tf32 has a switch of its own for those.
         disagrees: A function of a result's number and its truth, which says whether torch computes other values.
         masks: The masks that only the reference gets here, by path.
+        overwritten: Each child, with an argument that it writes only in the model, and that the code reads later.
         remarks: What would explain a failure.
     """
 
@@ -108,6 +109,7 @@ class Part:
     has_convolutions: bool = False
     disagrees: Callable[[int, Tensor], bool] | None = None
     masks: dict[str, Tensor] = field(default_factory=dict)
+    overwritten: list[tuple[ModuleCall, str]] = field(default_factory=list)
     remarks: list[str] = field(default_factory=list)
 
     @property

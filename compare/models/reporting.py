@@ -68,7 +68,7 @@ def _notes(cut: Cut, observed: Observed, growth: Growth | str, all_modules: Sequ
     called = {call.name for call in observed.root.with_descendants()}
     within = {name.rsplit(".", depth)[0] for name in called for depth in range(name.count(".") + 1)}
     if idle := [name for name in all_modules if name and name not in within and name.rpartition(".")[0] in within]:
-        yield f"The model never called these on this batch: {_listed(idle)}."
+        yield f"No call of these was seen on this batch: {_listed(idle)}."
     if unseen := [part.call.name or THE_MODEL for part, judged in cut.judged.items() if judged.by_budget_alone]:
         yield f"Only the budget judged these, so a fault as small as their rounding would pass: {_listed(unseen)}."
     if shared := [x for judged in cut.judged.values() for x in judged.findings if x.row.status == "info"]:

@@ -132,6 +132,14 @@ def test_an_overflow_is_laid_to_the_module_in_which_it_begins(device):
     assert report.first_bad == "blocks.0.out" and "overflow fp16" in report.failures[0].reason
 
 
+def test_a_child_that_overwrites_the_residual_is_blamed_and_its_parent_is_not(device):
+    model, reference, args = pair(device)
+    model.blocks[0].act.inplace, model.blocks[0].gain = True, 1.01  # Nobody reads what that overwrites.
+    with_forward(model.blocks[1].norm, lambda self, x: x.copy_(type(self).forward(self, x)))
+    report = compare.verify_model(model, reference, args)
+    assert [(row.case, row.check) for row in report.failures] == [("blocks.0", "accuracy"), ("blocks.1.norm", "memory")]
+
+
 def test_a_detached_result_fails(device):
     model, reference, args = pair(device)
     model.blocks[1].attention.register_forward_hook(lambda module, args, y: y.detach())

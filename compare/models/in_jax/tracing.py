@@ -137,7 +137,8 @@ class _Marker:
             if callable(x) and inspect.isfunction(inspect.unwrap(x)) and x.__module__ == inner.__module__
         }
         with contextlib.ExitStack() as stack:
-            stack.enter_context(mock.patch.dict(beside, functions))
+            stack.callback(beside.update, {key: beside[key] for key in functions})
+            beside.update(functions)
             for kind, original in classes.items():
                 stack.enter_context(mock.patch.object(kind, "__call__", self._method(original)))
             yield

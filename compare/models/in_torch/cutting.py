@@ -46,6 +46,7 @@ class OpenPart:
     made: list[Made] = field(default_factory=list)
     lost_gradients: str = ""
     masks: dict[str, Tensor] = field(default_factory=dict)
+    overwritten: list[tuple[ModuleCall, str, Node]] = field(default_factory=list)  # by children, in the model alone
     remarks: list[str] = field(default_factory=list)
 
     def add_result(self, recorder: PartRecorder, x: Tensor, port: Port) -> None:
@@ -130,6 +131,9 @@ def finished(recorded: OpenPart, members: list[ModuleCall]) -> Part:
         return part
     made = _in_need_of_judging(recorded.made, memory.ports, memory.nodes)
     results = [each.node for each in made]
+    for child, path, node in recorded.overwritten:
+        if _before_moves(node) in needed(memory.nodes, [x.node for x in made if x.port.time > child.made.time]):
+            part.overwritten.append((child, path))
     used, taken = set(needed(memory.nodes, results)), set(needed(memory.nodes, memory.took))
     shown = {_before_moves(node): each.port for each, node in zip(made, results, strict=True)}
     for choice in memory.choices:

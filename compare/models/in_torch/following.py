@@ -205,8 +205,9 @@ class Follower:
         for path in changed:
             passed[path][0].copy_(copies.pop(f"{WRITTEN}.{path}"))
         for path in passed.keys() - changed:
-            if f"{WRITTEN}.{path}" in part.call.made.tensors:
-                parent.remarks.append(f"{parent.call.relative(part.call.name)} overwrites its {path}")
+            if f"{WRITTEN}.{path}" in part.call.made.tensors and not parent.memory.lost:
+                with _unrecorded():
+                    parent.overwritten.append((part.call, path, parent.memory.read(passed[path][0].detach())))
         return replaced_in_place(named, copies)[RETURNED]
 
     def _finish(self, part: OpenPart) -> None:
