@@ -239,7 +239,7 @@ def _is_exact_in_fp32(site: Site, level: Level, operands: Sequence[Array], resul
     A kernel may multiply by a reciprocal, so a quotient is exact only if the divisor is a power of two. A constant
     over itself, as in a quantiser's scale of 1, is exact too if its reciprocal gives that. A GPU's may not.
     """
-    values = [without_blur(wide(x)) for x in (*operands, result)]
+    values = [without_blur(jnp.asarray(x, jnp.float64)) for x in (*operands, result)]  # An exponent may be an integer.
     is_exact = functools.reduce(jnp.logical_and, [lax.reduce_precision(x, 8, 23) == x for x in values])
     if site.eqn.name in ("exp2", "pow"):  # Only the powers of two are sure to come out exactly.
         is_of_two = values[0] == 2 if site.eqn.name == "pow" else True
