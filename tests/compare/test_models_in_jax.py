@@ -124,7 +124,7 @@ def test_equinox_modules_under_vmap_pair_with_batched_ones(device, dtype):
 
 
 def test_the_example_finds_both_faults_of_a_port_to_flax():
-    pytest.importorskip("flax")
+    pytest.importorskip("flax.nnx", exc_type=ImportError)
     example = runpy.run_path(ROOT / "examples/port_to_flax.py")
     assert blamed(compare.verify_model(**example["careless_port"]())) == ["blocks.1.attn.out", "blocks.0"]
 
@@ -132,7 +132,7 @@ def test_the_example_finds_both_faults_of_a_port_to_flax():
 @pytest.mark.slow
 @pytest.mark.parametrize("roles", ["flax against torch", "torch against flax", "flax alone"])
 def test_the_examples_port_passes_with_its_backward(roles):
-    pytest.importorskip("flax")
+    pytest.importorskip("flax.nnx", exc_type=ImportError)
     given = runpy.run_path(ROOT / "examples/port_to_flax.py")["port"]()
     if roles == "torch against flax":
         given |= {"model": given["reference"], "reference": given["model"], "names": {"attention": "attn"}}
