@@ -76,7 +76,7 @@ def main() -> None:
                 continue
             report = compare.verify_model(model, reference, (tokens,), {"labels": tokens}, backward=True)
             counts[report.exit_status] += 1
-            used = max(row.budget_used or 0 for row in report.rows)
+            used = max(row.budget_used or 0 for row in report.rows if row.status != "info")
             verdict = {0: "pass", 1: "FAIL", 3: "NOT JUDGED"}[report.exit_status]
             print(f"{family} {dtype} {change}: {verdict}, {used:.0%} of a budget, {report.seconds:.0f} s", flush=True)
             for row in [row for row in report.rows if row.status == "fail" or row.unjudged][:4]:
