@@ -14,6 +14,7 @@ from typing import Any, Literal, NamedTuple
 import numpy as np
 import torch
 from torch import Tensor, nn
+from torch.utils._python_dispatch import _disable_current_modes
 
 from ..calls import Args, Kwargs
 from ..finiteness import extremes, floats_in
@@ -125,7 +126,8 @@ class Probe:
         return crossing
 
     def _measure(self, x: Tensor, maker: Place | None, kind: Literal["output", "input", "gradient"]) -> Crossing:
-        crossing = Crossing(maker, kind, extremes(x), [], x.numel(), norm(x) if self._with_norms else None)
+        with _disable_current_modes():  # Selective checkpointing must see the same ops in both runs of its code.
+            crossing = Crossing(maker, kind, extremes(x), [], x.numel(), norm(x) if self._with_norms else None)
         self._crossings.append(crossing)
         return crossing
 
