@@ -23,6 +23,7 @@ TILE_LIMIT = 3.0  # and over its worst tile, which is the largest of many
 TILE_FLOOR = 0.25  # No tile's spread is below this share of the tensor's average.
 CHANCE = 1e-3  # A ratio that rests on few numbers gets the room that chance fills this rarely.
 TOOK_TIES = "it passes because near ties may fall either way"
+_EXPONENT_BITS = 0x7FF << 52  # of fp64
 
 
 @dataclass(frozen=True)
@@ -84,9 +85,10 @@ def _widening(variance: Tensor, squared: Tensor, energies: Tensor) -> Tensor:
     return table[(4 * freedom.clamp(1, 2**20).log2()).long()]
 
 
-def _ulp(size: Tensor, dtype: torch.dtype) -> Tensor:
-    info = torch.finfo(dtype)
-    return info.eps * torch.exp2(size.log2().floor()).clamp(min=info.tiny)
+def ulp(x: Tensor, dtype: torch.dtype) -> Tensor:
+    """The step of `dtype` at each value of x, which is in fp64. A GPU's log2 falls short at some powers of two."""
+    info, power_of_two = torch.finfo(dtype), (x.view(torch.int64) & _EXPONENT_BITS).view(torch.float64)
+    return power_of_two.clamp_(min=info.tiny).mul_(info.eps)
 
 
 def _rounding_variance(truth: Tensor, dtype: torch.dtype) -> Tensor:
@@ -98,13 +100,13 @@ def _rounding_variance(truth: Tensor, dtype: torch.dtype) -> Tensor:
     last = torch.where(size < 2.0**-126, size, size * 2.0**-23).square_()
     if dtype.itemsize == 1:
         return last
-    return torch.minimum(size, _ulp(size, dtype) / math.sqrt(12)).square_() + last
+    return ulp(size, dtype).div_(math.sqrt(12)).clamp_(max=size).square_().add_(last)
 
 
 def _half_step(got: Tensor, truth: Tensor, dtype: torch.dtype) -> Tensor:
     """How far towards the truth the values reach that round to `got`. Below a power of two, the steps are half."""
     size = got.abs()
-    return _ulp(torch.where(truth.abs() < size, size * (1 - 2.0**-20), size), dtype) / 2
+    return ulp(torch.where(truth.abs() < size, size * (1 - 2.0**-20), size), dtype) / 2
 
 
 def _beyond(x: Tensor, slack: Tensor | None) -> Tensor:
@@ -122,6 +124,7 @@ class Budget:
         self._copies = copies
         self.truth, self.tiling, self._rounded = truth, tiling, rounded
         self._finite = truth.isfinite()
+        self._is_all_finite = bool(self._finite.all())
         self.spreads: dict[torch.dtype, Spread] = {}  # those that are known, by the dtype of the result
         self._sum: Tensor | None = None
         self._energies: list[Tensor] = []
@@ -129,11 +132,12 @@ class Budget:
 
     def add(self, noisy: Tensor) -> None:
         """Add runs [draws, *shape]."""
-        squared = torch.where(self._finite, noisy - self.truth, 0).square_()
+        squared = (noisy - self.truth).masked_fill_(~self._finite, 0).square_()
         self.spreads.clear()
         self._sum = squared.sum(0) if self._sum is None else self._sum.add_(squared.sum(0))
-        self._biases += [self._bias(run - self.truth) for run in noisy] if self._rounded else []
         self._energies.append(self.tiling.sums(squared))
+        del squared  # It may take gigabytes.
+        self._biases += [self._bias(run - self.truth) for run in noisy] if self._rounded else []
 
     def _exact_in(self, dtype: torch.dtype) -> Tensor | None:
         """A mask of the copied elements that `dtype` holds as they are."""
@@ -143,6 +147,8 @@ class Budget:
 
     def _budgeted(self, exact: Tensor | None) -> Tensor:
         """The truth, with zeros in place of the elements that are not finite, or that must be exact."""
+        if exact is None and self._is_all_finite:
+            return self.truth
         return torch.where(self._finite if exact is None else self._finite & ~exact, self.truth, 0)
 
     def spread(self, dtype: torch.dtype) -> Spread:
@@ -150,7 +156,8 @@ class Budget:
         if dtype not in self.spreads:
             truth = self._budgeted(self._exact_in(dtype))
             variance = self._variance(truth, dtype)
-            may_overflow = (truth.abs() + WHOLE_LIMIT * variance.sqrt() > torch.finfo(dtype).max).flatten().nonzero()
+            overflows = variance.sqrt().mul_(WHOLE_LIMIT).add_(truth.abs()) > torch.finfo(dtype).max
+            may_overflow = overflows.flatten().nonzero()
             norm, limits = self._limits(variance, self.tiling.sums(truth.square()))
             self.spreads[dtype] = Spread(norm, limits, may_overflow[:, 0], self._chance_bias())
         return self.spreads[dtype]
@@ -233,8 +240,8 @@ class Budget:
     def _variance(self, truth: Tensor, dtype: torch.dtype) -> Tensor:
         """Step 1. What rounding explains, by element: the noisy runs' mean squared error, and the result's own."""
         assert self._sum is not None
-        noisy, own = self._sum / sum(map(len, self._energies)), _rounding_variance(truth, dtype)
-        return torch.maximum(noisy, own) if self._rounded else noisy + own
+        own, noisy = _rounding_variance(truth, dtype), self._sum / sum(map(len, self._energies))
+        return noisy.clamp_(min=own) if self._rounded else noisy.add_(own)
 
     def _error(self, got: Tensor, may_overflow: Tensor, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
         """Step 2. The error where both sides are finite, and a mask of where they disagree about being so.
@@ -252,7 +259,7 @@ class Budget:
         error = got - truth
         if dtype.itemsize == 1:  # The result must be the rounding of some value that is within the budget.
             error = error.sign() * _beyond(error, _half_step(got, truth, dtype))
-        return torch.where(agreed | mismatched, 0, error), mismatched
+        return error.masked_fill_(agreed | mismatched, 0), mismatched
 
     def _limits(self, variance: Tensor, signal: Tensor) -> tuple[float, _Limits]:
         """Step 3. The spread of the whole tensor, and the limits that follow from it. Step 4 is `_Limits.used`."""
@@ -270,7 +277,7 @@ class Budget:
     def _bias(self, error: Tensor) -> float:
         """The part of an error that is a multiple of the truth, as that multiple."""
         truth = self._budgeted(self._copies)
-        return float((torch.where(self._finite, error, 0) * truth).sum() / truth.square().sum())
+        return float((torch.where(self._finite, error, 0).mul_(truth)).sum() / truth.square().sum())
 
     def _chance_bias(self) -> float:
         if not self._biases:

@@ -6,7 +6,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from compare.budget.tiles import Tiling
-from compare.budget.verdict import Budget
+from compare.budget.verdict import Budget, ulp
 from compare.result import fold
 
 SHAPES = st.lists(st.integers(1, 40), max_size=3)
@@ -71,3 +71,21 @@ def test_a_truth_of_exact_zeros_wants_exact_zeros():
 
 def test_ranges_fold():
     assert fold([24, 3, *range(17, 24), 30, 31]) == "3, 17-24, 30-31"
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32, torch.float8_e4m3fn])
+def test_the_step_of_a_dtype_doubles_exactly_at_each_power_of_two(dtype, device):
+    info = torch.finfo(dtype)
+    exponents = range(round(math.log2(info.tiny)) + 1, int(math.log2(info.max)))
+    powers = torch.tensor([2.0**n for n in exponents], dtype=torch.float64, device=device)
+    assert torch.equal(ulp(-powers, dtype), powers * info.eps)
+    assert torch.equal(ulp(powers.nextafter(0 * powers), dtype), powers * info.eps / 2)
+    assert ulp(0 * powers, dtype).eq(info.tiny * info.eps).all()
+
+
+def test_fp8_that_is_rounded_to_nearest_passes_wherever_it_is_judged(device):
+    truth = torch.linspace(-448, 448, 2**16, dtype=torch.float64).to(device)
+    made = Budget(truth, Tiling(truth.shape, None, {}))
+    made.add(truth.expand(4, -1))
+    assert made.judge(truth.to(torch.float8_e4m3fn)).status == "pass"
+    assert made.judge((truth * 1.002).clamp(-448, 448).to(torch.float8_e4m3fn)).status == "fail"
