@@ -62,6 +62,10 @@ def torchao_mxfp4(x: Tensor) -> tuple[Tensor, Tensor]:
     return _torchao_mxfp4(x, "floor")
 
 
+def torchao_mxfp4_even(x: Tensor) -> tuple[Tensor, Tensor]:
+    return _torchao_mxfp4(x, "even")
+
+
 def torchao_mxfp4_rceil(x: Tensor) -> tuple[Tensor, Tensor]:
     return _torchao_mxfp4(x, "rceil")
 

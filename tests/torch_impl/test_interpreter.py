@@ -48,6 +48,29 @@ def test_an_atomic_add_in_bf16_rounds_each_sum(device):
 
 
 @triton.jit
+def _stored_as(x, out):
+    i = tl.arange(0, 4)
+    tl.store(out + i, tl.load(x + i).to(out.dtype.element_ty))
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+@pytest.mark.parametrize(
+    ("integers", "expected"),
+    [
+        (torch.uint8, [0, 2, 255, 0]),
+        (torch.int16, [-3, 258, 2**15 - 1, -(2**15)]),
+        (torch.int64, [-3, 258, 2**63 - 1, -(2**63)]),
+    ],
+)
+def test_a_cast_to_integers_saturates_as_on_a_gpu(dtype, integers, expected, device):
+    if device == "cpu":
+        interpreter.require(dtype)
+    x = torch.tensor([-3.5, 258, 1e30, -torch.inf], dtype=dtype, device=device)
+    _stored_as[(1,)](x, out := x.new_ones(4, dtype=integers))
+    assert out.tolist() == expected
+
+
+@triton.jit
 def _tile_and_scalar(x, out, count):
     i, first = tl.arange(0, 8), tl.load(x)
     tile = i[:, None] * 8 + i[None, :]

@@ -162,6 +162,32 @@ def _bf16_is_right() -> bool:
     )
 
 
+def _correct_casts_to_integers(patches: Patches) -> None:
+    """numpy wraps a float that an integer cannot hold. A GPU saturates, in at least 16 bits, and makes NaN zero."""
+
+    def cast(original: Original, builder: InterpreterBuilder, x: TensorHandle, to: tl.dtype) -> TensorHandle:
+        if not (x.dtype.scalar.is_standard_floating() and to.scalar.is_int() and to.scalar != tl.int1):
+            return original(builder, x, to)
+        kind, size = "i" if to.scalar.is_int_signed() else "u", to.scalar.primitive_bitwidth // 8
+        held, values = np.iinfo(f"{kind}{max(size, 2)}"), np.nan_to_num(_from_bf16(x).data.astype(np.float64))
+        integers = np.where(values >= held.max, held.dtype.type(held.max), values.clip(held.min).astype(held.dtype))
+        return TensorHandle(integers.astype(f"{kind}{size}"), to.scalar)
+
+    patches.wrap(InterpreterBuilder, "cast_impl", cast)
+
+
+def _cast_probe(x: tl.tensor, out: tl.tensor):
+    i = tl.arange(0, 4)
+    tl.store(out + i, tl.load(x + i).to(tl.uint8))
+    tl.store(out + 4 + i, tl.load(x + i).to(tl.int32))
+
+
+def _casts_to_integers_are_right() -> bool:
+    x = torch.tensor([-3.5, 258.5, torch.nan, 1e20], dtype=torch.float32, device="cpu")
+    InterpretedFunction(_cast_probe)[(1,)](x, out := x.new_ones(8, dtype=torch.int32))
+    return out.tolist() == [0, 2, 0, 255, -3, 258, 0, 2**31 - 1]
+
+
 def _correct_tf32(patches: Patches) -> None:
     """The interpreter multiplies in fp32 whatever the precision. Tensor cores drop the low 13 bits unrounded."""
 
@@ -193,6 +219,7 @@ CORRECTIONS: dict[str, tuple[Callable[[Patches], None], Callable[[], bool]]] = {
     "loops": (_correct_launches, _loops_are_right),
     "masks": (_correct_masks, _masks_are_right),
     "bf16": (_correct_bf16, _bf16_is_right),
+    "casts to integers": (_correct_casts_to_integers, _casts_to_integers_are_right),
     "tf32": (_correct_tf32, _tf32_is_right),
 }
 
