@@ -7,6 +7,9 @@ import torch
 
 from ..errors import BadInput, CannotJudge
 
+# JAX's own pool never gives memory back. The driver's does when torch needs it, and can be told how much to keep.
+ALLOCATOR = {"XLA_PYTHON_CLIENT_ALLOCATOR": "cuda_async"}
+
 
 def choose_device(asked: str) -> str:
     """Returns "cuda" or "cpu". The CPU needs Triton's interpreter, so call this before anything imports triton."""
@@ -34,7 +37,9 @@ def require_backends(device: str) -> None:
     if device == "cuda":
         import jax
 
-        # Left alone, JAX takes memory on every card of the node. It reads this when it first starts.
+        for name, value in ALLOCATOR.items():
+            os.environ.setdefault(name, value)
+        # Left alone, JAX takes memory on every card of the node. It reads all this when it first starts.
         if jax.config.read("jax_cuda_visible_devices") == "all":
             jax.config.update("jax_cuda_visible_devices", str(torch.cuda.current_device()))
         if (platforms := jax.config.values["jax_platforms"]) and "cpu" not in platforms:  # for small cases

@@ -8,11 +8,9 @@ from typing import Any
 
 import torch
 
-# JAX's own pool never gives memory back. The driver's pool does, and can be told how much to keep.
-ALLOCATOR = {"XLA_PYTHON_CLIENT_ALLOCATOR": "cuda_async"}
 _KEPT_DURING = 2**30  # bytes, of what JAX has freed
 _KEPT_AFTER = 2**27  # Collecting takes longer than a small case does.
-_USUAL_STACK = 1024  # bytes for each thread
+_MOST_STACK = 2048  # bytes for each thread. A process starts with half of that.
 
 
 def _driver_and_pool() -> tuple[Any, Any]:
@@ -30,18 +28,20 @@ def limit(gib: float | None) -> None:
     driver.cuMemPoolSetAttribute(pool, threshold, driver.cuuint64_t(_KEPT_DURING))
 
 
-def give_back() -> bool:
-    """Free what a case has left, also the stack that the driver keeps for every thread after a kernel has spilled.
-
-    Returns whether the process is still fit for use. On a full card even shrinking can fail, and after a failed resize
-    a CUDA graph from before may fault.
-    """
+def give_back() -> None:
+    """Free what a case has left."""
     driver, pool = _driver_and_pool()
     if torch.cuda.memory_reserved() > _KEPT_AFTER:
         gc.collect()
         torch.cuda.empty_cache()
         torch.cuda.synchronize()
     driver.cuMemPoolTrimTo(pool, _KEPT_AFTER)
-    if driver.cuCtxGetLimit(stack := driver.CUlimit.CU_LIMIT_STACK_SIZE)[1] <= _USUAL_STACK:
-        return True
-    return bool(driver.cuCtxSetLimit(stack, _USUAL_STACK)[0] == driver.CUresult.CUDA_SUCCESS)
+
+
+def has_a_large_stack() -> bool:
+    """Whether a kernel has spilled so much that the stack, which the driver keeps for every thread, fills the card.
+
+    Only the end of the process frees that safely. If it is shrunk, a CUDA graph from before may fault.
+    """
+    driver, _ = _driver_and_pool()
+    return bool(driver.cuCtxGetLimit(driver.CUlimit.CU_LIMIT_STACK_SIZE)[1] > _MOST_STACK)

@@ -2,6 +2,7 @@
 
 import contextlib
 import enum
+import faulthandler
 import os
 import threading
 from multiprocessing import parent_process
@@ -9,7 +10,7 @@ from multiprocessing.connection import Connection
 from pathlib import Path
 
 from ..errors import BadInput, CannotJudge
-from ..harness.device import is_usable, require_backends
+from ..harness.device import ALLOCATOR, is_usable, require_backends
 from ..harness.environment import worker_environment
 from ..harness.fork_server import ForkServer
 from ..harness.processes import end_own_group
@@ -45,17 +46,21 @@ def _is_worn_out() -> bool:
 
 
 def _can_go_on(device: str, rows: list[Row]) -> bool:
-    """Whether it can take another task. If memory ran out as the driver resized the stack, a CUDA graph may fault."""
+    """Whether it can take another task. If memory ran out as the driver grew the stack, a CUDA graph may fault."""
     if any(row.kind is Kind.OUT_OF_ROOM for row in rows) or not is_usable(device):
         return False
-    return (device != "cuda" or memory.give_back()) and not _is_worn_out()
+    if device == "cuda":
+        if memory.has_a_large_stack():
+            return False
+        memory.give_back()
+    return not _is_worn_out()
 
 
 def fork_server_for(device: str) -> ForkServer:
     """Start the workers' fork server, which imports while its caller goes on. Close it."""
     if device != "cuda":
         return ForkServer.importing(_PRELOADED, worker_environment(device))
-    allocator = {name: value for name, value in memory.ALLOCATOR.items() if name not in os.environ}
+    allocator = {name: value for name, value in ALLOCATOR.items() if name not in os.environ}
     environment = worker_environment(device) | allocator
     return ForkServer.importing([*_PRELOADED, *_PRELOADED_FOR_GPU], environment)
 
@@ -66,6 +71,7 @@ def serve(connection: Connection, device: str, room_gib: float) -> None:
     from ..harness import conditions
     from ..harness.ranks.process import Rank
 
+    faulthandler.enable()  # A crash then says where it was.
     check_entries_of_jax()
     Rank.fork_server = ForkServer.copy_of_this_process()
     threading.Thread(target=_end_with_parent, daemon=True).start()

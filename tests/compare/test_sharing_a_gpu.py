@@ -70,22 +70,14 @@ def test_a_kernel_that_has_no_override_is_compiled_as_usual(tmp_path, monkeypatc
     assert OneAtATime("key", override=True).get_file("kernel.cubin") is None
 
 
-@pytest.mark.parametrize(("stack", "status", "goes_on"), [(1024, 2, True), (8000, 0, True), (8000, 2, False)])
-def test_a_worker_is_replaced_if_the_driver_could_not_shrink_its_stack(stack, status, goes_on, monkeypatch):
-    driver = mock.Mock(**{"cuCtxGetLimit.return_value": (0, stack), "cuCtxSetLimit.return_value": (status,)})
-    driver.CUresult.CUDA_SUCCESS = 0
+@pytest.mark.parametrize(("stack", "goes_on"), [(1024, True), (2048, True), (8000, False)])
+def test_a_worker_with_a_large_stack_is_replaced_and_no_stack_is_shrunk(stack, goes_on, monkeypatch):
+    driver = mock.Mock(**{"cuCtxGetLimit.return_value": (0, stack)})
     monkeypatch.setattr(memory, "_driver_and_pool", lambda: (driver, None))
     monkeypatch.setattr(worker, "is_usable", lambda device: True)
     monkeypatch.setattr(worker, "_is_worn_out", lambda: False)
     assert worker._can_go_on("cuda", []) is goes_on
-
-
-@pytest.mark.gpu
-def test_a_worker_gives_back_a_large_stack_and_goes_on():
-    torch.zeros(1, device="cuda")
-    driver, _ = memory._pool()
-    driver.cuCtxSetLimit(stack := driver.CUlimit.CU_LIMIT_STACK_SIZE, 2048)
-    assert (driver.cuCtxGetLimit(stack)[1], memory.give_back(), driver.cuCtxGetLimit(stack)[1]) == (2048, True, 1024)
+    driver.cuCtxSetLimit.assert_not_called()
 
 
 def test_a_traced_reference_takes_the_hosts_branch_when_it_runs_there(monkeypatch):
