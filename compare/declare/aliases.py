@@ -5,6 +5,8 @@ from collections.abc import Callable, Mapping
 import torch
 from torch import Tensor
 
+from .fp4 import as_bytes
+
 _ALIGNMENT = 16  # bytes. Triton compiles another kernel for a pointer that is no multiple of this.
 
 
@@ -35,7 +37,7 @@ def overwrite(target: Tensor, source: Tensor) -> None:
     """Copy in place, also into an expanded tensor."""
     once = tuple(slice(0, 1) if stride == 0 else slice(None) for stride in target.stride())
     with torch.no_grad():
-        target[once] = source[once]
+        as_bytes(target)[once] = as_bytes(source)[once]
 
 
 class AllocationCopy:
@@ -124,6 +126,6 @@ def laid_out(tensors: Mapping[str, Tensor], lay_out: Callable[[Tensor], Tensor])
         overlapping = _overlapping(group)
         copies |= copied({name: group[name] for name in overlapping})
         views = {_same_view(x): x for name, x in group.items() if name not in overlapping}
-        views = {key: lay_out(x) for key, x in views.items()}
+        views = {key: lay_out(as_bytes(x)).view(x.dtype) for key, x in views.items()}
         copies |= {name: views[_same_view(x)] for name, x in group.items() if name not in overlapping}
     return {name: copies[name] for name in tensors}

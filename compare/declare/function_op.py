@@ -40,6 +40,8 @@ class Op(BaseOp):
         output_dtypes: The dtypes of the results that are not in the case's working dtype.
         mutates: The inputs and cotangents that the kernel may overwrite. `dy` is the cotangent of the result `y`.
         static: Integer tensors that the reference needs as Python tuples, such as `cu_seqlens`.
+        fixed_strides: Inputs whose strides the kernel may rely on, as a module does on those of its own weights. The
+            `layout` check leaves them as they are.
         not_widened: Inputs that are too large to copy in fp64. The reference gets them in their own dtype, unless
             their gradient is judged.
         unordered: Integer results whose rows are sets, which may come in any order, such as the ids of a top-k. The
@@ -90,6 +92,7 @@ class Op(BaseOp):
     output_dtypes: Mapping[str, torch.dtype] = field(default_factory=dict)
     mutates: tuple[str, ...] = ()
     static: tuple[str, ...] = ()
+    fixed_strides: tuple[str, ...] = ()
     not_widened: tuple[str, ...] = ()
     unordered: tuple[str, ...] = ()
     carry: Carry | None = None
@@ -107,7 +110,7 @@ class Op(BaseOp):
     measures: Mapping[str, Callable[[Inputs, Mapping[str, Tensor]], float]] = field(default_factory=dict)
 
     def __post_init__(self) -> None:
-        for name in ("outputs", "differentiable", "static", "not_widened", "mutates", "unordered"):
+        for name in ("outputs", "differentiable", "static", "fixed_strides", "not_widened", "mutates", "unordered"):
             object.__setattr__(self, name, as_names(getattr(self, name)))
         super().__post_init__()
         if self.chunked and self.has_marks:

@@ -44,7 +44,7 @@ def _input_names(drawn: DrawnCall) -> set[str]:
     if takes_any:  # An optional input then shows only in the cases that have it, or by having axes.
         known |= {name for name in op.axes if not nearest(name, known, _NEAR_MISS)}
 
-    declared = {*op.differentiable, *op.static, *op.not_widened}
+    declared = {*op.differentiable, *op.static, *op.fixed_strides, *op.not_widened}
     nested = {name for name in (*declared, *op.mutates, *op.axes) if name.partition(".")[0] in known}
     sought = nested | declared if takes_any else nested
     for case in (drawn.case, *op.cases):  # Another case may have what this one lacks.
@@ -99,7 +99,7 @@ def check_names(drawn: DrawnCall) -> None:
     """Raise `BadInput` for the first name in the declaration that stands for nothing, or that cannot apply."""
     op, case = drawn.op, drawn.case
     inputs = _input_names(drawn)
-    for field in ("differentiable", "static", "not_widened"):
+    for field in ("differentiable", "static", "fixed_strides", "not_widened"):
         _expect(drawn, field, getattr(op, field), inputs, "an input")
     _check_no_tensor_is_hidden(drawn)
     _check_differentiable(drawn)

@@ -13,6 +13,7 @@ from torch import nn
 
 import compare
 from compare import assert_close, verify_call
+from compare.budget.aten.decompositions import OWN
 
 BF16 = torch.bfloat16
 pytestmark = pytest.mark.usefixtures("unexplained")
@@ -316,3 +317,39 @@ def test_the_attention_inside_torchs_own_module_is_not_taken_for_random(device):
     layer, x = torch.nn.MultiheadAttention(16, 2).to(device), torch.randn(8, 2, 16, device=device)
     report = compare.verify_call(layer, layer, (x, x, x), {"need_weights": False}, checks=(), forward_only=True)
     assert report.ok and "accuracy" in {row.check for row in report.rows if row.decides}
+
+
+class ReadsAsDense(nn.Linear):
+    """It takes one of its two tensors for dense, whatever that one's strides are."""
+
+    misread = "weight"
+
+    def forward(self, x):
+        tensors = {"x": x, "weight": self.weight}
+        tensors[self.misread] = tensors[self.misread].as_strided(tensors[self.misread].shape, (64, 1))
+        return F.linear(tensors["x"], tensors["weight"], self.bias)
+
+
+def test_a_module_may_rely_on_the_strides_of_its_own_weights_but_not_on_those_of_its_argument(x):
+    reference, kernel = nn.Linear(64, 8).to(x), ReadsAsDense(64, 8).to(x)
+    kernel.load_state_dict(reference.state_dict())
+    assert_close(kernel, reference, (x,), forward_only=True)
+    kernel.misread = "x"
+    assert {row.check for row in verify_call(kernel, reference, (x,), forward_only=True).failures} == {"layout"}
+
+
+@pytest.mark.filterwarnings("ignore:RNN module weights")
+@pytest.mark.parametrize("kind", [nn.LSTM, nn.GRU])
+def test_torchs_recurrent_layers_are_references_on_any_device(kind, draw, device):
+    reference = kind(8, 16).to(device)
+    assert_close(copy.deepcopy(reference), reference, (draw().normal(3, 2, 8).requires_grad_(),), checks=())
+
+
+@pytest.mark.parametrize("kind", [nn.LSTMCell, nn.GRUCell])
+def test_the_cells_that_torch_fuses_on_a_gpu_have_its_maths(kind):
+    cell, x, hidden, memory = kind(8, 16), torch.randn(2, 8), torch.randn(2, 16), torch.randn(2, 16)
+    gates, biases = (x @ cell.weight_ih.T, hidden @ cell.weight_hh.T), (cell.bias_ih, cell.bias_hh)
+    if kind is nn.LSTMCell:
+        torch.testing.assert_close(OWN["_thnn_fused_lstm_cell"](*gates, memory, *biases), cell(x, (hidden, memory)))
+    else:
+        torch.testing.assert_close(OWN["_thnn_fused_gru_cell"](*gates, hidden, *biases), cell(x, hidden))

@@ -79,6 +79,35 @@ def _median(x: Tensor, dim: int | None = None, keepdim: bool = False) -> Tensor 
     return _kth(x, (x.shape[dim] + 1) // 2, dim, keepdim)
 
 
+def _with_bias(gates: Tensor, bias: Tensor | None) -> Tensor:
+    return gates if bias is None else gates + bias
+
+
+def _lstm_cell(
+    of_input: Tensor,
+    of_hidden: Tensor,
+    cell: Tensor,
+    input_bias: Tensor | None = None,
+    hidden_bias: Tensor | None = None,
+) -> tuple[Tensor, Tensor]:
+    admit, forget, candidate, show = (_with_bias(of_input, input_bias) + _with_bias(of_hidden, hidden_bias)).chunk(4, 1)
+    cell = forget.sigmoid() * cell + admit.sigmoid() * candidate.tanh()
+    return show.sigmoid() * cell.tanh(), cell
+
+
+def _gru_cell(
+    of_input: Tensor,
+    of_hidden: Tensor,
+    hidden: Tensor,
+    input_bias: Tensor | None = None,
+    hidden_bias: Tensor | None = None,
+) -> Tensor:
+    inputs, hiddens = _with_bias(of_input, input_bias).chunk(3, 1), _with_bias(of_hidden, hidden_bias).chunk(3, 1)
+    reset, keep = (inputs[0] + hiddens[0]).sigmoid(), (inputs[1] + hiddens[1]).sigmoid()
+    candidate = (inputs[2] + reset * hiddens[2]).tanh()
+    return candidate + keep * (hidden - candidate)
+
+
 def _for_each(name: str) -> Callable[..., list[Tensor]]:
     def each(*args: Any, **kwargs: Any) -> list[Tensor]:
         columns = [x if isinstance(x, Sequence) else [x] * len(args[0]) for x in args]
@@ -109,6 +138,8 @@ OWN: dict[str, Callable[..., Any]] = {
     "_cdist_forward": lambda a, b, p, mode: torch.linalg.vector_norm(a[..., None, :] - b[..., None, :, :], p, -1),
     "_scaled_mm": _scaled_mm,
     "_grouped_mm": _grouped_mm,
+    "_thnn_fused_lstm_cell": _lstm_cell,  # torch's recurrent layers call these two on a GPU alone.
+    "_thnn_fused_gru_cell": _gru_cell,
 }
 
 

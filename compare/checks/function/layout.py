@@ -66,8 +66,8 @@ class _OneLayout:
 
     def __init__(self, trial: FunctionTrial, name: str, lay_out: LayOut) -> None:
         self._trial, self._name = trial, name
-        static = trial.call.paths_under(trial.op.static)
-        self._inputs = laid_out({path: x for path, x in trial.call.tensors.items() if path not in static}, lay_out)
+        kept = trial.call.paths_under((*trial.op.static, *trial.op.fixed_strides))
+        self._inputs = laid_out({path: x for path, x in trial.call.tensors.items() if path not in kept}, lay_out)
         self._cotangents = laid_out(trial.oracle.cotangents, lay_out)
         self._labels = [*self._inputs, *map(gradient_label, self._cotangents)]
         self._rows: list[Row] = []

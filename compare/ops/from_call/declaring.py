@@ -145,5 +145,6 @@ def op_from_call(
         differentiable=differentiable,
         output_dtypes=dtypes | given_dtypes,
         mutates=(*written, *as_names(mutates)),
+        fixed_strides=tuple(state),
         unordered=as_names(unordered),
     )
