@@ -12,6 +12,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
+from torch.nn.attention.varlen import varlen_attn
 
 from compare import Op
 from compare.declare import Kernel
@@ -149,6 +150,7 @@ if hasattr(F, "linear_cross_entropy"):  # torch 2.11 lacks it.
 LIGER_ADD_RMS_NORM = liger("fused_add_rms_norm")
 FLA_ADD_RMS_NORM = under_test("fused_add_rms_norm", "fla-core", fla_add_rms_norm)
 TORCH_PACKED_ATTENTION = under_test("packed_attention", "torch")
+TORCH_VARLEN = under_test("packed_attention", "torch's varlen_attn", varlen_attn)
 FLA_CONV = under_test("causal_conv1d", "fla-core", fla_conv)
 
 if __name__ == "__main__":

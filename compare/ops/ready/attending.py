@@ -5,6 +5,7 @@ from collections.abc import Callable
 import torch
 import torch.nn.functional as F
 from torch import Tensor
+from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from ...declare import Inputs
 from .binding import Binding, Spelling, argument, derived
@@ -80,7 +81,8 @@ def by_torch(
     if softcap or sinks is not None or not is_seen.numel():
         return unfused(q, k, v, is_seen, scale, softcap, sinks)
     q, k, v = (x.to(q.dtype).transpose(0, 1)[None] for x in (q, k, v))
-    o = F.scaled_dot_product_attention(q, k, v, attn_mask=is_seen, scale=scale, enable_gqa=True)
+    with sdpa_kernel([SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]):  # cuDNN gives no zeros where no key is seen.
+        o = F.scaled_dot_product_attention(q, k, v, attn_mask=is_seen, scale=scale, enable_gqa=True)
     return o[0].transpose(0, 1), None
 
 
