@@ -8,6 +8,7 @@ import copy
 import time
 from typing import Any
 
+import jax
 import torch
 import transformers
 
@@ -50,6 +51,9 @@ def main() -> None:
         report = compare.verify_model(model, reference, (tokens,), {"labels": tokens}, backward=asked.backward)
         seconds = f"{report.seconds:.1f} s, {time.process_time() - start:.1f} s of CPU"
         print(f"{reference.config.num_hidden_layers} layers: exit status {report.exit_status}, {seconds}", flush=True)
+        if device == "cuda":
+            of_jax = jax.devices()[0].memory_stats()["peak_bytes_in_use"]
+            print(f"The most GiB: {torch.cuda.max_memory_reserved() / 2**30:.1f} in torch, {of_jax / 2**30:.1f} in JAX")
 
 
 if __name__ == "__main__":

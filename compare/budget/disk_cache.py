@@ -98,6 +98,21 @@ def _compile(lowered: jax.stages.Lowered, platform: str) -> jax.stages.Compiled:
         use_cache(before)
 
 
+@functools.cache
+def _no_tuning() -> dict[str, Any] | None:
+    options = {"xla_gpu_autotune_level": 0}
+    try:
+        jax.jit(lambda: None, compiler_options=options).lower().compile()
+    except jax.errors.JaxRuntimeError:  # This XLA lacks the option, which only saves time.
+        return None
+    return options
+
+
+def untuned_jit(function: Callable[..., T], static_argnums: int | tuple[int, ...] = ()) -> Callable[..., T]:
+    """`jax.jit`, without XLA's trials of each large product on a GPU. A reference runs too seldom to repay them."""
+    return jax.jit(function, static_argnums=static_argnums, compiler_options=_no_tuning())
+
+
 def signature(args: object) -> tuple[Hashable, ...]:
     """All that tracing sees of a tree of arrays."""
     leaves, tree = jax.tree.flatten(args)

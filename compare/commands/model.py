@@ -98,8 +98,11 @@ def _device_of(tensors: Sequence[object]) -> torch.device:
     return next(iter(gpus), torch.device("cpu"))
 
 
-def _as_batch(args: Any, kwargs: Any, has_jax: bool) -> Batch:
-    """Return the batch in torch's tensors. One tensor stands for a tuple of it, and a dict for the keywords."""
+def _as_batch(args: Any, kwargs: Any, model: Side, reference: Side, device: torch.device) -> Batch:
+    """Return the batch in torch's tensors. One tensor stands for a tuple of it, and a dict for the keywords.
+
+    JAX moves a batch to its weights by itself, so with JAX on either side the batch goes to the model's `device`.
+    """
     if isinstance(args, Mapping) and kwargs is None:
         args, kwargs = (), args
     if isinstance(args, Tensor | jax.Array | np.ndarray):
@@ -107,10 +110,12 @@ def _as_batch(args: Any, kwargs: Any, has_jax: bool) -> Batch:
     if not isinstance(args, tuple | list):
         raise BadInput(f"args: expected a tuple of the model's arguments, got a {type(args).__name__}")
     batch, tensors = Batch(tuple(args), dict(kwargs or {})), {}
-    for path, x in tree.leaves(batch).items() if has_jax else ():
+    for path, x in tree.leaves(batch).items() if JaxSide in (type(model), type(reference)) else ():
         if is_array(x):
-            tensor = to_torch(jax.numpy.asarray(x))
+            tensor = to_torch(jax.numpy.asarray(x), device)
             tensors[path] = tensor.long() if tensor.dtype is torch.int32 else tensor
+        elif isinstance(x, Tensor) and isinstance(model, JaxSide):
+            tensors[path] = x.to(device)
     return tree.replaced(batch, tensors)
 
 
@@ -184,7 +189,7 @@ def judge_model(request: ModelRequest) -> Report:
         if isinstance(request.args, str | Path):
             batch = stack.enter_context(_at_the_dumps_step(request.args, [model, reference], _device_of(weights)))
         else:
-            batch = _as_batch(request.args, request.kwargs, JaxSide in (type(model), type(reference)))
+            batch = _as_batch(request.args, request.kwargs, model, reference, _device_of(weights))
         device = _device_of([*weights, *(place.leaf for place in places({"batch": batch}))])
         tokens = tokens_that_are_read(batch, request.mask)
         require_backends(device.type)

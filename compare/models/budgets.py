@@ -1,7 +1,6 @@
 """A part as an op, so that it gets the truth and the budget that any op gets."""
 
 import functools
-import math
 from collections.abc import Mapping, Sequence
 
 import jax.numpy as jnp
@@ -11,18 +10,16 @@ from torch import Tensor
 
 from ..budget.oracle import Oracle
 from ..budget.reference import mark_as_pure
-from ..budget.verdict import WHOLE_LIMIT, Verdict
+from ..budget.verdict import Verdict
 from ..declare import Case, Op
 from ..declare.drawn import DrawnCall
 from .findings import Setting
 from .masks import spread_over
 from .parts import Function, Part
+from .rounded_once import pass_if_rounded_once
 from .weights import Role
 
 _KEPT = 128  # functions
-_FEWEST_TO_SKIP_THE_NOISE = 64  # elements
-_MOST_USED = 0.75  # of the budget of one rounding
-_OF_FP32_SUMS = 2.0**-15  # A sum in fp32 may err by so much of the results' typical size before it is rounded.
 _16_BITS = (torch.bfloat16, torch.float16)
 
 
@@ -103,7 +100,10 @@ class PartAsOp:
             output_dtypes={label: x.dtype for label, x in self.results.items() if x.is_floating_point()},
             unordered=tuple(map(result_path, sets)),
         )
-        self.oracle = Oracle(DrawnCall(op, case, setting.device, setting.seed), share=True)
+        drawn = DrawnCall(op, case, setting.device, setting.seed)
+        if setting.on_the_host:
+            drawn.judged_on = "cpu"
+        self.oracle = Oracle(drawn, share=True)
 
     def held(self, x: Tensor) -> Tensor:
         """Return x in the dtype that it is judged in."""
@@ -124,7 +124,7 @@ class PartAsOp:
     def judge(self, label: str, x: Tensor) -> Verdict:
         """Judge one of the model's results or gradients. Most are only rounded once, and need no noisy run."""
         part, run = self.part, self.results | {label: x}
-        if x.is_floating_point() and (verdict := _correctly_rounded(x, self.oracle.following(run).truths[label])):
+        if x.is_floating_point() and (verdict := pass_if_rounded_once(x, self.oracle.following(run).truths[label])):
             return verdict
         verdict = self.oracle.judge(label, x, run)
         if verdict.status == "fail" and part.choices and not part.is_tied_to_choices:
@@ -148,23 +148,6 @@ class PartAsOp:
     def as_results(self, values: Sequence[Tensor]) -> dict[str, Tensor]:
         """Return values for the part's results as the oracle takes them."""
         return {result_path(n): self.masked(n, self.held(x).to(self.setting.device)) for n, x in enumerate(values)}
-
-
-def _correctly_rounded(got: Tensor, truth: Tensor) -> Verdict | None:
-    """Return a pass if `got` is the truth, or that rounded to 16 bits. Any budget would pass it."""
-    got64 = got.to(truth.device).double()
-    if torch.equal(got64, truth):
-        return Verdict("pass", {"relative_error": 0.0, "max_error": 0.0, "budget_used": 0.0})
-    if got.dtype not in _16_BITS or truth.numel() < _FEWEST_TO_SKIP_THE_NOISE:
-        return None
-    info, error, norm = torch.finfo(got.dtype), (got64 - truth).abs_(), float(truth.norm())
-    ulps = info.eps * truth.abs().log2_().floor_().exp2_().clamp_(min=info.tiny)
-    spread = float(ulps.norm()) / math.sqrt(12)
-    used = float(error.norm()) / (WHOLE_LIMIT * spread)
-    if not (used < _MOST_USED and (error <= ulps / 2 + _OF_FP32_SUMS * norm / math.sqrt(truth.numel())).all()):
-        return None
-    relative = {"relative_error": float(error.norm()) / norm, "relative_spread": spread / norm}
-    return Verdict("pass", relative | {"max_error": float(error.max()), "budget_used": used})
 
 
 def exact_results(part: Part, setting: Setting) -> list[Tensor]:

@@ -59,6 +59,7 @@ class Setting(NamedTuple):
     tokens: Tensor | None  # [batch, tokens], True for those that are no padding
     ends_finite: bool  # Whether the model's own results are.
     allows_tf32: Callable[[Part], bool]
+    on_the_host: bool = False  # Whether the truth is computed there, for a part that the GPU has no room for.
 
     def finding(
         self, module: str, time: int, check: str, tensor: str, status: Status, port: Port | None = None, **fields: Any

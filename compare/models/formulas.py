@@ -3,9 +3,8 @@
 from torch import Tensor
 
 from ..budget.verdict import Verdict
-from ..harness.poison import same_bits
 from .budgets import PartAsOp, exact_results, result_path
-from .parts import Part
+from .parts import Part, has_the_same_values
 
 _SAME_IN_FP32 = 2.0**-22  # Two formulas that agree this closely need no budget.
 _SAME = Verdict("pass", {})
@@ -33,7 +32,7 @@ def compare_formulas(op: PartAsOp, own: Part | None) -> dict[str, Verdict] | Non
         return None
     labels = [result_path(number) for number, port in enumerate(op.part.results) if port.value.is_floating_point()]
     pairs = zip(own.inputs, op.part.inputs, strict=False)
-    if own.function is op.part.function and all(same_bits(a.value.cpu(), b.value.cpu()) for a, b in pairs):
+    if own.function is op.part.function and all(has_the_same_values(a, b) for a, b in pairs):
         return dict.fromkeys(labels, _SAME)
     exact, verdicts, in_fp32 = _own_truths(op, own), {}, None
     for label in exact.keys() & labels:

@@ -13,6 +13,7 @@ from .masks import spread_over
 END_LIMIT = 4.0  # times the error of a run with rounding. The parts' own budgets allow twice their spread.
 _NOISY_RUNS = 2
 _FEWEST_NUMBERS = 32  # With fewer, chance decides the ratio.
+_AT_ONCE = 2**24  # elements
 _LEAST_ERROR = 2.0**-22  # of fp32 results
 
 # It runs the reference in fp64, passes each tensor through the function, and returns how many rows rank otherwise.
@@ -38,17 +39,22 @@ class Growth(NamedTuple):
     ranked_otherwise: int
 
 
-def _typical_error(x: Tensor, truth: Tensor, tokens: Tensor | None) -> float:
-    """Take the median over the tokens, so that a few whose router falls the other way do not decide it."""
-    x = x.to(truth.device).reshape(truth.shape).double()
+def _errors_by_row(x: Tensor, truth: Tensor) -> Tensor:
+    x = x.to(truth.device).double()
     is_same = (x == truth) | (x.isnan() & truth.isnan())
     error, truth = (x - truth).masked_fill_(is_same, 0).nan_to_num_(math.inf), truth.nan_to_num(0, 0, 0)
-    if truth.ndim < 2 or truth.shape[-1] < _FEWEST_NUMBERS:
-        error, truth = error.reshape(1, -1), truth.reshape(1, -1)
-    relative = (error.norm(dim=-1) / truth.norm(dim=-1)).nan_to_num(0, math.inf)
+    return (error.norm(dim=1) / truth.norm(dim=1)).nan_to_num(0, math.inf)
+
+
+def _typical_error(x: Tensor, truth: Tensor, tokens: Tensor | None) -> float:
+    """Take the median over the tokens, so that a few whose router falls the other way do not decide it."""
+    has_rows = truth.ndim >= 2 and truth.shape[-1] >= _FEWEST_NUMBERS
+    width = truth.shape[-1] if has_rows else truth.numel()
+    blocks = (each.reshape(-1, width).split(_AT_ONCE // width + 1) for each in (x, truth))
+    relative = torch.cat([*map(_errors_by_row, *blocks)])
     if (read := spread_over(tokens, truth.shape)) is not None and read.numel() == relative.numel():
-        relative = relative.flatten()[read.flatten().to(relative.device)]
-    return float(relative.flatten().sort().values[relative.numel() // 2])
+        relative = relative[read.flatten().to(relative.device)]
+    return float(relative.sort().values[relative.numel() // 2])
 
 
 def _returned(call: ModuleCall, shown: set[Seen]) -> dict[str, Seen]:
@@ -90,15 +96,15 @@ def measure_growth(
 
     def keep(seen: Seen, x: Tensor) -> Tensor:
         if seen in layers or seen in ends:
-            truths[seen] = x.to("cpu", torch.float64, copy=True)
+            truths[seen] = x.to(torch.float64, copy=True)
         return x
 
     def with_noise(seen: Seen, x: Tensor) -> Tensor:
         if spread := spreads.get(seen):
             generator = torch.Generator(x.device).manual_seed(next(seeds))
-            x = x * (1 + spread * torch.randn(x.shape, dtype=x.dtype, device=x.device, generator=generator))
+            x = torch.randn(x.shape, dtype=x.dtype, device=x.device, generator=generator).mul_(spread).add_(1).mul_(x)
         if seen in truths:
-            of_rounding.setdefault(seen, []).append(_typical_error(x, truths[seen].to(x.device), tokens))
+            of_rounding.setdefault(seen, []).append(_typical_error(x, truths[seen], tokens))
         return x
 
     def points(labels: Mapping[Seen, str], values: Mapping[str, Tensor]) -> list[Point]:

@@ -1,9 +1,11 @@
 """The verdict on one part."""
 
+import gc
 from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
 
+import psutil
 import torch
 from torch import Tensor
 
@@ -22,6 +24,8 @@ OwnPart = Callable[[Part], Part | None]  # It gives the same part in the model's
 _NEARLY_ALL = 0.9  # of the squared error. If a multiple of the truth explains so much, the row names it.
 _NEGLIGIBLE = 2.0**-10  # of a part's largest gradient
 _MOST_REMARKS = 3
+_LARGE_BYTES = 2**31
+_COPIES_IN_FP64 = 14  # of a part's tensors, which its verdict may hold at once
 _LEAST_OF_TF32 = 0.05  # of its budget
 _MAY_BE_TF32 = "tf32, which tl.dot takes by default, errs by this much; verify_call can tell it from a fault"
 _CANCELS = "a gradient cancels to nearly zero, and the model's is within rounding of that"
@@ -173,7 +177,29 @@ class _PartJudge:
         )
 
 
+def make_room() -> None:
+    """Free the GPU memory that torch no longer uses, which JAX cannot take from it."""
+    if torch.cuda.memory_reserved() > _LARGE_BYTES:
+        gc.collect()
+        torch.cuda.empty_cache()
+
+
 def judge_part(part: Part, setting: Setting, own_part: OwnPart) -> Judged:
+    """A part that the GPU has no room for is judged on the host, if that has."""
+    if setting.device == "cpu":
+        return _judged(part, setting, own_part)
+    in_fp64 = 8 * sum(port.value.numel() for port in (*part.inputs, *part.results))
+    if in_fp64 > _LARGE_BYTES:
+        make_room()
+    judged = _judged(part, setting, own_part)
+    if any(finding.row.kind is Kind.OUT_OF_ROOM for finding in judged.findings):
+        make_room()
+        if _COPIES_IN_FP64 * in_fp64 < psutil.virtual_memory().available:
+            return _judged(part, setting._replace(on_the_host=True), own_part)
+    return judged
+
+
+def _judged(part: Part, setting: Setting, own_part: OwnPart) -> Judged:
     """A fault of the judge's own leaves this part unjudged, and the others go on."""
     judge = _PartJudge(part, setting, own_part)
     try:

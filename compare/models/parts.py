@@ -63,12 +63,11 @@ class Port:
         return x if x is None else x.reshape(self.value.shape)
 
 
-def is_handed_on(given: Port, result: Port) -> bool:
-    """Return whether the model passed on a tensor unchanged, as the reference does."""
-    if given.value is result.value:
+def has_the_same_values(one: Port, other: Port) -> bool:
+    if one.value is other.value:
         return True
-    same_form = (given.value.shape, given.value.dtype) == (result.value.shape, result.value.dtype)
-    return same_form and same_bits(given.value, result.value.to(given.value.device))
+    same_form = (one.value.shape, one.value.dtype) == (other.value.shape, other.value.dtype)
+    return same_form and same_bits(one.value, other.value.to(one.value.device))
 
 
 @dataclass(eq=False)

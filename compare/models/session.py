@@ -15,7 +15,7 @@ from .between_parts import cut_gradients, may_cancel, unpaired_results
 from .calls import Batch, ModuleCall, Observed
 from .findings import Cut, Finding, Judged, Setting
 from .growth import Growth, measure_growth
-from .judging import judge_part
+from .judging import judge_part, make_room
 from .parts import Followed, Part, Side
 from .sharing import Sharing
 from .weight_faults import weights_that_differ
@@ -94,11 +94,12 @@ class Session:
             if is_out_of_room(error):
                 raise
             return {}
+        make_room()
         return {_boundaries(part): part for part in followed.parts}
 
     def _cut(self, apart: Collection[str]) -> Cut:
         followed, apart = self._follow(self._reference, self.weights, self._rename, apart)
-        torch.cuda.empty_cache()  # JAX needs the room.
+        make_room()
         own_parts = functools.cache(lambda: self._own_parts(followed))
         fresh = [part for part in followed.parts if _boundaries(part) not in self._judged]
         self._progress.expect(len(fresh))

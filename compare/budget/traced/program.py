@@ -9,6 +9,7 @@ import jax.numpy as jnp
 import torch
 from jax import Array
 
+from ..disk_cache import untuned_jit
 from ..noise import ALL_BITS, Bits
 from ..reference import Arrays
 from .choices import reads_bits
@@ -77,15 +78,15 @@ class Program:
         reached = reached_by_copies(graph, graph.inputs)
         self.may_be_copies = [label for label, variable in self._outputs.items() if variable in reached]
 
-        self.exact = jax.jit(self._exact)
-        self.noisy = jax.jit(self._noisy, static_argnums=0)
-        self.tied = jax.jit(self._tied, static_argnums=(0, 1))
-        self.with_saved_outputs = jax.jit(self._with_saved_outputs, static_argnums=0)
-        self.with_narrow_constants = jax.jit(self._with_narrow_constants, static_argnums=0)
-        self.copies = jax.jit(self._copies)
-        self.scores = jax.jit(self._scores, static_argnums=0)
-        self.noisy_from = jax.jit(functools.partial(self._each, self._noisy), static_argnums=0)
-        self.tied_from = jax.jit(
+        self.exact = untuned_jit(self._exact)
+        self.noisy = untuned_jit(self._noisy, static_argnums=0)
+        self.tied = untuned_jit(self._tied, static_argnums=(0, 1))
+        self.with_saved_outputs = untuned_jit(self._with_saved_outputs, static_argnums=0)
+        self.with_narrow_constants = untuned_jit(self._with_narrow_constants, static_argnums=0)
+        self.copies = untuned_jit(self._copies)
+        self.scores = untuned_jit(self._scores, static_argnums=0)
+        self.noisy_from = untuned_jit(functools.partial(self._each, self._noisy), static_argnums=0)
+        self.tied_from = untuned_jit(
             functools.partial(self._each, lambda level, *args, lead: self._tied(level, True, *args, lead=lead)),
             static_argnums=0,
         )

@@ -16,7 +16,7 @@ from ...budget.aten.spelling import respell
 from ...harness.poison import same_bits
 from ..calls import ModuleCall
 from ..masks import is_mask
-from ..parts import Function, Part, Port, is_handed_on
+from ..parts import Function, Part, Port, has_the_same_values
 from ..values import as_real
 from ..weights import Role
 from .recording import PartMemory, PartRecorder
@@ -78,7 +78,7 @@ def _in_need_of_judging(made: list[Made], ports: Mapping[Node, Port], nodes: lis
 
     def is_plain(port: Port, node: Node) -> bool:
         given = ports[node]
-        if not is_handed_on(given, port) or (port.is_trained and port.seen and not port.seen.requires_grad):
+        if not has_the_same_values(given, port) or (port.is_trained and port.seen and not port.seen.requires_grad):
             return False
         if port.cotangent is None:
             return True

@@ -218,3 +218,4 @@ class Follower:
         for storage in part.memory.computed_storages():
             if storage._cdata not in self._weights and storage not in self._elsewhere:
                 self._elsewhere[storage] = _Elsewhere(part.call)
+        part.memory.free_values()

@@ -59,11 +59,11 @@ class Observer:
         self.is_listening = True  # A checkpoint calls modules again in the backward.
 
     def _copy(self, x: Tensor, on_device: bool = False) -> Tensor:
-        """One tensor often crosses many boundaries, and is then kept once. A cache's is compared where it lies."""
+        """One tensor often crosses many boundaries, and is then kept once. A cache's stays on its device."""
         x = as_real(x.detach())
-        key, copy = (x.data_ptr(), x.shape, x.dtype, on_device), x.to(x.device if on_device else "cpu", copy=True)
-        if key not in self._latest or not same_bits(self._latest[key], copy):
-            self._latest[key] = copy
+        key = (x.data_ptr(), x.shape, x.dtype, on_device)
+        if key not in self._latest or not same_bits(self._latest[key].to(x.device), x):
+            self._latest[key] = x.to(x.device if on_device else "cpu", copy=True)
         return self._latest[key]
 
     def _keep_gradient(self, seen: Seen, gradient: Tensor) -> Tensor:

@@ -97,6 +97,11 @@ class PartMemory(Memory):
         node = self._input(offer)
         return None if super().knows(x) and self._contents[x.untyped_storage()].node is not node else node
 
+    def free_values(self) -> None:
+        """Drop its copies in fp64 once it is finished. The garbage collector could let many layers' pile up."""
+        self._contents.clear()
+        self._offers.clear()
+
     def lose(self, error: Exception) -> None:
         what = str(error) if isinstance(error, Untranslatable) else describe(error).splitlines()[0]
         where = origin(error)["location"]
