@@ -4,6 +4,7 @@
 """
 
 import dataclasses
+import functools
 import importlib
 from collections.abc import Callable
 from typing import Any
@@ -37,6 +38,13 @@ def attention_by(backend: SDPBackend) -> Op:
             raise
 
     return under_test("attention", backend.name.lower(), kernel)
+
+
+@functools.wraps(varlen_attn)
+def varlen_in_16_bits(query: Tensor, *args: Any, **options: Any) -> object:
+    if query.dtype is torch.float32:
+        raise NotImplementedError("flash attention takes no fp32")
+    return varlen_attn(query, *args, **options)
 
 
 def liger(op: str, prefix: str = "liger_", **fixed: object) -> Op:
@@ -150,7 +158,7 @@ if hasattr(F, "linear_cross_entropy"):  # torch 2.11 lacks it.
 LIGER_ADD_RMS_NORM = liger("fused_add_rms_norm")
 FLA_ADD_RMS_NORM = under_test("fused_add_rms_norm", "fla-core", fla_add_rms_norm)
 TORCH_PACKED_ATTENTION = under_test("packed_attention", "torch")
-TORCH_VARLEN = under_test("packed_attention", "torch's varlen_attn", varlen_attn)
+TORCH_VARLEN = under_test("packed_attention", "torch's varlen_attn", varlen_in_16_bits)
 FLA_CONV = under_test("causal_conv1d", "fla-core", fla_conv)
 
 if __name__ == "__main__":

@@ -70,7 +70,10 @@ def examine(exam: Exam) -> Iterator[Row]:
     except (BadInput, CannotJudge):
         raise
     except Exception as error:
-        yield trouble_row(trial.op.name, trial.case.name, name, error)
+        if trial.fatal_failure is None:
+            yield trouble_row(trial.op.name, trial.case.name, name, error)
+    if isinstance(trial.fatal_failure, KernelFailure):  # A check may pass over a call that fails, but not over this.
+        yield trial.failure_row(name, trial.fatal_failure)
 
 
 # What is known of the last op that refused a case. The op is held too, so that no other object can get its id.

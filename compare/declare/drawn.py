@@ -27,6 +27,7 @@ class Drawn(Generic[OpKind]):
 
     def __init__(self, op: OpKind, case: Case, device: str, seed: int) -> None:
         self.op, self.case, self.device, self.seed = op, case, device, seed
+        self.fatal_failure: Exception | None = None  # of a call of the kernel that left the GPU unusable
 
     @property
     def on_tensor_cores(self) -> bool:

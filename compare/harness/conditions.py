@@ -10,6 +10,7 @@ from ..declare import BaseOp
 from ..declare.drawn import Drawn
 from ..errors import CannotJudge
 from . import patches
+from .device import is_usable
 from .failure import KernelFailure, failure_from
 from .poison import Guarded, poisoned_allocations
 
@@ -77,4 +78,7 @@ def calling_kernel(drawn: Drawn[BaseOp], guarded: Sequence[Guarded] = (), poison
         except (KernelFailure, CannotJudge):
             raise
         except (Exception, SystemExit) as error:
-            raise failure_from(error, drawn.device) from error
+            failure = failure_from(error, drawn.device)
+            if drawn.fatal_failure is None and not is_usable(drawn.device):
+                drawn.fatal_failure = failure
+            raise failure from error

@@ -342,7 +342,8 @@ def test_a_module_may_rely_on_the_strides_of_its_own_weights_but_not_on_those_of
 @pytest.mark.parametrize("kind", [nn.LSTM, nn.GRU])
 def test_torchs_recurrent_layers_are_references_on_any_device(kind, draw, device):
     reference = kind(8, 16).to(device)
-    assert_close(copy.deepcopy(reference), reference, (draw().normal(3, 2, 8).requires_grad_(),), checks=())
+    with torch.backends.cudnn.flags(enabled=False):  # cuDNN's own cells err by more than fp32 explains.
+        assert_close(copy.deepcopy(reference), reference, (draw().normal(3, 2, 8).requires_grad_(),), checks=())
 
 
 @pytest.mark.parametrize("kind", [nn.LSTMCell, nn.GRUCell])

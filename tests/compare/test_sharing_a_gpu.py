@@ -16,6 +16,7 @@ from compare.budget.traced import steps
 from compare.checks.function.trial import FunctionTrial
 from compare.harness import conditions
 from compare.harness.patches.compiling import OneAtATime
+from compare.row import Kind
 from compare.workers import memory, worker
 
 
@@ -95,3 +96,19 @@ def test_the_verdict_is_the_same_wherever_the_reference_runs(rows, where):
     assert FunctionTrial(op, case, "cuda", 0).oracle.truths["dx"].device.type == where
     assert not compare.verify(op).failures
     assert "1.01 times" in compare.verify(op, lambda x: 1.01 * x.tanh()).failures[0].explanation
+
+
+def test_a_later_call_that_breaks_the_gpu_fails_the_kernel_although_its_check_passes_over_it(monkeypatch):
+    calls = []
+
+    def breaks_when_it_is_observed(x):
+        if calls:
+            monkeypatch.setattr(conditions, "is_usable", lambda device: False)
+            raise RuntimeError("CUDA error: an illegal memory access was encountered")
+        calls.append(x)
+        return 1.1 * x.tanh()
+
+    case = compare.Case("case", lambda draw: {"x": draw.normal(8, 64)}, torch.bfloat16, checks=())
+    report = compare.verify(compare.Op("tanh", breaks_when_it_is_observed, lambda x: lax.tanh(x), [case]))
+    assert [row.kind for row in report.failures] == [Kind.OVER_BUDGET, Kind.RAISED]
+    assert "illegal memory access" in report.failures[-1].reason

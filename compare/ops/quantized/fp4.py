@@ -147,10 +147,20 @@ def _declared(name: str, kernel: Kernel, inputs: Callable[..., Inputs], regimes:
     )
 
 
+def _exponent(steps_up: Callable[[Tensor], Tensor]) -> Callable[[Tensor], Tensor]:
+    """A rule for the scale, from the largest value as one between 4 and 8. A GPU's log2 is not exact enough."""
+
+    def exponent_of(largest: Tensor) -> Tensor:
+        fraction, exponent = largest.frexp()
+        return torch.where(largest > 0, exponent.double() - 3 + steps_up(8 * fraction), -torch.inf)
+
+    return exponent_of
+
+
 _RULES: dict[str, tuple[str, Callable[[Tensor], Tensor]]] = {
-    "quantize_mxfp4": ("rounded down", lambda largest: largest.log2().floor() - 2),
-    "quantize_mxfp4_even": ("rounded to nearest", lambda largest: (largest / 3.5).log2().floor()),
-    "quantize_mxfp4_rceil": ("rounded up", lambda largest: (largest / E2M1_MAX).log2().ceil()),
+    "quantize_mxfp4": ("rounded down", _exponent(lambda x: x >= 8)),
+    "quantize_mxfp4_even": ("rounded to nearest", _exponent(lambda x: x >= 7)),
+    "quantize_mxfp4_rceil": ("rounded up", _exponent(lambda x: x > E2M1_MAX)),
 }
 QUANTIZE_MXFP4 = [
     _declared(

@@ -80,7 +80,7 @@ def by_torch(
     """As `unfused`, but by torch's own kernel wherever that has the options. It gives no logsumexp."""
     if softcap or sinks is not None or not is_seen.numel():
         return unfused(q, k, v, is_seen, scale, softcap, sinks)
-    q, k, v = (x.to(q.dtype).transpose(0, 1)[None] for x in (q, k, v))
+    q, k, v = (x.to(q.dtype).transpose(0, 1)[None].clone(memory_format=torch.contiguous_format) for x in (q, k, v))
     with sdpa_kernel([SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]):  # cuDNN gives no zeros where no key is seen.
         o = F.scaled_dot_product_attention(q, k, v, attn_mask=is_seen, scale=scale, enable_gqa=True)
     return o[0].transpose(0, 1), None
