@@ -64,9 +64,15 @@ def _upstream(inputs: Inputs) -> Constructors:
     return {"": KronWhiten}
 
 
+def _compiling_peer(name: str) -> Any:
+    """Import a peer that compiles anew for each shape. At torch's own limit it would raise, or run eagerly."""
+    importlib.import_module("torch._dynamo").config.recompile_limit = 256
+    return importlib.import_module(name)
+
+
 def _heavyball(inputs: Inputs) -> Constructors:
     """Its compiled PSGD has triangular factors, and so another update. It fits them as often as ours does."""
-    heavyball = importlib.import_module("heavyball")
+    heavyball = _compiling_peer("heavyball")
 
     def make(params: Sequence[Tensor], lr: float, **options: Any) -> Optimizer:
         dtype = params[0].dtype
@@ -85,7 +91,7 @@ def _heavyball(inputs: Inputs) -> Constructors:
 
 
 def _dion(inputs: Inputs) -> Constructors:
-    dion = importlib.import_module("dion")
+    dion = _compiling_peer("dion")
     return {
         "": lambda params, lr, **_: dion.Muon(params, lr=lr),
         "symmetric products": lambda params, lr, **_: dion.Muon(params, lr=lr, use_triton=True),
