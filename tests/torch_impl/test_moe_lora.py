@@ -16,6 +16,7 @@ from compare.ops.moe_lora import WEIGHTS, MoeInputs
 from torch_impl import moe_lora, shard_moe_lora
 from torch_impl.launch import on_device_of
 from torch_impl.moe_lora import route
+from torch_impl.moe_lora.factors import readable
 from torch_impl.plan import plan_for
 
 SMALL = MoeInputs(T=9, E=3, H=24, I=40, k=2, r=3, routing="hostile")
@@ -183,3 +184,12 @@ def test_two_processes_sum_to_the_unsharded_reference(draw):
     x = SMALL(draw())
     for y in on_ranks(2, _tensor_parallel, x):
         assert relative_error(y, jax_ref.moe_lora(**to_numpy(x))) < 2e-6
+
+
+@pytest.mark.parametrize("shape", [(3, 5, 2), (70, 43, 3), (128, 16, 8)])
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32])
+def test_a_factor_in_pefts_layout_is_copied_with_the_experts_first(shape, dtype, draw):
+    experts, height, width = shape
+    factor = draw().normal(height + 1, width, experts)[1:].permute(2, 0, 1)
+    (copy,) = plan_for(lambda buffers, _: [readable(buffers[0], dtype)], [factor], None, once=True).run([factor])
+    assert copy.is_contiguous() and torch.equal(copy, factor.to(dtype))

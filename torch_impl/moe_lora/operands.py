@@ -6,6 +6,7 @@ from typing import NamedTuple
 import torch
 
 from ..buffers import Array
+from .factors import readable
 
 PROJECTIONS = ("gate", "up", "down")
 
@@ -72,12 +73,4 @@ class Operands(NamedTuple):
         return found
 
     def _readable(self, factor: Array) -> Array:
-        """Return a factor as it is, or a copy for this call if every tile would otherwise pay for its dtype or layout.
-
-        PEFT's B has the expert as its innermost axis, so each element of one expert lies in a sector of its own.
-        """
-        dtype = torch.bfloat16 if self.inner_dtype == torch.bfloat16 else factor.dtype
-        if factor.dtype == dtype and 1 in factor.stride()[1:]:
-            return factor
-        factor.plan.call(torch.Tensor.copy_, copy := factor.new_empty(factor.shape, dtype=dtype), factor)
-        return copy
+        return readable(factor, torch.bfloat16 if self.inner_dtype == torch.bfloat16 else factor.dtype)
