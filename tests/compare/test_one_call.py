@@ -313,6 +313,15 @@ def test_an_op_without_a_translation_may_count_integers(device):
     ).ok
 
 
+def test_such_an_op_may_count_the_ids_of_a_ranking_but_not_the_scores(x):
+    def by_counts(x):
+        return x[:, :8] * torch.histc(x.float().argmax(1).float(), 8, 0, 63).to(x.dtype)
+
+    assert_close(by_counts, by_counts, (x,), checks=())
+    with pytest.raises(ValueError, match="histc"):
+        verify_call(torch.clone, lambda x: x[:, :8] * torch.histc(x.float(), 8).to(x.dtype), (x,))
+
+
 def test_the_attention_inside_torchs_own_module_is_not_taken_for_random(device):
     layer, x = torch.nn.MultiheadAttention(16, 2).to(device), torch.randn(8, 2, 16, device=device)
     report = compare.verify_call(layer, layer, (x, x, x), {"need_weights": False}, checks=(), forward_only=True)

@@ -38,6 +38,13 @@ def _is_mask(x: Tensor | None) -> bool:
     return x is not None and x.dtype in (torch.bool, torch.uint8)
 
 
+def _is_exact(node: Node) -> bool:
+    """Return whether rounding cannot move its values: they are integers, or depend on no input of floats."""
+    while node.op in ("read", "clone", "cast") and is_inexact(node.dtype):
+        node = node.args[0]
+    return not (node.from_floats and is_inexact(node.dtype))
+
+
 def written_by(op: OpOverload, args: Args, kwargs: Kwargs) -> dict[str, Any]:
     """Return the arguments that the op writes in place, by name."""
     given = dict(zip((each.name for each in op._schema.arguments), args, strict=False)) | dict(kwargs)
@@ -51,14 +58,13 @@ class Recorder(TorchDispatchMode):
     Attributes:
         is_casting: Set it while the code's own cast runs. Any other cast is a detail of how torch computes an op.
         took: The values that the code took into Python, or that are held as constants for want of a translation.
-        overwritten: Tensors from outside the recording that the code has written, each with its earlier values.
     """
 
     def __init__(self) -> None:
         super().__init__()
         self.memory, self.is_casting = Memory(), False
         self.took: list[Node] = []
-        self.overwritten: list[tuple[Tensor, Tensor]] = []
+        self._overwritten: list[tuple[Tensor, Tensor]] = []
         self._decomposing: list[OpOverload] = []
         self._own_storages: set[int] = set()
         self._made_below_autograd = WeakIdKeyDictionary()
@@ -88,6 +94,15 @@ class Recorder(TorchDispatchMode):
     def own(self, tensors: Iterable[Tensor]) -> None:
         """Note that these were made for the recording, so that a write to them need not be undone."""
         self._own_storages.update(x.untyped_storage()._cdata for x in tensors)
+
+    @contextlib.contextmanager
+    def undoing_writes(self) -> Iterator[None]:
+        """After this context, each tensor from outside the recording has its earlier values again."""
+        try:
+            yield
+        finally:
+            for x, before in reversed(self._overwritten):
+                x.data.copy_(before)
 
     def take(self, x: Tensor) -> Tensor:
         """Return the truth's values of x, on which the recording now depends."""
@@ -154,7 +169,7 @@ class Recorder(TorchDispatchMode):
         for x in targets:
             self.memory.exact(x)  # One that is a constant must be read before it changes.
             if x.untyped_storage()._cdata not in self._own_storages:
-                self.overwritten.append((x, x.clone()))
+                self._overwritten.append((x, x.clone()))
         if torch.Tag.nondeterministic_seeded in op.tags:
             returned = op(*args, **kwargs)
             self._drawn(targets)
@@ -194,7 +209,7 @@ class Recorder(TorchDispatchMode):
             return self._same_as(returned, decomposed)
         elif not any(is_inexact(x.dtype) for x in outputs):
             return self._as_constants(op, args, kwargs)
-        elif any(self.memory.read(x).from_floats for x in _tensors(args, kwargs) if is_inexact(x.dtype)):
+        elif not all(_is_exact(self.memory.read(x)) for x in _tensors(args, kwargs)):
             raise Untranslatable(f"{op} has no translation")
         else:  # Its floats only stand for integers, as when `histc` counts the tokens of each expert.
             for x, exact in zip(outputs, _tensors(self._as_python(op, args, kwargs)), strict=True):

@@ -138,12 +138,8 @@ def record(
             copies[name] = dense.requires_grad_(node.has_gradient).clone()  # A leaf could not be written to.
             recorder.memory.write(copies[name].detach(), node, (exact or {}).get(name, dense.detach()))
         recorder.own(copies.values())
-        try:
-            with unfused(), PythonCalls(recorder), recorder:
-                returned = dict(function(copies))
-        finally:
-            for x, before in reversed(recorder.overwritten):
-                x.data.copy_(before)
+        with recorder.undoing_writes(), unfused(), PythonCalls(recorder), recorder:
+            returned = dict(function(copies))
     if differentiable:
         refuse_own_backwards(returned.values())
     results = {name: recorder.node_for_autograd(x.detach(), x.requires_grad) for name, x in returned.items()}

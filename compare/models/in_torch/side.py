@@ -2,7 +2,7 @@
 
 import contextlib
 import warnings
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -119,7 +119,7 @@ class TorchSide:
     def _follow(self, batch: Batch, follower: Follower, backward: bool) -> Followed:
         args, kwargs = copied(batch)
         with listened_to(self.module, follower, follower.tensors), torch.set_grad_enabled(backward), unfused():
-            with _undoing_writes(follower), PartCalls(follower.recorder), follower.recorder:
+            with follower.recorder.undoing_writes(), PartCalls(follower.recorder), follower.recorder:
                 self.module(*args, **kwargs)
         choices = follower.recorder.rankings
         return Followed(follower.parts, follower.shown, [choice.ids for choice in choices if choice.is_a_topk])
@@ -156,12 +156,3 @@ class TorchSide:
             with InFp64(rankings) as mode, warnings.catch_warnings(action="ignore"):  # of the weights' dtypes
                 self.module(*args, **kwargs)
         return mode.ranked_otherwise
-
-
-@contextlib.contextmanager
-def _undoing_writes(follower: Follower) -> Iterator[None]:
-    try:
-        yield
-    finally:
-        for x, before in reversed(follower.recorder.overwritten):
-            x.data.copy_(before)
