@@ -86,8 +86,8 @@ def _widening(variance: Tensor, squared: Tensor, energies: Tensor) -> Tensor:
 
 
 def ulp(x: Tensor, dtype: torch.dtype) -> Tensor:
-    """The step of `dtype` at each value of x, which is in fp64. A GPU's log2 falls short at some powers of two."""
-    info, power_of_two = torch.finfo(dtype), (x.view(torch.int64) & _EXPONENT_BITS).view(torch.float64)
+    """The step of `dtype` at each value of x, in fp64. A GPU's log2 falls short at some powers of two."""
+    info, power_of_two = torch.finfo(dtype), (x.double().view(torch.int64) & _EXPONENT_BITS).view(torch.float64)
     return power_of_two.clamp_(min=info.tiny).mul_(info.eps)
 
 
