@@ -39,6 +39,8 @@ _QUICK = (
     ),
     # As on one rank under expert parallelism. The pairs are enough to give the routing's programs several blocks each.
     _case("mostly-skipped", BF16, MoeInputs(2070, 3, 16, 16, 8, 2, routing="sparse"), quick=True, **_FORWARD),
+    # One expert has 17 rows of tiles, two across. Those make two bands, of which the last is shorter.
+    _case("two-bands", FP32, MoeInputs(520, 2, 72, 16, 2, 2, routing="last"), quick=True, **_FORWARD),
 )
 
 # fp16 ends at 65,504. In each of these a value on the way passes that, and the results are far below it.
