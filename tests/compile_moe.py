@@ -25,6 +25,8 @@ def train(dtype, ranks, paths=(SHORT, TALL), base=False, adapters=None, I=512, H
         pair = (torch.zeros(E, *shape, dtype=adapters or dtype, requires_grad=True) for shape in ((r, D), (N, r)))
         tensors += pair if r else (None, None)
     tensors[0].requires_grad_()
+    if tensors[-1] is not None:  # PEFT's B has the expert as its innermost axis.
+        tensors[-1] = tensors[-1].permute(1, 2, 0).contiguous().permute(2, 0, 1).detach().requires_grad_()
     for path in paths:
         with forcing(path):
             y = moe_lora(*tensors, lora_alpha=16)

@@ -7,7 +7,7 @@ from helpers import ROOT, python
 
 # The cards share the work. sm_86 and sm_89 have the least shared memory, and Hopper has a path of its own.
 GROUPS = {80: ["few"], 86: ["widest"], 89: ["model"], 90: ["model", "fp16", "short", "cuda"], 100: ["model"]}
-NO_PRODUCTS = {"count_kernel", "place_kernel", "combine_kernel", "rescale_kernel"}
+NO_PRODUCTS = {"count_kernel", "place_kernel", "combine_kernel", "rescale_kernel", "experts_first_kernel"}
 
 
 @pytest.mark.slow
