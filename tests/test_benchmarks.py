@@ -19,7 +19,7 @@ def test_each_imports_and_has_what_the_docs_name(name):
     try:
         module = importlib.import_module(f"benchmarks.{name}")
     except ModuleNotFoundError as error:
-        if error.name not in ("peft", "transformers", "vllm"):
+        if error.name not in ("peft", "sglang", "transformers", "vllm"):
             raise
         pytest.skip(f"needs {error.name}")
     assert re.search(rf"benchmarks[./]{name}\b", DOCS)
