@@ -7,6 +7,7 @@ import sys
 from importlib import metadata
 
 from ..budget import cache_files, source_stamp
+from .device import ALLOCATOR
 
 # On the host, compiling takes far longer than running. The workers have filled the cores already, and the older
 # emitters take 40% of the time, though a traced loop can take longer with them.
@@ -46,7 +47,7 @@ def worker_environment(device: str) -> dict[str, str]:
     if device == "cpu":
         settings["JAX_PLATFORMS"] = "cpu"
     else:
-        settings["XLA_PYTHON_CLIENT_ALLOCATOR"] = "platform"  # JAX's own pool never gives memory back.
+        settings |= ALLOCATOR
         settings["TRITON_CACHE_MANAGER"] = f"{__package__}.patches.compiling:OneAtATime"
 
     if cache_files.is_switched_on():

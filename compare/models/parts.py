@@ -64,10 +64,7 @@ class Port:
 
 
 def has_the_same_values(one: Port, other: Port) -> bool:
-    if one.value is other.value:
-        return True
-    same_form = (one.value.shape, one.value.dtype) == (other.value.shape, other.value.dtype)
-    return same_form and same_bits(one.value, other.value.to(one.value.device))
+    return one.value is other.value or same_bits(one.value, other.value.to(one.value.device))
 
 
 @dataclass(eq=False)

@@ -10,7 +10,7 @@ from multiprocessing.connection import Connection
 from pathlib import Path
 
 from ..errors import BadInput, CannotJudge
-from ..harness.device import ALLOCATOR, is_usable, require_backends
+from ..harness.device import is_usable, require_backends
 from ..harness.environment import worker_environment
 from ..harness.fork_server import ForkServer
 from ..harness.processes import end_own_group
@@ -58,11 +58,8 @@ def _can_go_on(device: str, rows: list[Row]) -> bool:
 
 def fork_server_for(device: str) -> ForkServer:
     """Start the workers' fork server, which imports while its caller goes on. Close it."""
-    if device != "cuda":
-        return ForkServer.importing(_PRELOADED, worker_environment(device))
-    allocator = {name: value for name, value in ALLOCATOR.items() if name not in os.environ}
-    environment = worker_environment(device) | allocator
-    return ForkServer.importing([*_PRELOADED, *_PRELOADED_FOR_GPU], environment)
+    for_the_device = _PRELOADED_FOR_GPU if device == "cuda" else ()
+    return ForkServer.importing([*_PRELOADED, *for_the_device], worker_environment(device))
 
 
 def serve(connection: Connection, device: str, room_gib: float) -> None:

@@ -32,6 +32,18 @@ class Flags:
         return self._host.numpy()
 
 
+def finiteness_flags(x: Tensor) -> tuple[Tensor, Tensor]:
+    """Give the least and the greatest value, or any two finite numbers if x is finite.
+
+    A CPU sums four times as fast as it finds the extremes, and reading the sum there costs no wait.
+    """
+    if x.is_cpu and x.itemsize > 1:
+        total = x.detach().sum()
+        if math.isfinite(total):
+            return total, total
+    return extremes(x)
+
+
 @torch.no_grad()
 def largest_magnitude(groups: Sequence[list[Tensor]]) -> Tensor:
     """Give the largest magnitude in any tensor, or NaN. Parameters and gradients are many, so they share launches."""

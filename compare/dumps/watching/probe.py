@@ -20,7 +20,7 @@ from ..calls import Args, Kwargs
 from ..finiteness import extremes, floats_in
 from ..origin import Phase
 from ..transforms import in_backward, is_real_call
-from .flags import norm
+from .flags import finiteness_flags, norm
 from .interception import Proceed, never_compiled
 
 
@@ -36,7 +36,7 @@ class Crossing(NamedTuple):
 
     maker: Place | None  # None is the code outside the model.
     kind: Literal["output", "input", "gradient"]
-    extremes: tuple[Tensor, Tensor]
+    extremes: tuple[Tensor, Tensor]  # Without a norm, they are exact only where the tensor is not finite.
     readers: list[Place]  # the calls that take it as their first tensor, or as the result of a call of theirs
     size: int  # its elements
     norm: Tensor | None
@@ -127,7 +127,10 @@ class Probe:
 
     def _measure(self, x: Tensor, maker: Place | None, kind: Literal["output", "input", "gradient"]) -> Crossing:
         with _disable_current_modes():  # Selective checkpointing must see the same ops in both runs of its code.
-            crossing = Crossing(maker, kind, extremes(x), [], x.numel(), norm(x) if self._with_norms else None)
+            if self._with_norms:
+                crossing = Crossing(maker, kind, extremes(x), [], x.numel(), norm(x))
+            else:
+                crossing = Crossing(maker, kind, finiteness_flags(x), [], x.numel(), None)
         self._crossings.append(crossing)
         return crossing
 

@@ -158,7 +158,7 @@ def _exponent(steps_up: Callable[[Tensor], Tensor]) -> Callable[[Tensor], Tensor
 
 
 _RULES: dict[str, tuple[str, Callable[[Tensor], Tensor]]] = {
-    "quantize_mxfp4": ("rounded down", _exponent(lambda x: x >= 8)),
+    "quantize_mxfp4": ("rounded down", _exponent(torch.zeros_like)),
     "quantize_mxfp4_even": ("rounded to nearest", _exponent(lambda x: x >= 7)),
     "quantize_mxfp4_rceil": ("rounded up", _exponent(lambda x: x > E2M1_MAX)),
 }
