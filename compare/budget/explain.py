@@ -37,10 +37,14 @@ class _Behaviour(enum.Enum):
     UNCLEAR = enum.auto()
 
 
+def _forbids_tf32(level: Level, program: Program) -> bool:
+    return level.working is torch.float32 and not level.tf32 and program.has_products
+
+
 def _coarser(level: Level, program: Program, relative_error: float) -> Iterator[tuple[Level, str]]:
     """Ways to round more than the level allows, the mildest first."""
     narrow = [level.working] if level.working in _NAMES else list(_NAMES)
-    if level.working is torch.float32 and not level.tf32 and program.has_products:
+    if _forbids_tf32(level, program):
         yield level._replace(tf32=True), "tf32 were allowed"
     if level.working in _NAMES and not level.eager:
         yield level._replace(eager=True), f"every step rounded to {_NAMES[level.working]}, as eager code does"
@@ -67,6 +71,11 @@ def _dot(a: Tensor, b: Tensor) -> Tensor:
 
 def _correlation(a: Tensor, b: Tensor) -> float:
     return float(_dot(a, b) / (_dot(a, a) * _dot(b, b)).sqrt())
+
+
+def _looks_truncated(error: Tensor, truth: Tensor, factor: float) -> bool:
+    """Operands that are cut to tf32 shrink a product by less than two of their ulps, and scatter it too."""
+    return 1 - 2**-9 < factor < 1 and _correlation(error, truth) ** 2 < _OF_TRUNCATION
 
 
 def _errs_alike(oracle: Oracle, label: str, got: Tensor, model: Traced) -> bool:
@@ -121,12 +130,14 @@ class Explainer:
         if sentence := by_fp8_sums(oracle, label, got, failed):
             return sentence
         factor = float(_dot(got, truth) / _dot(truth, truth))
+        error = got.double() - truth
         if got.numel() >= _FEWEST_FOR_A_FACTOR and abs(factor) > 0.01:
             if oracle.judge_at(failed, label, got.double() / factor).status == "pass":
-                return f"the maths differs: the result is about {1 + float(f'{factor - 1:.2g}'):.9g} times the truth"
-        with oracle.tracing():
-            program = Traced(oracle.problem, failed.level).program
-        error = got.double() - truth
+                scaled = f"the result is about {1 + float(f'{factor - 1:.2g}'):.9g} times the truth"
+                if _looks_truncated(error, truth, factor) and _forbids_tf32(failed.level, self._program(failed)):
+                    return f"its cause cannot be told: {scaled}, as with a wrong scale or with operands cut to tf32"
+                return f"the maths differs: {scaled}"
+        program = self._program(failed)
         conclusion = "no rounding explains it, so the maths differs"
         for level, what in _coarser(failed.level, program, float((_dot(error, error) / _dot(truth, truth)).sqrt())):
             model = Traced(oracle.problem, level)
@@ -143,6 +154,10 @@ class Explainer:
                 return f"its cause cannot be told: the maths may differ, though the error is as large as if {what}"
             conclusion = "the error stays when the inputs move, so the maths differs"
         return conclusion
+
+    def _program(self, failed: RoundingModel) -> Program:
+        with self._oracle.tracing():
+            return Traced(self._oracle.problem, failed.level).program
 
     def _behaviour(self, label: str, got: Tensor, failed: RoundingModel, candidate: Traced) -> _Behaviour:
         """What the error does when the inputs move by a few ulps of the candidate's dtype, where it is too large."""

@@ -204,6 +204,24 @@ def test_a_fault_of_logic_is_never_laid_to_rounding(kernel, reference, draw, dty
     assert row.check == "accuracy" and "the maths differs" in row.explanation
 
 
+@pytest.mark.parametrize(
+    ("factor", "scatter", "said"),
+    [(0.9994, 2e-4, "its cause cannot be told"), (0.9994, 0, "the maths differs"), (1.0006, 2e-4, "the maths differs")],
+)
+def test_a_product_that_shrinks_as_in_tf32_is_laid_to_neither(factor, scatter, said):
+    """The large argument of the sine gives fp32 a budget that hides the scatter."""
+
+    def inputs(draw):
+        return {"a": draw.normal(64, 64), "b": draw.normal(64, 64), "angle": draw.normal(64, 64, mean=4000)}
+
+    def kernel(a, b, angle):
+        exact = (a.double() @ b.double()) * (2 + (1.1 * angle.double()).sin())
+        return (exact * (factor + scatter * (1e3 * a.double()).sin().sign())).float()
+
+    (row,) = judged(kernel, lambda a, b, angle: (a @ b) * (2 + jnp.sin(1.1 * angle)), inputs, FP32).failures
+    assert row.explanation.startswith(said) and f"{factor} times the truth" in row.explanation
+
+
 @pytest.mark.parametrize(("factor", "wrong"), [(1, set()), (1.003, {"dlogits"})])
 def test_a_loss_may_store_its_gradient_in_the_forward_and_is_still_held_to_it(factor, wrong, draw):
     class Loss(torch.autograd.Function):
