@@ -21,7 +21,7 @@ _nested: list[bool | None] = [False]
 
 
 @contextlib.contextmanager
-def _tf32(allowed: bool) -> Iterator[None]:
+def allowing_tf32(allowed: bool) -> Iterator[None]:
     """torch has an older and a newer way to say this, and reading either raises once they disagree.
 
     The older setters write both, so they come first. The newer settings are then put back as they were.
@@ -63,7 +63,7 @@ def observed(inside: bool | None) -> Iterator[None]:
 def calling_kernel(drawn: Drawn[BaseOp], guarded: Sequence[Guarded] = (), poison: bool = False) -> Iterator[None]:
     """Run the block as the kernel's own code. What it raises becomes a `KernelFailure`."""
     with contextlib.ExitStack() as stack:
-        stack.enter_context(_tf32(drawn.case.tf32))
+        stack.enter_context(allowing_tf32(drawn.case.tf32))
         if drawn.device == "cpu":
             allowed = {storage: inside for guard in guarded for storage, inside in guard.allowed.items()}
             stack.enter_context(patches.checked_accesses(allowed))

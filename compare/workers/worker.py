@@ -3,7 +3,6 @@
 import contextlib
 import enum
 import faulthandler
-import os
 import threading
 from multiprocessing import parent_process
 from multiprocessing.connection import Connection

@@ -10,8 +10,9 @@ from helpers import one_case, python
 
 import compare
 from compare import Benchmark, Case, Op, Peer, Report, Row
+from compare.checks.runner import exam_for
 from compare.commands.bench import clock
-from compare.commands.bench.jobs import new_lengths, verification
+from compare.commands.bench.jobs import matmul_dtype, new_lengths, verification
 from compare.commands.bench.tables import only_verified, tables
 from compare.ops import OPS
 from compare.ops.moe_lora import MoeInputs
@@ -129,6 +130,13 @@ def test_the_floors_count_each_tensor_once(draw):
     inputs = MoeInputs(T=3, E=4, H=16, I=8, k=2, r=1, routing="last")(draw())
     expert = 3 * 16 * 8 + 3 * (16 + 8)
     assert OPS["moe_lora"].benchmarks[0].work(inputs, False) == (2 * 6 * expert, 4 * (expert + 2 * 3 * 16))
+
+
+@pytest.mark.parametrize(("name", "dtype"), [("usual-fp32", torch.float32), ("bf16-factors-fp32", torch.bfloat16)])
+def test_an_optimizers_floor_has_the_rate_of_the_dtype_that_it_multiplies_in(device, name, dtype):
+    op = OPS["psgd_quad"]
+    (case,) = (case for case in op.cases if case.name == name)
+    assert matmul_dtype(op, exam_for(op, case, device, 0).trial) is dtype
 
 
 @pytest.mark.slow

@@ -8,6 +8,8 @@ from collections.abc import Callable
 
 import torch
 
+from ...harness.conditions import allowing_tf32
+
 Call = Callable[[], object]
 _WARM_UP, _REPEATS, _HOST_REPEATS = 3, 25, 7
 _FILLER_BYTES = 2**30
@@ -74,7 +76,14 @@ def bytes_per_ms() -> float:
 
 
 @functools.cache
-def flops_per_ms(dtype: torch.dtype, precision: str) -> float:
-    """Measure the rate of a large matmul. `precision` is torch's current one for fp32, and only keys the cache."""
+def _matmul_rate(dtype: torch.dtype, tf32: bool) -> float:
     a, b = torch.randn(2, 8192, 8192, dtype=dtype, device="cuda")
-    return 2 * 8192**3 / device_ms(lambda: a @ b)
+    with allowing_tf32(tf32):
+        return 2 * 8192**3 / device_ms(lambda: a @ b)
+
+
+def flops_per_ms(dtype: torch.dtype, tf32: bool) -> float:
+    """Measure the rate of a large matmul. Three products in tf32 are as accurate as one in fp32, and may be faster."""
+    if dtype is torch.float32 and not tf32:
+        return max(_matmul_rate(dtype, tf32=False), _matmul_rate(dtype, tf32=True) / 3)
+    return _matmul_rate(dtype, tf32)

@@ -17,7 +17,7 @@ import triton
 
 from ...checks.runner import exam_for, examine
 from ...checks.trial import Exam, Trial
-from ...declare import BaseOp, Benchmark, Peer
+from ...declare import BaseOp, Benchmark, OptimizerOp, Peer
 from ...declare.hooks import WARM_UP_LENGTHS
 from ...errors import describe
 from ...harness.conditions import calling_kernel
@@ -62,12 +62,17 @@ def _measured(exam: Exam, who: str, kernels: Mapping[str, Kernel]) -> Iterator[R
                 yield exam.trial.row(check, who, "info", stage=each.name, reason=setting, value=value)
 
 
+def matmul_dtype(op: BaseOp, trial: Trial) -> torch.dtype:
+    """Return the dtype whose rate sets the floor. An optimizer may multiply in another than its parameters have."""
+    if isinstance(op, OptimizerOp):
+        return op.rule.matmul_dtype_for({**op.rule.defaults, **trial.inputs["options"]}, trial.inputs["params"][0])
+    return trial.case.dtype
+
+
 def timings(op: BaseOp, benchmark: Benchmark, device: str, seed: int) -> Iterator[Row]:
     exam = exam_for(op, benchmark.case, device, seed)
     trial = exam.trial
-    with calling_kernel(trial):
-        bandwidth = clock.bytes_per_ms()
-        rate = clock.flops_per_ms(trial.case.dtype, torch.backends.cuda.matmul.fp32_precision)
+    bandwidth, rate = clock.bytes_per_ms(), clock.flops_per_ms(matmul_dtype(op, trial), trial.case.tf32)
     ceilings = f"{bandwidth / 1e9:.2f} TB/s, {rate / 1e9:.0f} TFLOP/s"
     for each in exam.passes():
         flops, size = benchmark.work(trial.inputs, each.backward)
