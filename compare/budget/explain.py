@@ -80,8 +80,6 @@ def _looks_truncated(error: Tensor, truth: Tensor, factor: float) -> bool:
 
 def _errs_alike(oracle: Oracle, label: str, got: Tensor, model: Traced) -> bool:
     """Inputs in fp8 cannot move by a little. But a sum that is cut off errs by its terms' signs, in any kernel."""
-    if oracle.judge_at(model, label, got).status != "pass":
-        return False
     own, truth = kernel_error(got, oracle.truths[label])
     with oracle.tracing():
         modelled = torch.stack([to_torch(run[label]) for run in model.noisy(_COPIES)]).mean(0) - truth
@@ -91,15 +89,23 @@ def _errs_alike(oracle: Oracle, label: str, got: Tensor, model: Traced) -> bool:
     return _correlation(own, modelled) > _ALIKE and bool(9 * _dot(own, own) > _dot(modelled, modelled))
 
 
-def by_fp8_sums(oracle: Oracle, label: str, got: Tensor, failed: RoundingModel) -> str | None:
-    """A sentence on a result that `failed` does not allow, if what tensor cores lose of sums in fp8 explains it."""
+def _fp8_sums_that_fit(oracle: Oracle, label: str, got: Tensor, failed: RoundingModel) -> Iterator[tuple[Traced, str]]:
+    """The ways to sum products of fp8 that allow a result which `failed` does not."""
     if not isinstance(failed, Traced) or failed.level.fast_accum:
-        return None
+        return
     with oracle.tracing():
         if not (failed.program.has_matmuls and failed.program.has_fp8):
-            return None
+            return
     for level, what in _with_fp8_sums(failed.level):
-        if _errs_alike(oracle, label, got, Traced(oracle.problem, level)):
+        model = Traced(oracle.problem, level)
+        if oracle.judge_at(model, label, got).status == "pass":
+            yield model, what
+
+
+def by_fp8_sums(oracle: Oracle, label: str, got: Tensor, failed: RoundingModel) -> str | None:
+    """A sentence on a result that `failed` does not allow, if what tensor cores lose of sums in fp8 explains it."""
+    for model, what in _fp8_sums_that_fit(oracle, label, got, failed):
+        if _errs_alike(oracle, label, got, model):
             return f"it would be within the budget if {what}"
     return None
 
@@ -139,6 +145,8 @@ class Explainer:
                 return f"the maths differs: {scaled}"
         program = self._program(failed)
         conclusion = "no rounding explains it, so the maths differs"
+        if any(_fp8_sums_that_fit(oracle, label, got, failed)):
+            conclusion = "its cause cannot be told: the maths may differ, though sums of fp8 can lose as much"
         for level, what in _coarser(failed.level, program, float((_dot(error, error) / _dot(truth, truth)).sqrt())):
             model = Traced(oracle.problem, level)
             if not _fits(oracle.judge_at(model, label, got), level):

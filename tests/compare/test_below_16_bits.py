@@ -17,6 +17,7 @@ import compare
 from compare.budget import fp4 as in_jax
 from compare.declare.drawn import Drawn
 from compare.declare.fp4 import FP4, MIDPOINTS, steps_of, to_fp4
+from compare.ops.registry import NAMED
 
 BF16, FP32, E4M3 = torch.bfloat16, torch.float32, torch.float8_e4m3fn
 WRONG_ROUNDINGS = ("ties away from zero", "ties towards zero", "nibbles swapped")
@@ -232,6 +233,14 @@ def test_no_fault_hides_in_what_hopper_loses(as_on_a_gpu, unexplained):
 def test_other_faults_are_not_taken_for_fast_accumulation(as_on_a_gpu):
     assert "0.998 times the truth" in on_hopper(0, fault=lambda y: y * 0.998).failures[0].explanation
     assert "fast_accum" not in on_hopper(0, fault=lambda y: y.bfloat16().float()).failures[0].explanation
+
+
+@pytest.mark.slow
+def test_fast_accumulation_of_a_few_values_is_not_called_other_maths(as_on_a_gpu):
+    """Its error is then unlike the model's, whose operands are other ones."""
+    op = NAMED["scaled_mm"].with_kernel(functools.partial(hopper_fp8.scaled_mm, promotes_after=4096))
+    (row,) = compare.verify(op, suite="full", pattern="K=1040,regime=largest-fp32").failures
+    assert row.explanation.startswith("its cause cannot be told")
 
 
 @pytest.mark.interpreter
