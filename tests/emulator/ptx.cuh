@@ -114,6 +114,8 @@ inline u32 multiply_pairs_fp16(u32 x, u32 y) {
   return pair_fp16(from_fp16(x) * from_fp16(y), from_fp16(x >> 16) * from_fp16(y >> 16));
 }
 
+inline void let_the_next_kernel_start() {}
+inline void wait_for_the_kernel_before() {}
 inline void prefetch(const void*) {}
 inline void start_copy(void* to, const void* from, bool present) {
   Copy copy = {to};

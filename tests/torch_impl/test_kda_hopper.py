@@ -18,7 +18,16 @@ from compare.ops.kda.inputs import KdaInputs
 from compare.ops.kda.pools import PoolInputs
 from torch_impl import chunk_kda, nvrtc
 from torch_impl.kda.paths import forcing
-from torch_impl.kda.routes import CHUNKWISE, FUSED_128, RELAYS, SEGMENTED, TRITON_CHUNKS, backward_route, forward_route
+from torch_impl.kda.routes import (
+    CHUNKWISE,
+    FUSED_128,
+    NARROW_SEGMENTS,
+    RELAYS,
+    SEGMENTED,
+    TRITON_CHUNKS,
+    backward_route,
+    forward_route,
+)
 from torch_impl.kda.validate import validate
 from torch_impl.kda.walks import SEGMENTED_SCANS
 
@@ -189,7 +198,8 @@ def test_the_wide_forward_starts_with_all_the_registers_that_its_warps_trade(lau
     [
         (1, 511, 4, BF16, "fused-64", "narrow-scan"),
         (2, 1024, 8, BF16, "relay-3-to-2x64", "narrow-scan"),
-        (1, 2048, 4, BF16, "segmented", "paired-scans"),
+        (1, 2048, 4, BF16, "narrow-segments", "paired-scans"),
+        (1, 4096, 6, BF16, "segmented", "segmented-scans"),
         (1, 16384, 8, BF16, "segmented", "segmented-scans"),
         (1, 8192, 12, BF16, "segmented", "paired-scans"),
         (1, 2048, 20, BF16, "relay-3-to-2x64", "paired-scans"),
@@ -226,6 +236,15 @@ def test_segments_pass_the_gate_in_both_passes(launched, inputs, dtype):
         compare.assert_matches(one_case("kda_chunk", inputs, dtype))
     passes = [dict(call.args[0].kernel.defines).get("PASS") for call in launched]
     assert [x for x in passes if x is not None][:3] == [1, 2, 1]  # the maps, the replay, and the backward's maps
+
+
+def test_narrow_segments_give_the_bits_of_wide_ones_of_their_length(launched, draw, device):
+    inputs = on(device, KdaInputs("lasting", 400, 1, 128, 128, lengths=(290, 0, 100), fresh=(2,))(draw(BF16)))
+    with forcing(SEGMENTED):
+        expected = chunk_kda(**inputs)
+    with forcing(NARROW_SEGMENTS):
+        assert all(map(torch.equal, chunk_kda(**inputs), expected))
+    assert [dict(call.args[0].kernel.defines)["SLICE"] for call in launched] == [256, 128, 128, 64]
 
 
 def test_segments_update_a_pool_in_place(launched, draw, device):

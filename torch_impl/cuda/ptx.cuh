@@ -145,6 +145,11 @@ DEVICE u32 multiply_pairs_fp16(u32 x, u32 y) {
   return x;
 }
 
+// A kernel whose launch `starts_early` may begin once every program of the one before has let it. It must then wait
+// for that one to end before it reads any of its results, and before it ends itself.
+DEVICE void let_the_next_kernel_start() { asm volatile("griddepcontrol.launch_dependents;"); }
+DEVICE void wait_for_the_kernel_before() { asm volatile("griddepcontrol.wait;" ::: "memory"); }
+
 DEVICE void prefetch(const void* p) { asm volatile("prefetch.global.L2 [%0];" ::"l"(p)); }
 
 // Start to copy 16 bytes to shared memory, or to clear them if the source is not `present`.

@@ -80,11 +80,17 @@ RELAYS = tuple(map(_relay, hopper.CLUSTERS))
 SEGMENTED = Forward(
     name="segmented", refusal=hopper.forward_refusal, is_fast=_segments_are_fast, launch=hopper.segmented
 )
+NARROW_SEGMENTS = Forward(
+    name="narrow-segments",
+    refusal=hopper.narrow_segments_refusal,
+    is_fast=hopper.narrow_segments_save_time,
+    launch=functools.partial(hopper.segmented, narrow=True),
+)
 CHUNKWISE = Forward(name="chunkwise", is_fast=_chunkwise_is_fast, launch=_chunkwise)
 # Each slice of V prepares every block again, so slices are narrow only while wide ones leave the card idle.
 FUSED_128 = _fused(128, lambda p: not p.fits_the_card(slices=p.sizes[5] // 64))
 FUSED_64 = _fused(64, lambda p: True)
-FORWARDS = (SEGMENTED, *RELAYS, CHUNKWISE, FUSED_128, FUSED_64)
+FORWARDS = (NARROW_SEGMENTS, SEGMENTED, *RELAYS, CHUNKWISE, FUSED_128, FUSED_64)
 PATHS = {path.name: path for path in (*FORWARDS, *CHUNK_KERNELS, *SCANS)}
 
 

@@ -50,8 +50,12 @@ DEVICE void produce(const Arguments& args, const Sequence& c, Shared& s, int war
 }
 
 KERNEL(THREADS, 1) forward(const Arguments args) {
+  if (PASS == MAPS) let_the_next_kernel_start();
   const Sequence c(args, blockIdx.x);
-  if (c.slot < 0) return clear_outputs(args, c);
+  if (c.slot < 0) {
+    if (PASS == REPLAY) wait_for_the_kernel_before();
+    return clear_outputs(args, c);
+  }
   Shared& s = at<Shared>(shared_memory());
   if (threadIdx.x < STAGES) {
     s.stages[threadIdx.x].full.expect(1);

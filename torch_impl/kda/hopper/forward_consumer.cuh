@@ -80,6 +80,7 @@ struct Consumer {
 #else
   DEVICE void begin(const Arguments& args, const Sequence& c) {
 #if PASS == REPLAY
+    wait_for_the_kernel_before();  // The producers need no state, so they fill the stages while the maps are composed.
     load<true>(added(args), c, c.earlier ? c.segment - 1 : c.segment + c.later);
 #else
     if (c.reads_state(args)) load<KEYS_ADJACENT>(args.initial, c, c.slot);

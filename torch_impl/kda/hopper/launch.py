@@ -102,8 +102,8 @@ def find_maps(p: Problem, segments: Fields, width: int) -> None:
 
 def replay(p: Problem, segments: Fields, width: int) -> tuple[Array, Array]:
     """Return o and the final state, once the segments' maps have been composed."""
-    own = {"segments": segments}
-    return _with_outputs(_FORWARD, segments["count"], p.sizes[5] // width, p, own, PASS=_REPLAY, SLICE=width)
+    own, kernel = {"segments": segments}, _FORWARD._replace(starts_early=True)
+    return _with_outputs(kernel, segments["count"], p.sizes[5] // width, p, own, PASS=_REPLAY, SLICE=width)
 
 
 def prepare(p: Problem, chunks: Chunks, x: Any, keep: int) -> None:
