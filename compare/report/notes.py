@@ -84,6 +84,19 @@ def _out_of_reach(report: Report) -> Iterator[str]:
             yield f"{op}: no case set the kernel's {names}, so only defaults were judged."
 
 
+def _dtypes_that_raise(report: Report) -> Iterator[str]:
+    """A kernel that guards its dtypes with `assert`, or in C++, fails many cases for one reason."""
+    for op in report.ops:
+        rows = [row for row in report.rows if row.op == op and row.check == "accuracy" and row.dtype]
+        passed = sorted({str(row.dtype) for row in rows if row.status == "pass"})
+        raised = {str(row.dtype) for row in rows if row.status == "fail" and row.kind is Kind.RAISED}
+        if passed and (never := sorted(raised.difference(passed))):
+            yield (
+                f"{op}: the kernel raised in {' and '.join(never)}, and passed no case there. If it is not meant for "
+                f"that, let it raise NotImplementedError, or pass --where dtype={passed[0]}."
+            )
+
+
 def about_the_cases(report: Report) -> list[str]:
     """The notes that come from the rows, the weightiest first. There can be many."""
     remarks = (*_not_judged(report), *_caveats(report), *(() if "modules" in report.run else _levels(report)))
@@ -100,7 +113,7 @@ def about_the_run(report: Report) -> list[str]:
         f"{op}: {_how_few(results)} could judge {', '.join(results)}, so there is no verdict"
         for op, results in report.never_judged.items()
     ]
-    lines += _out_of_reach(report)
+    lines += [*_out_of_reach(report), *_dtypes_that_raise(report)]
     if shards := sum(row.check == "shards" and row.status == "pass" for row in report.rows):
         lines.append(f"partition check: {shards} shards are bit-equal to their slices")
     if report.run.get("forward_only"):

@@ -145,6 +145,22 @@ def test_a_parameter_of_a_users_own_kernel_is_named_unless_some_case_sets_it():
     assert "no case set the kernel's `offset`, so" in as_text(compare.verify(Op("scaled", scaled, scaled, cases)))
 
 
+def test_a_guard_on_the_dtype_that_is_no_refusal_fails_and_gets_advice():
+    def doubled(x, longest=100):
+        assert x.dtype is torch.bfloat16 and len(x) < longest
+        return 2 * x
+
+    def text(kernel, dtype):
+        sizes = {"short": (8, torch.bfloat16), "long": (64, dtype)}
+        cases = [Case(name, lambda d, n=n: {"x": d.normal(n)}, dtype, checks=()) for name, (n, dtype) in sizes.items()]
+        report = compare.verify(Op("doubled", kernel, lambda x: 2 * x, cases))
+        assert kinds(report) == ["raised"]
+        return as_text(report)
+
+    assert "raised in fp32, and passed no case there" in text(doubled, torch.float32)
+    assert "--where dtype" not in text(functools.partial(doubled, longest=10), torch.bfloat16)
+
+
 def as_if_dense(x):
     return x.as_strided(x.shape, (x.shape[1], 1))
 
