@@ -14,7 +14,7 @@ import transformers
 
 import compare
 
-ROUNDS = 3
+ROUNDS = 7
 USUAL_STEPS, SAMPLED_STEPS = [3, 4, 5, *range(7, 14)], [6, 14]
 STEPS_PER_SAMPLE = 128  # once a run is under way
 
