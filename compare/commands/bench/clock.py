@@ -86,4 +86,4 @@ def flops_per_ms(dtype: torch.dtype, tf32: bool) -> float:
     """Measure the rate of a large matmul. Three products in tf32 are as accurate as one in fp32, and may be faster."""
     if dtype is torch.float32 and not tf32:
         return max(_matmul_rate(dtype, tf32=False), _matmul_rate(dtype, tf32=True) / 3)
-    return _matmul_rate(dtype, tf32)
+    return _matmul_rate(dtype, tf32=tf32)
