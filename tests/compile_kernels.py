@@ -20,7 +20,7 @@ import torch_impl
 from torch_impl import interpreter, launch
 from torch_impl.kda.compose import compose
 from torch_impl.kda.paths import forcing
-from torch_impl.kda.walks import NARROW_SCAN, ONE_SCAN, SEGMENTED_SCANS, TWO_SCANS
+from torch_impl.kda.scan_paths import NARROW_SCAN, ONE_SCAN, SEGMENTED_SCANS, TWO_SCANS
 from torch_impl.moe_lora import paths as moe_paths
 from torch_impl.plan import Plan
 

@@ -217,27 +217,24 @@ def call_of(kernel: Kernel, fields: Mapping[str, Any], device: torch.device) -> 
     return Call(kernel._replace(layout=layout), device), tuple(0 if x is None else x for _, x in named)
 
 
-def _early_config(kernel: Kernel, programs: int, stream: int) -> Any:
+@functools.lru_cache(maxsize=1024)
+def _config(programs: int, threads: int, shared_bytes: int, starts_early: bool, stream: int) -> Any:
     driver = _driver()
     early, config = driver.CUlaunchAttribute(), driver.CUlaunchConfig()
     early.id = driver.CUlaunchAttributeID.CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION
-    early.value.programmaticStreamSerializationAllowed = 1
+    early.value.programmaticStreamSerializationAllowed = int(starts_early)
     config.gridDimX, config.gridDimY, config.gridDimZ = programs, 1, 1
-    config.blockDimX, config.blockDimY, config.blockDimZ = kernel.threads, 1, 1
-    config.sharedMemBytes, config.hStream = kernel.shared_bytes, stream
+    config.blockDimX, config.blockDimY, config.blockDimZ = threads, 1, 1
+    config.sharedMemBytes, config.hStream = shared_bytes, stream
     config.attrs, config.numAttrs = [early], 1
     return config
 
 
 def launch(call: Call, programs: int, values: Sequence[Any], stream: int) -> None:
     """Launch on the current device."""
-    driver, kernel = _driver(), call.kernel
+    kernel = call.kernel
     _make_context_current(call.device.index)
     argument = array("Q", call.packed(values))
     arguments = array("Q", argument.buffer_info()[:1])
-    if kernel.starts_early:
-        config = _early_config(kernel, programs, stream)
-        _checked(driver.cuLaunchKernelEx(config, call.function, arguments.buffer_info()[0], 0))
-    else:
-        shape = (programs, 1, 1, kernel.threads, 1, 1, kernel.shared_bytes)
-        _checked(driver.cuLaunchKernel(call.function, *shape, stream, arguments.buffer_info()[0], 0))
+    config = _config(programs, kernel.threads, kernel.shared_bytes, kernel.starts_early, stream)
+    _checked(_driver().cuLaunchKernelEx(config, call.function, arguments.buffer_info()[0], 0))

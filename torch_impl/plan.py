@@ -16,7 +16,7 @@ from torch import Tensor
 from . import interpreter, nvrtc
 from .binding import Namespace, buffers_in, for_any_length
 from .buffers import Buffer, Size
-from .launch import dot_precision, on_device_of
+from .launch import card, dot_precision, on_device_of
 from .lengths import Conditions, Length, text_of, value_of
 
 Planner = Callable[[Sequence[Any], Any], Sequence[Buffer]]
@@ -105,6 +105,9 @@ class Plan:
         if not programs:
             return
         named["enable_fp_fusion"] = True  # From Triton 3.10 on, that is no longer the default.
+        if "STARTS_EARLY" in kernel.arg_names:  # With MMA_SYNC's `arch`, the instructions for that are missing.
+            early = card(self.device).hopper and "arch" not in named and not interpreter.is_active()
+            named |= {"STARTS_EARLY": early} | ({"launch_pdl": True} if early else {})
         names, grid = self._names, f"[{text_of(programs)}, 1, 1]"
         if self._compiled:
             given = dict(zip(kernel.arg_names, args, strict=False)) | named

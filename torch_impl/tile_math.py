@@ -2,6 +2,18 @@
 
 import triton
 import triton.language as tl
+from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
+
+
+@triton.jit
+def await_turn(STARTS_EARLY: tl.constexpr):
+    """Let the next kernel start, and wait for the one before to end. This must precede all loads and stores.
+
+    A kernel with this argument is launched early where the card allows it: see `Plan.launch`.
+    """
+    if STARTS_EARLY:
+        gdc_launch_dependents()
+        gdc_wait()
 
 
 @triton.jit

@@ -16,13 +16,18 @@ from compare.ops.kda import KDA_CHUNK, KDA_PREFILL
 from compare.row import Kind, Row
 from tests.emulator import emulating, sources
 from torch_impl import nvrtc
+from torch_impl.kda.hopper import launch
 from torch_impl.kda.paths import forcing
-from torch_impl.kda.routes import FUSED_128, RELAYS, SEGMENTED
+from torch_impl.kda.routes import FUSED_128, NARROW_SEGMENTS, RELAYS, SEGMENTED
+from torch_impl.kda.scan_paths import CUDA_SCANS
+from torch_impl.launch import card
 
 from .isolation import Check, first_bad_row
 
 # These cases are cut down too far to choose their path by their size.
 FORCED = {
+    "kimi-k3-T4096-bf16": CUDA_SCANS[0],
+    "segments-ragged-bf16": NARROW_SEGMENTS,
     "long-pool": RELAYS[0],
     "long-steep-ragged-bf16": RELAYS[0],
     "long-given-48-heads-bf16": RELAYS[2],
@@ -45,7 +50,14 @@ def _cases() -> Iterator[tuple[Op, Case]]:
     yield KDA_CHUNK, dataclasses.replace(long, draw=cut)
     given = KDA_CHUNK.case("long-given-48-heads-bf16")  # Its fp32 gate leaves room for fewer desks.
     yield KDA_CHUNK, dataclasses.replace(given, draw=dataclasses.replace(given.draw, T=200, H=1, B=1))
+    for name, sizes in (
+        ("kimi-k3-T4096-bf16", {"T": 400, "H": 1, "lengths": (330, 6, 64)}),
+        ("kimi-linear-T8192-bf16", {"T": 330, "H": 2}),
+    ):
+        case = KDA_CHUNK.case(name)
+        yield KDA_CHUNK, dataclasses.replace(case, draw=dataclasses.replace(case.draw, **sizes))
     for op, name, sizes in (
+        (KDA_CHUNK, "segments-ragged-bf16", {"T": 400, "group": 1, "lengths": (290, 0, 100)}),
         (KDA_PREFILL, "long-packed-bf16", {"T": 560, "lengths": (390, 20, 130)}),
         (KDA_CHUNK, "segments-lasting-bf16", {"T": 390, "H": 2}),
         (KDA_CHUNK, "segments-model-fp16", {"T": 270, "H": 1, "B": 2}),
@@ -62,7 +74,8 @@ def _failed_row(trial: FunctionTrial, backward: bool) -> Row | None:
     paths = [FUSED_128] if "configs" in trial.case.checks else []
     if trial.case.name in FORCED:
         paths = [FORCED[trial.case.name]]
-    with forcing(*paths):
+    # On a card this small, a program of grad_keys.cu takes several chunks, as it does at the cases' real sizes.
+    with forcing(*paths), mock.patch.object(launch, "card", lambda device: card(device)._replace(multiprocessors=1)):
         run = trial.run(poison=True, backward=backward)
     if run.backward_failure:
         raise run.backward_failure
@@ -89,8 +102,8 @@ def checks_by_file(seed: int) -> dict[str, list[Check]]:
         with emulating(), mock.patch.object(nvrtc, "launch", wraps=nvrtc.launch) as spy:
             if checks[-1]():
                 raise CannotJudge(f"{trial.case.name} does not pass with no mutant planted")
-        launches = spy.call_args_list[1:] if backward else spy.call_args_list  # The first launch is the forward's.
-        for file in {path.name for launch in launches for path in sources(launch.args[0].kernel.source)}:
+        calls = spy.call_args_list[1:] if backward else spy.call_args_list  # The first launch is the forward's.
+        for file in {path.name for call in calls for path in sources(call.args[0].kernel.source)}:
             by_file[file].append(checks[-1])
     if row := first_bad_row(checks, ("", "")):
         raise CannotJudge(f"{row.case} does not pass in a forked process, with no mutant planted: {row.reason}")

@@ -46,6 +46,7 @@ inline void sync_block() { wait_as(Thread::AT_BLOCK); }
 inline float from_lane(float x, int lane) { return from_all_lanes(x)[lane]; }
 inline float exchange(float x, int bits) { return from_lane(x, threadIdx.x % 32 ^ bits); }
 inline bool in_any_lane(bool x) { return memchr(from_all_lanes(x), true, 32); }
+inline u32 thread_anew() { return threadIdx.x; }
 inline int uniform(int x) { return from_all_lanes(x)[0]; }
 
 struct alignas(8) Barrier {
@@ -74,6 +75,9 @@ inline void wait_for(Barrier& barrier, u32 round) {
 inline void sync_cluster() { wait_as(Thread::AT_BLOCK); }
 inline char* address_in(int rank, const void* p) { return &dynamic_shared[rank][(char*)p - shared_memory()]; }
 inline void arrive_in(int rank, Barrier& barrier) { arrive(at<Barrier>(address_in(rank, &barrier))); }
+inline void arrive_in_all(Barrier& barrier) {
+  EACH(rank, CLUSTER) arrive_in(rank, barrier);
+}
 inline void finish_writing() { sync_warp(); }
 inline void send(int rank, void* to, const void* from, u32 bytes, Barrier& barrier) {
   memset(address_in(rank, to), 0xff, bytes), ++arrivals;
@@ -117,6 +121,9 @@ inline u32 multiply_pairs_fp16(u32 x, u32 y) {
 inline void let_the_next_kernel_start() {}
 inline void wait_for_the_kernel_before() {}
 inline void prefetch(const void*) {}
+inline void store_if(bool wanted, void* to, Words x) {
+  if (wanted) at<Words>(to) = x;
+}
 inline void start_copy(void* to, const void* from, bool present) {
   Copy copy = {to};
   const Words source = present ? at<Words>(from) : Words{};  // The build traps an access that is not aligned.
@@ -187,13 +194,26 @@ inline void mma_tf32(float* c, Words a, u32 b0, u32 b1) {
 inline u32 piece_number(const void* p) { return ((char*)p - shared_memory()) / 16; }
 
 // A product in the background runs as late as it can. Address bits 7 to 9 are added to bits 4 to 6, without carry.
+template <bool DOWN_COLUMNS>
+u32 word_of_panel(u32 y, int eighth, int half) {
+  const int column = 8 * eighth + threadIdx.x % 32 / 4, term = 8 * half + threadIdx.x % 4 * 2;
+  const auto entry = [&](int term) -> u32 {
+    const u32 place = 16 * y + (DOWN_COLUMNS ? 128 * term + 2 * column : 128 * column + 2 * term);
+    return at<u16>(shared_memory() + (place ^ place >> 3 & 0x70));
+  };
+  return entry(term) | entry(term + 1) << 16;
+}
 inline void start_product(float* c, float* d, Words a, u32 y) {
   self().open_products.push_back([=] {
-    const auto word = [&](int n, int half) {
-      const u32 place = 16 * y + 128 * (8 * n + threadIdx.x % 32 / 4) + 16 * half + threadIdx.x % 4 * 4;
-      return at<u32>(shared_memory() + (place ^ place >> 3 & 0x70));
-    };
-    EACH(n, 4) mma((n < 2 ? c : d) + n % 2 * 4, a, word(n, 0), word(n, 1));
+    EACH(n, 4) mma((n < 2 ? c : d) + n % 2 * 4, a, word_of_panel<false>(y, n, 0), word_of_panel<false>(y, n, 1));
+  });
+}
+template <bool DOWN_COLUMNS = false, int SIGN = 1>
+void start_square_product(float* total, Words a, u32 y) {
+  if (SIGN < 0)
+    EACH(w, 4) a[w] ^= 0x80008000;
+  self().open_products.push_back([=] {
+    EACH(n, 8) mma(total + 4 * n, a, word_of_panel<DOWN_COLUMNS>(y, n, 0), word_of_panel<DOWN_COLUMNS>(y, n, 1));
   });
 }
 inline void begin_products() {}

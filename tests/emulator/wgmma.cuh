@@ -6,14 +6,14 @@
 #define __grid_constant__
 
 struct alignas(64) TensorMap {
-  const u16* data;
+  u16* data;
   i64 shape[3], strides[2], box_rows;
   char unused[72];
 };
 
 // What is on its way to a byte of shared memory waits at the same offset here.
-inline char in_flight[SHARED_BYTES];
-inline char* waiting_for(void* to) { return in_flight + ((char*)to - shared_memory()); }
+inline char in_flight[CLUSTER * SHARED_BYTES];
+inline char* waiting_for(void* to) { return in_flight + ((char*)to - *dynamic_shared); }
 
 // Address bits 7 to 9 are added to bits 4 to 6, without carry.
 inline u16& swizzled(const void* panels, int row, int column) {
@@ -35,17 +35,32 @@ inline void start_panel_copy(Panel& to, const TensorMap& tensor, int matrix, int
   under_way.push_back({&to, &barrier, waiting_for(&to), bytes});
 }
 
+inline void start_panel_copy_to_all(Panel& to, const TensorMap& tensor, int matrix, int row, int column,
+                                    Barrier& barrier) {
+  EACH(rank, CLUSTER)
+    start_panel_copy(at<Panel>(address_in(rank, &to)), tensor, matrix, row, column,
+                     at<Barrier>(address_in(rank, &barrier)));
+}
+
 // A store reads its source as late as it may, and is lost if its thread ends without waiting for it.
-inline std::vector<Sent> open_stores[1024], stores[1024];
+inline std::vector<std::function<void()>> open_stores[CLUSTER * 1024], stores[CLUSTER * 1024];
+inline void start_panel_store(const TensorMap& tensor, int matrix, int row, int column, const Panel& from) {
+  if (matrix >= tensor.shape[0] || row + SIDE > tensor.shape[1] || column + SIDE > tensor.shape[2]) __builtin_trap();
+  u16* corner = tensor.data + matrix * tensor.strides[0] + row * tensor.strides[1] + column;
+  open_stores[running].push_back([corner, stride = tensor.strides[1], &from] {
+    EACH(i, SIDE)
+      EACH(j, SIDE) corner[i * stride + j] = swizzled(&from, i, j);
+  });
+}
 inline void start_store(void* to, const void* from, u32 bytes) {
   if ((i64(to) | i64(from) | bytes) % 16) __builtin_trap();
-  open_stores[running].push_back({to, nullptr, from, bytes});
+  open_stores[running].push_back([=] { memcpy(to, from, bytes); });
 }
 inline void end_store_group() {
-  for (const Sent& x : std::exchange(open_stores[running], {})) stores[running].push_back(x);
+  for (auto& x : std::exchange(open_stores[running], {})) stores[running].push_back(x);
 }
 inline void finish_stores() {
-  for (const Sent& x : std::exchange(stores[running], {})) memcpy(x.to, x.from, x.bytes);
+  for (auto& x : std::exchange(stores[running], {})) x();
 }
 
 inline const u16* row_of(const u16* x, int row, int stride) { return x + i64(row) * stride; }

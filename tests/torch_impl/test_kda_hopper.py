@@ -17,6 +17,7 @@ import compare
 from compare.ops.kda.inputs import KdaInputs
 from compare.ops.kda.pools import PoolInputs
 from torch_impl import chunk_kda, nvrtc
+from torch_impl.kda.hopper import launch
 from torch_impl.kda.paths import forcing
 from torch_impl.kda.routes import (
     CHUNKWISE,
@@ -28,8 +29,9 @@ from torch_impl.kda.routes import (
     backward_route,
     forward_route,
 )
+from torch_impl.kda.scan_paths import CUDA_SCANS, SEGMENTED_SCANS, WIDE_SCAN
 from torch_impl.kda.validate import validate
-from torch_impl.kda.walks import SEGMENTED_SCANS
+from torch_impl.launch import Card
 
 BF16 = torch.bfloat16
 TOKENS = ("q", "k", "v", "g", "beta")
@@ -70,7 +72,7 @@ def test_they_pass_the_gate(launched):
     """In one test, so that the reference compiles once."""
     for regime in ("model", "steep"):
         compare.assert_matches(one_case("kda_chunk", KdaInputs(regime, 85, 1, 128, 128), BF16))
-    assert set(names(launched)) == {"forward", "prepare", "grad_keys"}
+    assert set(names(launched)) == {"forward", "prepare", "scans", "grad_keys"}
 
 
 @pytest.mark.slow
@@ -128,7 +130,7 @@ def test_they_agree_with_the_triton_kernels_which_take_unaligned_rows(launched, 
     from_triton = results(inputs | {"k": unaligned(inputs["k"])})
     assert not launched
     errors = [relative_error(x, y) for x, y in zip(results(inputs), from_triton, strict=True)]
-    assert names(launched) == ["forward", *["prepare"] * (inputs["q"].shape[3] == 128), "grad_keys"]
+    assert names(launched) == ["forward", *["prepare"] * (inputs["q"].shape[3] == 128), "scans", "grad_keys"]
     assert max(errors) < 0.02  # A few roundings; the gate is the judge of accuracy.
 
 
@@ -170,7 +172,7 @@ def test_nvrtc_compiles_them_and_names_an_error(launched, draw, tmp_path, monkey
     monkeypatch.setenv("TRITON_CACHE_DIR", str(tmp_path))
     results(KdaInputs("model", 1, 1, 128, 128)(draw(BF16)))
     kernels, library = [call.args[0].kernel for call in launched], nvrtc.compiler()
-    assert [nvrtc.build(kernel, library)[:4] for kernel in kernels] == [b"\x7fELF"] * 3
+    assert [nvrtc.build(kernel, library)[:4] for kernel in kernels] == [b"\x7fELF"] * 4
     kernel = kernels[1]
     *others, second_last, last = kernel.layout
     for change, message in (
@@ -196,17 +198,17 @@ def test_the_wide_forward_starts_with_all_the_registers_that_its_warps_trade(lau
 @pytest.mark.parametrize(
     ("B", "T", "H", "dtype", "forward", "scans"),
     [
-        (1, 511, 4, BF16, "fused-64", "narrow-scan"),
-        (2, 1024, 8, BF16, "relay-3-to-2x64", "narrow-scan"),
-        (1, 2048, 4, BF16, "narrow-segments", "paired-scans"),
-        (1, 4096, 6, BF16, "segmented", "segmented-scans"),
-        (1, 16384, 8, BF16, "segmented", "segmented-scans"),
-        (1, 8192, 12, BF16, "segmented", "paired-scans"),
-        (1, 2048, 20, BF16, "relay-3-to-2x64", "paired-scans"),
-        (1, 2047, 32, BF16, "fused-64", "narrow-scan"),
-        (1, 8192, 32, BF16, "relay-2-to-1x128", "paired-scans"),
-        (2, 2048, 33, BF16, "relay-1-to-1x128", "wide-scan"),
-        (1, 2048, 67, BF16, "fused-128", "wide-scan"),
+        (1, 511, 4, BF16, "fused-64", "cuda-scans-64"),
+        (2, 1024, 8, BF16, "relay-3-to-2x64", "cuda-scans-64"),
+        (1, 2048, 4, BF16, "narrow-segments", "cuda-scans-64"),
+        (1, 32768, 4, BF16, "segmented", "segmented-scans"),
+        (1, 16384, 8, BF16, "segmented", "cuda-scans-64"),
+        (1, 8192, 12, BF16, "segmented", "cuda-scans-64"),
+        (1, 2048, 20, BF16, "relay-3-to-2x64", "cuda-scans-64"),
+        (1, 2047, 32, BF16, "fused-64", "cuda-scans-64"),
+        (1, 8192, 32, BF16, "relay-2-to-1x128", "cuda-scans-64"),
+        (2, 2048, 33, BF16, "relay-1-to-1x128", "cuda-scans-128"),
+        (1, 2048, 67, BF16, "fused-128", "cuda-scans-128"),
         (1, 8192, 4, torch.float16, "segmented", "segmented-scans"),
         (1, 2047, 32, torch.float16, "fused-64", "narrow-scan"),
         (1, 2048, 32, torch.float16, "chunkwise", "paired-scans"),
@@ -236,6 +238,59 @@ def test_segments_pass_the_gate_in_both_passes(launched, inputs, dtype):
         compare.assert_matches(one_case("kda_chunk", inputs, dtype))
     passes = [dict(call.args[0].kernel.defines).get("PASS") for call in launched]
     assert [x for x in passes if x is not None][:3] == [1, 2, 1]  # the maps, the replay, and the backward's maps
+
+
+@pytest.mark.parametrize(
+    "inputs",
+    [
+        KdaInputs("lasting", 400, 1, 128, 128, lengths=(321, 0, 66), v_first=True),
+        KdaInputs("model", 70, 1, 64, 128, B=2, group=2, state=False),
+    ],
+    ids=["ragged", "K64"],
+)
+def test_the_scans_agree_with_those_in_triton(launched, draw, device, inputs):
+    """The first has more chunks than there are stages. The two differ only in the order of some fp32 sums."""
+    inputs, found = on(device, inputs(draw(BF16))), []
+    for path in (WIDE_SCAN, *CUDA_SCANS):
+        with forcing(path):
+            found.append(results(inputs))
+    assert max(map(relative_error, found[1], found[0])) < 1e-3 and all(map(torch.equal, found[1], found[2]))
+    assert names(launched).count("scans") == 2
+
+
+def test_a_sequence_keeps_its_gradients_if_the_cotangent_of_the_next_is_nan(launched, draw, device):
+    inputs = on(device, KdaInputs("model", 30, 1, 128, 128, lengths=(9, 21), state=False)(draw(BF16)))
+    leaves = [inputs[name].requires_grad_() for name in TOKENS]
+    o, _ = chunk_kda(**inputs)
+    cotangent = torch.ones_like(o)
+    clean = torch.autograd.grad(o, leaves, cotangent, retain_graph=True)
+    cotangent[:, 9:] = torch.nan
+    for found, expected in zip(torch.autograd.grad(o, leaves, cotangent), clean, strict=True):
+        assert torch.equal(found[:, :9], expected[:, :9]) and found[:, 9:].isnan().any()
+
+
+def test_a_program_that_takes_several_chunks_gives_the_bits_of_one_that_takes_one(launched, draw, device):
+    """Each head has seven slots for chunks, of which the last two are unused."""
+    inputs = on(device, KdaInputs("steep", 260, 1, 128, 128, group=2, lengths=(130, 0, 65))(draw(BF16)))
+    found = []
+    for multiprocessors in (1, 132):
+        with (
+            mock.patch.object(launch, "card", return_value=Card(multiprocessors, 232_448, True)),
+            mock.patch.dict("torch_impl.plan._kept", clear=True),
+        ):
+            found.append(results(inputs))
+    assert all(map(torch.equal, *found))
+    assert [call.args[1] for call in launched if call.args[0].kernel.source.stem == "grad_keys"] == [2, 14]
+
+
+@pytest.mark.interpreter
+def test_the_backward_spills_no_register(launched, draw):
+    """A spilled one comes back only after all the copies that are under way, which costs up to a tenth."""
+    for regime in ("model", "plain"):
+        results(KdaInputs(regime, 1, 1, 128, 128)(draw(BF16)))
+    for call in launched:
+        lines = disassemble(nvrtc.build(call.args[0].kernel, nvrtc.compiler())).values()
+        assert not any("STL" in line for line in lines), call.args[0].kernel
 
 
 def test_narrow_segments_give_the_bits_of_wide_ones_of_their_length(launched, draw, device):

@@ -23,6 +23,13 @@ DEVICE float exchange(float x, int bits) { return __shfl_xor_sync(~0u, x, bits);
 
 DEVICE int uniform(int x) { return __shfl_sync(~0u, x, 0); }  // tells the compiler that the lanes agree
 
+// threadIdx.x, read again. What is computed from it stays where it is, and holds no register all through a loop.
+DEVICE u32 thread_anew() {
+  u32 x;
+  asm volatile("mov.u32 %0, %%tid.x;" : "=r"(x));
+  return x;
+}
+
 // A barrier in shared memory, for warps that take different paths. A round ends once its warps have all arrived.
 struct Barrier {
   i64 state;
@@ -57,6 +64,12 @@ DEVICE u32 address_in(int rank, const void* p) {
 DEVICE void arrive_in(int rank, Barrier& barrier) {
   sync_warp();
   if (threadIdx.x % 32) return;
+  asm volatile("mbarrier.arrive.shared::cluster.b64 _, [%0];" ::"r"(address_in(rank, &barrier)) : "memory");
+}
+DEVICE void arrive_in_all(Barrier& barrier) {
+  sync_warp();
+  const int rank = threadIdx.x % 32;
+  if (rank >= CLUSTER) return;
   asm volatile("mbarrier.arrive.shared::cluster.b64 _, [%0];" ::"r"(address_in(rank, &barrier)) : "memory");
 }
 // The round then also waits for this many bytes that are sent to it.
@@ -152,6 +165,13 @@ DEVICE void wait_for_the_kernel_before() { asm volatile("griddepcontrol.wait;" :
 
 DEVICE void prefetch(const void* p) { asm volatile("prefetch.global.L2 [%0];" ::"l"(p)); }
 
+// To global memory. Behind a branch, each of several stores would wait for its own operands.
+DEVICE void store_if(bool wanted, void* to, Words x) {
+  asm volatile("{.reg .pred p; setp.ne.b32 p, %5, 0; @p st.global.v4.b32 [%0], {%1, %2, %3, %4};}" ::"l"(to), "r"(x[0]),
+               "r"(x[1]), "r"(x[2]), "r"(x[3]), "r"(int(wanted))
+               : "memory");
+}
+
 // Start to copy 16 bytes to shared memory, or to clear them if the source is not `present`.
 DEVICE void start_copy(void* to, const void* from, bool present) {
   asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(shared_address(to)), "l"(from),
@@ -207,6 +227,7 @@ MMA(mma_tf32, "mma.sync.aligned.m16n8k8.row.col.f32.tf32.tf32.f32")
 
 // Of 16 bytes each, from the start of shared memory.
 DEVICE u32 piece_number(const void* p) { return shared_address(p) / 16 % 0x4000; }
+constexpr u32 LAYOUT = 1 << 30 | 1024 / 16;  // swizzled by 128 bytes, with 1,024 bytes from 8 rows to the next 8
 
 // A bf16 product of four neighbouring warps at once, in the background: c beside d [16, 32] += a y^T, where y [32, 16]
 // lies in a `Panel` from that piece on. Products go between `begin_products` and `end_products`, and their registers
@@ -214,12 +235,23 @@ DEVICE u32 piece_number(const void* p) { return shared_address(p) / 16 % 0x4000;
 // those.
 #define EIGHT(x) "+f"(x[0]), "+f"(x[1]), "+f"(x[2]), "+f"(x[3]), "+f"(x[4]), "+f"(x[5]), "+f"(x[6]), "+f"(x[7])
 DEVICE void start_product(float* c, float* d, Words a, u32 y) {
-  constexpr u32 LAYOUT = 1 << 30 | 1024 / 16;  // swizzled by 128 bytes, with 1,024 bytes from 8 rows to the next 8
   asm volatile(
       "{.reg .b64 y; mov.b64 y, {%20, %21}; wgmma.mma_async.sync.aligned.m64n32k16.f32.bf16.bf16"
       " {%0, %1, %2, %3, %4, %5, %6, %7, %8, %9, %10, %11, %12, %13, %14, %15}, {%16, %17, %18, %19}, y, 1, 1, 1, 0;}"
       : EIGHT(c), EIGHT(d)
       : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(y), "n"(LAYOUT)
+      : "memory");
+}
+// Likewise total [16, 64] += SIGN a y^T for y [64, 16], or SIGN a y for y [16, 64] if the sum runs DOWN_COLUMNS.
+template <bool DOWN_COLUMNS = false, int SIGN = 1>
+DEVICE void start_square_product(float* total, Words a, u32 y) {
+  asm volatile(
+      "{.reg .b64 y; mov.b64 y, {%36, %37}; wgmma.mma_async.sync.aligned.m64n64k16.f32.bf16.bf16"
+      " {%0, %1, %2, %3, %4, %5, %6, %7, %8, %9, %10, %11, %12, %13, %14, %15,"
+      " %16, %17, %18, %19, %20, %21, %22, %23, %24, %25, %26, %27, %28, %29, %30, %31},"
+      " {%32, %33, %34, %35}, y, 1, %38, 1, %39;}"
+      : EIGHT((total + 0)), EIGHT((total + 8)), EIGHT((total + 16)), EIGHT((total + 24))
+      : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(y), "n"(LAYOUT), "n"(SIGN), "n"(int(DOWN_COLUMNS))
       : "memory");
 }
 DEVICE void begin_products() { asm volatile("wgmma.fence.sync.aligned;" ::: "memory"); }

@@ -19,6 +19,23 @@ DEVICE void start_panel_copy(Panel& to, const TensorMap& tensor, int matrix, int
       : "memory");
 }
 
+// Likewise to that place in every program of the cluster, where it counts towards that program's barrier.
+DEVICE void start_panel_copy_to_all(Panel& to, const TensorMap& tensor, int matrix, int row, int column,
+                                    Barrier& barrier) {
+  asm volatile(
+      "cp.async.bulk.tensor.3d.shared::cluster.global.mbarrier::complete_tx::bytes.multicast::cluster"
+      " [%0], [%1, {%2, %3, %4}], [%5], %6;" ::"r"(shared_address(&to)),
+      "l"(&tensor), "r"(column), "r"(row), "r"(matrix), "r"(shared_address(&barrier)), "h"(u16((1 << CLUSTER) - 1))
+      : "memory");
+}
+
+// Start to copy a panel to tensor[matrix, row, column]. It is a store as those of `start_store` are.
+DEVICE void start_panel_store(const TensorMap& tensor, int matrix, int row, int column, const Panel& from) {
+  asm volatile("cp.async.bulk.tensor.3d.global.shared::cta.bulk_group [%0, {%1, %2, %3}], [%4];" ::"l"(&tensor),
+               "r"(column), "r"(row), "r"(matrix), "r"(shared_address(&from))
+               : "memory");
+}
+
 // Start to copy shared memory to global memory, after `finish_writing`. The source is in use until `finish_stores`.
 DEVICE void start_store(void* to, const void* from, u32 bytes) {
   asm volatile("cp.async.bulk.global.shared::cta.bulk_group [%0], [%1], %2;" ::"l"(to), "r"(shared_address(from)),
@@ -48,9 +65,8 @@ DEVICE int draw_ticket(u32* counter, int count) { return atomicInc(counter, coun
 template <bool A_TRANSPOSED, bool B_TRANSPOSED>
 DEVICE void start_wide_product(float* total, const Panel* a, const Panel* b, int slice, bool adds) {
   constexpr u32 NEXT_PANEL = sizeof(Panel) / 16 << 16;
-  constexpr u32 LAYOUT = 1 << 30 | 1024 / 16;  // swizzled by 128 bytes, with 1,024 bytes from 8 rows to the next 8
-  const u32 a_start = piece_number(a) + slice * (A_TRANSPOSED ? 128 : 2) + NEXT_PANEL;
-  const u32 b_start = piece_number(b) + slice * (B_TRANSPOSED ? 128 : 2) + NEXT_PANEL;
+  const u32 a_start = (A_TRANSPOSED ? a->rows(slice) : a->columns(slice)) + NEXT_PANEL;
+  const u32 b_start = (B_TRANSPOSED ? b->rows(slice) : b->columns(slice)) + NEXT_PANEL;
   asm volatile(
       "{.reg .b64 a, b; .reg .pred adds; mov.b64 a, {%128, %130}; mov.b64 b, {%129, %130}; setp.ne.b32 adds, %131, 0;"
       " wgmma.mma_async.sync.aligned.m64n256k16.f32.bf16.bf16"

@@ -11,13 +11,11 @@ import torch
 import triton
 import triton.language as tl
 from torch import Tensor
-from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
 
-from .. import interpreter
 from ..buffers import Array
 from ..launch import MMA_SYNC, ceil_div, strided, tile_for
 from ..plan import plan_for
-from ..tile_math import dot
+from ..tile_math import await_turn, dot
 from .sequences import Chunks
 from .tiles import state_pointers
 
@@ -52,6 +50,7 @@ def compose_kernel(
     STARTS_EARLY: tl.constexpr,
 ):
     """A program takes one sequence, one head and a slice of V. Each sequence leaves out its last `unused` runs."""
+    await_turn(STARTS_EARLY)
     pid, slices = tl.program_id(0).to(tl.int64), tl.cdiv(V, BV)
     i_seq, i_head = pid // slices // HV, pid // slices % HV
     if table is None:
@@ -63,9 +62,6 @@ def compose_kernel(
     d_k, d_v = tl.arange(0, ALL_K), tl.program_id(0) % slices * BV + tl.arange(0, BV)
     m_state = (d_v[:, None] < V) & (d_k[None, :] < K)
 
-    if STARTS_EARLY:  # as in cuda/ptx.cuh
-        gdc_launch_dependents()
-        gdc_wait()
     S = tl.load(state_pointers(added, first, i_head, d_k, d_v), mask=m_state, other=0.0)
     for n in tl.range(1, count - unused, num_stages=STAGES):
         run = first + n * step
@@ -97,14 +93,11 @@ def plan_composition(maps: Maps, runs: Chunks, *, backwards: bool = False, first
     else:  # The steps wait for each other, so each is kept short, and its loads run ahead.
         BK, BV, precision = tile_for(K), 16, "tf32"
         options = {"STAGES": 5 if maps.carried.dtype == torch.bfloat16 else 3, "num_warps": 8}
-    starts_early = maps.diagonal is not None and not backwards and not interpreter.is_active()  # after forward.cu
-    if starts_early:
-        options["launch_pdl"] = True
     maps.added.plan.launch(
         compose_kernel, runs.sequences * HV * ceil_div(V, BV),
         strided(maps.added), strided(maps.carried), maps.diagonal, runs.table, runs.sequences, first, runs.each,
         -1 if backwards else 1, unused, HV,
-        K=K, V=V, ALL_K=tile_for(K), BK=BK, BV=BV, PRECISION=precision, STARTS_EARLY=starts_early, **options,
+        K=K, V=V, ALL_K=tile_for(K), BK=BK, BV=BV, PRECISION=precision, **options,
     )  # fmt: skip
 
 

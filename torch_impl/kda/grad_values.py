@@ -9,7 +9,7 @@ import triton.language as tl
 from ..tile_math import dot
 from .scaled import DR_UNITS, LIFT, unit_pointers
 from .sequences import locate_chunk
-from .tiles import load_block, load_tokens, store_block, store_tokens
+from .tiles import in_block, load_block, load_tokens, store_block, store_tokens
 
 
 @triton.jit
@@ -75,8 +75,9 @@ def grad_values_kernel(
         b_dAqk = dot(load_tokens(do, tokens, i_head, d, V).to(DTYPE), D_t, b_dAqk, PRECISION)
         minus_dM = dot(rounded, D_t, minus_dM, PRECISION)
 
-    dM = -minus_dM  # Only what lies below the diagonal counts: Akk is zero elsewhere.
-    dbeta += tl.sum(dM * load_block(Akk, i_block, c, C, c, C), 1)
+    dM = -minus_dM  # Only what lies below the diagonal counts.
+    to_the_diagonal = c[None, :] // 16 <= c[:, None] // 16  # The blocks above it may be unwritten.
+    dbeta += tl.sum(dM * tl.load(in_block(Akk, i_block, c, C, c, C)[0], mask=to_the_diagonal, other=0.0), 1)
     tl.store(dbeta_parts + (i_block * PARTS + PARTS - 1) * C + c, dbeta)
     store_block(dAqk, i_block, c, C, c, C, mirrored(b_dAqk.to(DTYPE), c))
     store_block(dAkk, i_block, c, C, c, C, mirrored((dM * beta[:, None]).to(DTYPE), c))

@@ -33,7 +33,7 @@ class Prepared(NamedTuple):
     scalars: Array  # fp32 [chunks, HV, 3, C]: beta, and the factors that scale q and k
     gates: tuple[Array, Array]  # fp16: see `split_gate`. bf16 needs the first only, and has it twice.
     halvings: Array  # int32 [chunks, HV, slices]: see spans.py
-    Akk: Array  # fp32, before its rows are scaled by beta; empty in a plain forward
+    Akk: Array  # fp32, before its rows are scaled by beta; empty in a plain forward. Only a trace has all its zeros.
     inverse: Array  # empty in a plain forward
     g: Array  # the log decay in fp32; empty except in a trace
 

@@ -14,7 +14,8 @@ from . import hopper
 from .paths import Path, choose
 from .prepare import FOR_FORWARD, prepare
 from .problem import Problem
-from .walks import BOTH_WAYS, ONE_SCAN, scan_outputs
+from .scan_paths import BOTH_WAYS, ONE_SCAN
+from .walks import scan_outputs
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -1,6 +1,5 @@
-"""Launching the two scans of scan.py: their paths, their configs and what they leave in memory."""
+"""Launching the two scans, of scan.py or scans.cu: their configs, and what they leave in memory."""
 
-from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import torch
@@ -12,11 +11,12 @@ from ..launch import card, ceil_div, stages_that_fit, strided, tile_for
 from . import hopper
 from .compose import Maps, plan_composition
 from .padding import clear_padding
-from .paths import Path, choose
+from .paths import choose
 from .pools import pool_arguments
 from .prepare import Prepared
 from .problem import Problem
 from .scan import scan_back_kernel, scan_kernel
+from .scan_paths import BOTH_WAYS, ONE_SCAN, PAIRED_SCANS, SEGMENTED_SCANS, TWO_SCANS, ScanPath
 from .sequences import Chunks
 from .streams import stream
 from .tilings import Tile, tiling
@@ -36,34 +36,6 @@ class Walk(NamedTuple):
         _, _, _, HV, K, V = p.sizes
         units = p.q.new_empty((chunks.slots, HV, 2, V), dtype=torch.float32) if p.scaled else None
         return cls(p.q.new_empty((chunks.slots, HV, V, K), dtype=p.operands), D or p.scratch(chunks, V), units)
-
-
-@dataclass(frozen=True, kw_only=True)
-class ScanPath(Path):
-    row: int  # of `Tiling.scans`
-
-
-def _fit_the_card(p: Problem, row: int, scans: int = 1) -> bool:
-    return p.fits_the_card(slices=scans * ceil_div(p.sizes[5], tiling(p).scans[row].values))
-
-
-# Each slice of V reads the whole chunk, so slices are narrow only while wide ones would leave the card idle.
-NARROW_SCAN = ScanPath(name="narrow-scan", row=0, is_fast=lambda p: _fit_the_card(p, 0))
-WIDE_SCAN = ScanPath(name="wide-scan", row=1)
-PAIRED_SCANS = ScanPath(  # Two scans run at once, on two streams.
-    name="paired-scans",
-    row=2,
-    refusal=lambda p: None if len(tiling(p).scans) > 2 else "it needs 16-bit blocks, K = 128 and V a multiple of that",
-    is_fast=lambda p: p.long_sequences and _fit_the_card(p, 2, scans=2),
-)
-SEGMENTED_SCANS = ScanPath(
-    name="segmented-scans",
-    row=1,
-    refusal=hopper.forward_refusal,
-    is_fast=lambda p: p.cuda_chunks and hopper.segments_save_time(p, slowdown=10),
-)
-ONE_SCAN, TWO_SCANS = (NARROW_SCAN, WIDE_SCAN), (PAIRED_SCANS, NARROW_SCAN, WIDE_SCAN)
-BOTH_WAYS = (SEGMENTED_SCANS, *TWO_SCANS)
 
 
 class _Scan:
@@ -177,6 +149,17 @@ def _both_ways_in_segments(
     return ahead, back, d_initial
 
 
+def _both_ways_in_cuda(
+    p: Problem, chunks: Chunks, x: Prepared, do: Array, d_final: Array | None, width: int
+) -> tuple[Walk, Walk, Array]:
+    ahead, back, d_initial = Walk.new(p, chunks, x.U), Walk.new(p, chunks), p.new_state(p.initial_state is not None)
+    hopper.scans(
+        p, chunks, width, do, d_final, d_initial, q_in=x.q_in, k_out=x.k_out, W=x.W, Aqk=x.Aqk, U=x.U,
+        states=ahead.states, d_states=back.states, dD=back.D, decay=x.decay,
+    )  # fmt: skip
+    return ahead, back, d_initial
+
+
 def scan_both_ways(
     p: Problem, chunks: Chunks, x: Prepared, do: Array, d_final: Array | None
 ) -> tuple[Walk, Walk, Array]:
@@ -187,6 +170,8 @@ def scan_both_ways(
     path = choose(BOTH_WAYS, p)
     if path is SEGMENTED_SCANS:
         return _both_ways_in_segments(p, chunks, x, do, d_final)
+    if path.cuda_width:
+        return _both_ways_in_cuda(p, chunks, x, do, d_final, path.cuda_width)
     ahead, scan, paired = scan_states(p, chunks, x, path), _Scan(p, chunks, path), path is PAIRED_SCANS
     back, d_initial = Walk.new(p, chunks, None if paired or p.scaled else x.U), p.new_state(p.initial_state is not None)
     scan.launch(scan_back_kernel, x, strided(do), p.state_view(d_final), p.state_view(d_initial), *scan.results(back))

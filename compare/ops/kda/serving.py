@@ -7,7 +7,7 @@ from typing import Any
 import torch
 
 import torch_impl
-from torch_impl.kda.walks import ONE_SCAN
+from torch_impl.kda.scan_paths import ONE_SCAN
 
 from ...declare import Case, Op
 from ..naming import BF16, FP16, FP32, named

@@ -1,12 +1,12 @@
 """CUDA kernels that each fuse several of the Triton ones, for the heads of real models on Hopper."""
 
 from .clusters import CLUSTERS, Cluster, all_run_at_once
-from .launch import forward, grad_keys, grad_keys_solves, prepare, relay
-from .refusals import chunks_refusal, forward_refusal
+from .launch import forward, grad_keys, grad_keys_solves, prepare, relay, scans
+from .refusals import chunks_refusal, forward_refusal, scans_refusal
 from .segments import narrow_segments_refusal, narrow_segments_save_time, segment_states, segmented, segments_save_time
 
 __all__ = [
     "CLUSTERS", "Cluster", "all_run_at_once", "chunks_refusal", "forward", "forward_refusal", "grad_keys",
-    "grad_keys_solves", "narrow_segments_refusal", "narrow_segments_save_time", "prepare", "relay", "segment_states",
-    "segmented", "segments_save_time",
+    "grad_keys_solves", "narrow_segments_refusal", "narrow_segments_save_time", "prepare", "relay", "scans",
+    "scans_refusal", "segment_states", "segmented", "segments_save_time",
 ]  # fmt: skip

@@ -7,8 +7,8 @@
 DEVICE Block Warp::running_sums(int b, float* total) const {
   const u32 ones = pair_fp16(1, 1), triangle = pair_fp16(column_of(0) <= row_of(0), column_of(1) <= row_of(0));
   Block x = raw_gates(b), sums;
-  EACH(e, 8) x[e] = exponent_of(gates[half_holding(e)].log_decay(x[e]));
-  EACH(e, 8) x[e] = exists(b, e) ? x[e] : 0;
+  EACH(e, 8) x[e] = exponent_of(gate(half_holding(e)).log_decay(x[e]));
+  EACH(e, 8) x[e] = exists(b, e, c.count) ? x[e] : 0;
   EACH(part, HALF ? 2 : 1) {
     const Words g = x.packed<FP16>();
     sums.add_product<FP16>(g, {triangle, 0, ones, triangle});
@@ -28,14 +28,23 @@ DEVICE void Warp::sum_gates() {
 
 // In a short sequence S . dS is most of ddt_bias, and rounded states would be most of its error.
 DEVICE float Warp::exact_state_product(int key, int first) const {
-  const auto value = [&](State<FP32> exact, bool use, Tile<2 * C>& rounded, const float* units, int v) {
-    if (use && exact.numbers.data) return exact.numbers[exact.index(c.sequence, c.head, key, first + v)];
-    return rounded.number<QKV_DTYPE>(v, key) * (HALF ? units[c.block * 2 * VALUES + first + v] : 1);
+  constexpr int AT_ONCE = 16;
+  const auto load = [&](float* x, int v, State<FP32> exact, bool use, Tile<2 * C>& rounded, const float* units) {
+    if (use && exact.numbers.data) {
+      const i64 index = exact.index(c.sequence, c.head, key, first + v);
+      EACH(i, AT_ONCE) x[i] = exact.numbers[index + 4 * i * exact.value];
+    } else {
+      EACH(i, AT_ONCE) x[i] = rounded.number<QKV_DTYPE>(v + 4 * i, key);
+      if (HALF)
+        EACH(i, AT_ONCE) x[i] *= units[c.block * 2 * VALUES + first + v + 4 * i];
+    }
   };
   float sum = 0;
-  UNROLLED(4)
-  for (int v = lane() % 4; v < D; v += 4) {
-    sum += value(args.initial, c.opens, s.S, args.units, v) * value(args.d_final, c.closes, s.dS, args.d_units, v);
+  UNROLLED(1)
+  for (int v = lane() % 4; v < D; v += 4 * AT_ONCE) {
+    float S[AT_ONCE], dS[AT_ONCE];
+    load(S, v, args.initial, c.opens, s.S, args.units), load(dS, v, args.d_final, c.closes, s.dS, args.d_units);
+    EACH(i, AT_ONCE) sum += S[i] * dS[i];
   }
   return sum_over_columns(sum);
 }
@@ -51,8 +60,9 @@ DEVICE Block Warp::state_products() {
   EACH(j, D / 16) pin(S[j]), pin(dS[j]);
   pin(d_decay.x), pin_all(dq), pin_all(dk), pin_all(dG), begin_products();
   EACH(j, D / 16) {
-    start_products(dq, S[j], s.d_o, 16 * j), start_products(dk, S[j], s.dR, 16 * j);
-    start_products(dG, dS[j], s.rows_D, 16 * j);
+    start_square_product(dq->x, S[j], s.d_o.columns(16 * j));
+    start_square_product(dk->x, S[j], s.dR.columns(16 * j));
+    start_square_product(dG->x, dS[j], s.rows_D.columns(16 * j));
   }
   end_products();
   finish_products(), pin_all(dq), pin_all(dk), pin_all(dG);
@@ -100,7 +110,7 @@ DEVICE void Warp::settle(int b) {
   UNROLLED(1)
   for (i64 never = p.T; never < 0; ++never) {
     const ScoreGradients any(s.dAqk, 0, 0);
-    add_product(dq[b], q_rows[b], any), add_product(dk[b], k_rows[b], any), add_product(dG[b], k_columns[b], any);
+    add_product(dk[b], q_rows[b], any), add_product(dk[b], k_rows[b], any), add_product(dG[b], k_columns[b], any);
   }
 }
 
@@ -116,7 +126,7 @@ DEVICE void Warp::through_decays() {
         if (later > b) after += totals[later][h];
       frames[h].enter(totals[b][h]);
       start[h] = two_to(frames[h].start), end[h] = two_to(frames[h].end + after);
-      steps[b][h] = two_to(frames[h].step);
+      kept(STEPS + b, h) = two_to(frames[h].step);
     }
     steep |= u32(in_any_lane(frames[0].steep || frames[1].steep)) << b;
     const Block raw_q = raw(s.q, b), raw_k = raw(s.k, b);
@@ -133,7 +143,7 @@ DEVICE void Warp::through_decays() {
       const float since_start = decay[e] * start[h], dq_in = dq[b][e] * since_start, dk_in = -dk[b][e] * since_start;
       const float dk_out = dG[b][e] * (growth[e] * end[h]);
       // The last token's k_out and Aqk's diagonal have no decay. They stay out of dG, where they would only cancel.
-      const float leaving = 16 * b + column_of(e) + 1 < c.count ? dk_out * unit_k : 0;
+      const float leaving = exists(b, e, c.count - 1) ? dk_out * unit_k : 0;
       through_out[h] += leaving;
       dbeta[4 * b + token_of(e)] += dk_in * unit_k;
       dG[b][e] = dq_in * unit_q + (dk_in * beta[e] * unit_k - leaving);
@@ -141,9 +151,9 @@ DEVICE void Warp::through_decays() {
       dk[b][e] = dk_in * beta[e] + dk_out + diagonal[e] * unit_q;
     }
     q_rows[b] = Decayed(q), k_rows[b] = Decayed(k), k_columns[b] = Decayed(columns);
-    set_aside(s.S, b, decay), set_aside(s.dS, b, growth);
+    set_aside(DECAYS, b, decay), set_aside(GROWTHS, b, growth), set_aside(DQ, b, dq[b]);
     if (b % 2) share(BETA, b - 1, dbeta + 4 * (b - 1), SOLVES);
     settle(b);
   }
-  EACH(h, 2) dG_last[h] += sum_over_columns(through_out[h]);
+  EACH(h, 2) kept(THROUGH_K_OUT, h) = sum_over_columns(through_out[h]);
 }

@@ -21,37 +21,43 @@ struct Arguments {
   float* dbeta_so_far;              // likewise
   float *units, *d_units, *shares;  // for fp16 inputs: see scaled.py
   float* gate_sums;
+  i64 blocks, programs;
 };
 
 constexpr int WARPS = D / 16, THREADS = 32 * WARPS;
-constexpr int TURNS = 4 * C / THREADS;  // in which the threads go over four numbers of each token
+constexpr int TURNS = 4 * C / THREADS;       // in which the threads go over four numbers of each token
+constexpr int MOST_CHUNKS = SOLVES ? 8 : 1;  // that a program takes, one after another
 enum { BETA, Q, K, DIAGONAL };
 enum { S_DO, S_DR, DS_D, S_DS };  // the sums over V
 struct Shared {
   Panel<D, C> d_o, dR, rows_D;
   Tile<C> q, k;
-  Tile<C, GATE_BYTES> g;  // and then dg
-  Tile<2 * C> S, dS;      // D rows of each, and room for what `set_aside` keeps
+  Tile<SOLVES ? C : 1> v;  // and then dv
+  Tile<C, GATE_BYTES> g;   // and then dg
+  Tile<2 * C> S, dS;       // D rows of each, and room for what `set_aside` keeps
   Tile<C, SCORE_BYTES> dAqk, dAkk;
   float factors[4][C];         // beta, the factors that scale q and k, and the diagonal of dAqk
   float partial[3][WARPS][C];  // a warp's share of dbeta, of q . dq and of k . dk
   float along[3][C];           // dbeta so far, and the multiples of raw q and k that the norm takes off their gradients
   float raw_strength[C];
-  Chunk chunk;  // Registers are too short to keep it from the loads to the stores.
+  // Registers are too short to hold these, or even an index. Past the program's last chunk, they have no tokens.
+  Chunk chunk, next, later[MOST_CHUNKS];
+  int taken;  // of the later ones
   u32 shares[4][HALF ? D / 2 : 1];
 };
 static_assert(sizeof(Shared) <= SHARED_BYTES);
 
+DEVICE float* decay_in(Shared& s) { return &at<float>(s.along + Q); }  // in its last two rows, until `gather`
+DEVICE int channel(int half) { return threadIdx.x / 32 * 16 + row_of(2 * half); }  // one of a lane's two
+// Whether entry e of block b is among the first `count` tokens.
+DEVICE bool exists(int b, int e, int count) { return 16 * b + e % 2 + e / 4 * 8 < count - column_of(0); }
 DEVICE int token_of(int e) { return e % 2 + e / 4 * 2; }  // which of a lane's four
 
-// A row of blocks += x y^T, for 16 columns of y from `left` on. See `start_product`.
-DEVICE void start_products(Block* row, Words x, const Panel<D, C>& y, int left) {
-  EACH(h, 2) start_product(row[2 * h].x, row[2 * h + 1].x, x, y.columns(left, 32 * h));
-}
 DEVICE void pin_all(Block* row) {
   EACH(b, BLOCKS) pin(row[b].x);
 }
 
+struct Scalars;
 struct Warp {
   const Arguments& args;
   const Problem& p;
@@ -59,20 +65,16 @@ struct Warp {
   Shared& s;
   const int left;  // its first channel
 
-  Gate gates[2];
-  float totals[BLOCKS][2], steps[BLOCKS][2];
+  float totals[BLOCKS][2];
   Block L[BLOCKS];                                            // see frames.cuh
   Decayed q_rows[BLOCKS], k_rows[BLOCKS], k_columns[BLOCKS];  // q and k as they read, and k as it is read
   Block dq[BLOCKS], dk[BLOCKS], dG[BLOCKS];                   // G is the running sum of the gates
-  float dG_last[2];                                           // what reaches G's last row through the next state
   u32 steep;                                                  // a bit for each block
 
-  DEVICE int channel(int half) const { return left + row_of(2 * half); }
   DEVICE Block raw(Tile<C>& tile, int b) const {
     return block_of<QKV_DTYPE>(load_transposed(tile.across(16 * b, left)));
   }
   DEVICE const float* shares(int sum) const { return args.shares + (c.block * 4 + sum) * (VALUES + 2); }
-  DEVICE bool exists(int b, int e) const { return 16 * b + column_of(e) < c.count; }
   DEVICE float& wide_gate(int b, int e) const {
     return at<float>(s.g.rows[16 * b + column_of(e)], channel(half_holding(e)));
   }
@@ -91,18 +93,32 @@ struct Warp {
     sum = sum_across_lanes<8, 4>(x) + (adds ? sum : 0);
   }
 
-  // Registers are short, and the warp's own columns of the states are free once it has multiplied them.
-  DEVICE Floats& spare(Tile<2 * C>& tile, int b, int e) const { return at<Floats>(tile.across(32 * b + 4 * e, left)); }
-  DEVICE void set_aside(Tile<2 * C>& tile, int b, const Block& x) const {
-    spare(tile, b, 0) = {x[0], x[1], x[2], x[3]}, spare(tile, b, 4) = {x[4], x[5], x[6], x[7]};
+  // A register that spills comes back only after all copies that are under way. So these numbers of each channel wait
+  // in the warp's shares for the norm, which are found last. G's last row gets those of the state and of k_out.
+  enum { A_LOG, BIAS, THROUGH_STATE, THROUGH_K_OUT, STEPS };
+  DEVICE float& kept(int what, int half) const {
+    return s.partial[Q + what / 4][left / 16][what % 4 * 16 + row_of(2 * half)];
   }
-  DEVICE Block take_back(Tile<2 * C>& tile, int b) const {
-    const Floats x = spare(tile, b, 0), y = spare(tile, b, 4);
+  DEVICE Gate gate(int half) const { return {kept(A_LOG, half), kept(BIAS, half), float(p.lower_bound)}; }
+
+  // Registers are short, and the warp's own columns of the states are free once it has multiplied them. So are the
+  // pieces of do and D that this thread will load again.
+  enum Spare { DECAYS, GROWTHS, DQ };
+  DEVICE Floats& spare(Spare what, int b, int half) const {
+    if (what != DQ) return at<Floats>((what == DECAYS ? s.S : s.dS).across(32 * b + 16 * half, left));
+    constexpr int PIECES = D / 8;
+    return at<Floats>((half ? s.d_o : s.rows_D).piece(threadIdx.x / PIECES + 16 * b, threadIdx.x % PIECES));
+  }
+  DEVICE void set_aside(Spare what, int b, const Block& x) const {
+    spare(what, b, 0) = {x[0], x[1], x[2], x[3]}, spare(what, b, 1) = {x[4], x[5], x[6], x[7]};
+  }
+  DEVICE Block take_back(Spare what, int b) const {
+    const Floats x = spare(what, b, 0), y = spare(what, b, 1);
     return {x[0], x[1], x[2], x[3], y[0], y[1], y[2], y[3]};
   }
 
   // grad_loading.cuh
-  DEVICE void begin_with_the_solve(float* state_product);
+  DEVICE void begin_with_the_solve(const Scalars& numbers, float* state_product);
   DEVICE void start_loading_values(int first) const;
   DEVICE void begin_after_the_solve(float* state_product);
 

@@ -3,7 +3,7 @@
 #include "grad_keys.cuh"
 
 DEVICE void Warp::step(Block& x, int into) const {
-  EACH(e, 8) x[e] *= steps[into][half_holding(e)];
+  EACH(e, 8) x[e] *= kept(STEPS + into, half_holding(e));
 }
 
 // A pair adds one product to dG at its later token and takes it off at its earlier one, and the two must cancel in
@@ -28,7 +28,8 @@ DEVICE void Warp::through_scores() {
     const ScoreGradients own_qk = qk(a), own_kk = kk(a);
     add_product(dq_rows, k_columns[a], own_qk.only(earlier)), add_product(dk_rows, k_columns[a], own_kk.only(earlier));
     add_product(dk_columns, q_rows[a], own_qk.only(later)), add_product(dk_columns, k_rows[a], own_kk.only(later));
-    const Block decay = take_back(s.S, a), growth = take_back(s.dS, a);
+    const Block decay = take_back(DECAYS, a), growth = take_back(GROWTHS, a);
+    dq[a] = take_back(DQ, a);
     EACH(e, 8) {
       dq[a][e] += dq_rows[e] * decay[e];
       dk[a][e] = dk[a][e] + dk_rows[e] * decay[e] + dk_columns[e] * growth[e];

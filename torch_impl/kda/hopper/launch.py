@@ -7,7 +7,8 @@ import torch
 
 from ... import nvrtc
 from ...buffers import Array
-from ...launch import aligned
+from ...cuda.tensor_map import TensorMap
+from ...launch import aligned, card, ceil_div
 from ..padding import token_output
 from ..pools import pool_arguments
 from ..problem import Problem
@@ -18,6 +19,7 @@ Fields = dict[str, Any]
 _GATES = ("given", "softplus", "bounded")
 _DTYPES = (None, torch.float32, torch.bfloat16, torch.float16)
 _WHOLE, _MAPS, _REPLAY = range(3)  # as in forward_sequence.cuh
+_MOST_CHUNKS = 8  # as in grad_keys.cuh
 FOLDER = Path(__file__).parent
 _FORWARD = nvrtc.Kernel(FOLDER / "forward.cu", threads=384, shared_bytes=226 * 1024)
 
@@ -115,6 +117,22 @@ def prepare(p: Problem, chunks: Chunks, x: Any, keep: int) -> None:
     )
 
 
+def scans(
+    p: Problem, chunks: Chunks, width: int, do: Array, d_final: Array | None, d_initial: Array, **blocks: Array
+) -> None:
+    """Walk both ways, with programs that each take `width` channels of V. `blocks` has the other fields of scans.cu."""
+    _, T, _, HV, K, V = p.sizes
+    decay = blocks.pop("decay")
+    fields = {
+        **{name: TensorMap(x, (chunks.slots * HV, *x.shape[2:]), x.stride()[1:3]) for name, x in blocks.items()},
+        "decay": decay, "table": chunks.table, "N": p.sequences, "T": T, "HV": HV, "d_o": _view(do),
+        "initial": _state(p, p.initial_state), "d_final": _state(p, d_final), "d_initial": _state(p, d_initial),
+    }  # fmt: skip
+    defines = (("KEYS", K), ("VALUES", V), ("SLICE", width))
+    kernel = nvrtc.Kernel(FOLDER / "scans.cu", 2 * width + 128, 227 * 1024, defines)
+    p.plan.launch_cuda(kernel, 2 * p.sequences * HV * (V // width), fields)
+
+
 _BLOCKS = (
     "states", "d_states", "D", "dR", "scalars", "decay", "inverse", "Akk", "dAqk", "dAkk", "dbeta_so_far", "units",
     "d_units", "shares",
@@ -131,11 +149,16 @@ def grad_keys(p: Problem, chunks: Chunks, do: Array, d_final: Array | None, dv: 
     _, _, _, HV, K, _ = p.sizes
     dq, dk = (token_output(p.g, chunks, p.q.dtype) for _ in "qk")
     dg, dbeta, gate_sums = token_output(p.g, chunks), token_output(p.beta, chunks), p.new_gate_sums(chunks)
+    programs, kibibytes = chunks.slots * HV, 216 if p.scaled else {64: 113, 128: 200}[K]
+    if grad_keys_solves(p):
+        wave = card(p.q.device).multiprocessors
+        programs, kibibytes = min(programs, wave * ceil_div(programs, wave * _MOST_CHUNKS)), 211
     own = {
         "table": chunks.table, "d_o": _view(do), "dq": _view(dq), "dk": _view(dk), "dv": _view(dv), "dg": _view(dg),
         "dbeta": {"data": dbeta}, "initial": _state(p, p.initial_state), "d_final": _state(p, d_final),
         **{name: blocks.get(name) for name in _BLOCKS}, "gate_sums": gate_sums,
+        "blocks": chunks.slots * HV, "programs": programs,
     }  # fmt: skip
-    shared_bytes = (216 if p.scaled else {64: 113, 128: 200}[K]) * 1024 + (p.g.element_size() - 2) * chunks.size * K
-    _launch(nvrtc.Kernel(FOLDER / "grad_keys.cu", 2 * K, shared_bytes), chunks.slots * HV, p, own)
+    shared_bytes = kibibytes * 1024 + (p.g.element_size() - 2) * chunks.size * K
+    _launch(nvrtc.Kernel(FOLDER / "grad_keys.cu", 2 * K, shared_bytes), programs, p, own)
     return [dq, dk, dg, dbeta, gate_sums]

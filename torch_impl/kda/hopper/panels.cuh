@@ -15,8 +15,6 @@ struct alignas(1024) Panel {
   DEVICE void* across(u32 row, u32 column) {
     return piece(row + lane() % 8 + lane() / 16 * 8, column / 8 + lane() / 8 % 2);
   }
-  // For `start_product`: 16 columns of 32 rows.
-  DEVICE u32 columns(int left, int top = 0) const {
-    return piece_number(this) + (left / 64 * ROWS + top) * 8 + left % 64 / 8;
-  }
+  // For a product: 16 columns of all rows.
+  DEVICE u32 columns(int left) const { return piece_number(this) + left / 64 * ROWS * 8 + left % 64 / 8; }
 };

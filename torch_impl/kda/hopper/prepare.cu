@@ -22,7 +22,7 @@ KERNEL(128, HALF ? 2 : 3) prepare(const Arguments args) {
   end_copy_group();
   Gate gates[4];
   EACH(d, 4) gates[d] = Gate(p, c.head, 4 * lane() + d);
-  const float raw_strength = raw_beta(p, c, warp.own_token());
+  const float raw_strength = p.beta[index_of_beta(p, c, warp.own_token())];
   sync_warp();  // ptxas would put those loads off until the copies have arrived.
   start_loading<32, 16>(s.q, top, warp.tokens(p.q, c.key_head));
   start_loading<32, 16>(s.k, top, warp.tokens(p.k, c.key_head));

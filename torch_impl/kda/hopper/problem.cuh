@@ -1,7 +1,7 @@
 // A KDA call as launch.py passes it, the chunk that a program takes, and the activations of the raw inputs.
 // The build defines KEYS, VALUES, GATE and each DTYPE.
 #pragma once
-#include "tiles.cuh"
+#include "views.cuh"
 
 constexpr float LOG2_E = 1.4426950408889634f;
 enum { GIVEN, SOFTPLUS, BOUNDED };
@@ -9,35 +9,6 @@ constexpr bool HALF = QKV_DTYPE == FP16;
 constexpr float BLOCK_LIFT = HALF ? 0x1p13f : 1;  // see scaled.py
 constexpr bool WIDE_GATE = G_DTYPE == FP32;
 constexpr int GATE_BYTES = (WIDE_GATE ? 4 : 2) * D;  // of one token and head
-
-template <int DTYPE>
-struct Numbers {
-  char* data;
-  DEVICE float operator[](i64 i) const {
-    if (DTYPE == ABSENT) return 0;
-    if (DTYPE == FP32) return ((float*)data)[i];
-    return half_of<DTYPE>(((u16*)data)[i], 0);
-  }
-  DEVICE void set(i64 i, float x) const {
-    if (DTYPE == FP32) ((float*)data)[i] = x;
-    else ((u16*)data)[i] = u16(pair_in<DTYPE>(x, 0));
-  }
-};
-
-struct Strides {
-  i64 batch, token, head;
-};
-struct View {  // [B, T, heads, D] with dense channels, and strides in bytes
-  char* data;
-  Strides strides;
-};
-
-template <int DTYPE>
-struct State {             // [N, HV, K, V], with strides in elements
-  Numbers<DTYPE> numbers;  // null if absent
-  i64 sequence, head, key, value;
-  DEVICE i64 index(i64 n, int h, int k, int v) const { return n * sequence + h * head + k * key + v * value; }
-};
 
 struct Problem {
   View q, k, v, g;
@@ -85,8 +56,8 @@ struct Chunk {
 
 DEVICE float sigmoid(float x) { return reciprocal(1 + two_to(-LOG2_E * x)); }
 DEVICE float write_strength(const Problem& p, float raw) { return p.beta_max ? int(p.beta_max) * sigmoid(raw) : raw; }
-DEVICE float raw_beta(const Problem& p, const Chunk& c, int token) {
-  return p.beta[c.offset(p.beta_strides, c.head) + c.nearest(token) * p.beta_strides.token];
+DEVICE i64 index_of_beta(const Problem& p, const Chunk& c, int token) {
+  return c.offset(p.beta_strides, c.head) + c.nearest(token) * p.beta_strides.token;
 }
 
 constexpr float FLOOR = -170;  // of a log decay: fp32 has long underflowed, and sums still keep their fractions
@@ -97,6 +68,7 @@ struct Gate {
   float A_log, bias, lower_bound;
 
   Gate() = default;
+  DEVICE Gate(float A_log, float bias, float lower_bound) : A_log(A_log), bias(bias), lower_bound(lower_bound) {}
   DEVICE Gate(const Problem& p, int head, int channel)
       : A_log(p.A_log[head]), bias(p.dt_bias[head * D + channel]), lower_bound(p.lower_bound) {}
 

@@ -35,3 +35,10 @@ def chunks_refusal(p: Problem) -> str | None:
     if not (p.l2norm and p.beta_max > 0 and p.gate != "given" and 2**-10 <= abs(p.scale) <= 2):
         return "fp16 needs the norm, the gate and beta's sigmoid in the kernel, and a scale from 2^-10 to 2"
     return None
+
+
+def scans_refusal(p: Problem, values: int) -> str | None:
+    """This is for scans.cu, with programs that each take `values` channels of V."""
+    if not p.cuda_chunks:
+        return "it needs the path cuda-chunks"
+    return forward_refusal(p, values, dtypes=(torch.bfloat16,))

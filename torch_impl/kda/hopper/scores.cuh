@@ -75,7 +75,8 @@ DEVICE void Warp::finish_scores() const {
     Floats Aqk = at<Floats>(s.q.rows[row], piece), Akk = at<Floats>(s.k.rows[row], piece);
     EACH(j, 4) Aqk[j] = 4 * piece + j <= row ? Aqk[j] : 0, Akk[j] = 4 * piece + j < row ? Akk[j] : 0;
     at<Pairs>(scratch(args.Aqk, 2 * C)[i], piece) = packed<QKV_DTYPE>(Aqk, BLOCK_LIFT);
-    if (args.keep >= FOR_BACKWARD) at<Floats>(scratch(args.Akk, 4 * C)[i], piece) = Akk;
+    const bool is_read = args.keep == FOR_TRACE || (args.keep == FOR_BACKWARD && piece / 4 <= block);
+    if (is_read) at<Floats>(scratch(args.Akk, 4 * C)[i], piece) = Akk;
     EACH(j, 4) Akk[j] = to_tf32(Akk[j] * s.factors[row].beta);
     at<Floats>(s.k.rows[row], piece) = Akk;
   }

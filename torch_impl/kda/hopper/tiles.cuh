@@ -48,25 +48,33 @@ struct Rows {
   DEVICE Rows right_of(int column) const { return {first + 2 * column, stride, count}; }  // a 16-bit column
 };
 
+// grad_keys.cu moves its tiles with all its threads, and has no registers to keep their addresses from chunk to chunk.
+template <int THREADS>
+DEVICE u32 thread_among() {
+  return (THREADS > 32 ? thread_anew() : threadIdx.x) % THREADS;
+}
+
 // `THREADS` neighbours move `ROWS` rows between global memory and a tile, from its row `to` or `from` on.
 template <int THREADS, int ROWS, class TileOrPanel>
 DEVICE void start_loading(TileOrPanel& tile, int to, Rows source) {
   constexpr int PIECES = TileOrPanel::PIECES, STEP = THREADS / PIECES;
-  const int row = threadIdx.x % THREADS / PIECES, piece = threadIdx.x % PIECES;
+  const u32 thread = thread_among<THREADS>();
+  const int row = thread / PIECES, piece = thread % PIECES;
   const char* p = source[row] + 16 * piece;
   EACH(i, ROWS / STEP) {
-    start_copy(tile.piece(to + row + i * STEP, piece), p, row + i * STEP < source.count);
+    start_copy(tile.piece(to + row + i * STEP, piece), p, i * STEP < source.count - row);
     p += STEP * source.stride;
   }
 }
 template <int THREADS, int ROWS, int HEIGHT, int BYTES>
 DEVICE void store_rows(Rows target, Tile<HEIGHT, BYTES>& tile, int from) {
   constexpr int PIECES = BYTES / 16, STEP = THREADS / PIECES;
-  const int row = threadIdx.x % THREADS / PIECES, piece = threadIdx.x % PIECES;
-  EACH(i, ROWS / STEP) {
-    const Words x = at<Words>(tile.rows[from + row + i * STEP], piece);
-    if (row + i * STEP < target.count) at<Words>(target[row + i * STEP], piece) = x;
-  }
+  const u32 thread = thread_among<THREADS>();
+  const int row = thread / PIECES, piece = thread % PIECES;
+  char* p = target[row] + 16 * piece;
+  Words x[ROWS / STEP];
+  EACH(i, ROWS / STEP) x[i] = at<Words>(tile.rows[from + row + i * STEP], piece);
+  EACH(i, ROWS / STEP) store_if(i * STEP < target.count - row, p, x[i]), p += STEP * target.stride;
 }
 
 // A warp asks L2 for the first 16 rows.

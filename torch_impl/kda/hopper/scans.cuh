@@ -1,0 +1,80 @@
+// What the warps of scans.cu share: its arguments, the chunks that a program takes, and its shared memory.
+#pragma once
+#include "views.cuh"
+#include "wgmma.cuh"
+
+struct Arguments {
+  TensorMap q_in, k_out, W, Aqk, U, states, d_states, dD;  // D takes the place of U.
+  const float* decay;
+  const i64* table;
+  i64 N, T, HV;
+  View d_o;
+  State<FP32> initial, d_final, d_initial;
+};
+
+constexpr int KEY_PANELS = D / SIDE;
+constexpr int TEAMS = SLICE / SIDE;  // of four warps, which take 64 channels of V together
+constexpr int LOADING_WARP = 4 * TEAMS, STORING_WARP = LOADING_WARP + 1, THREADS = 128 * (TEAMS + 1);
+
+// One direction's walk over one sequence and head, for a slice of V. For the table, see sequences.py.
+template <bool BACK>
+struct Walk {
+  const Arguments& args;
+  i64 sequence, batch, start, length, first_chunk;
+  int head, first_value, steps;
+
+  DEVICE Walk(const Arguments& args, u32 program) : args(args) {
+    first_value = program % (VALUES / SLICE) * SLICE;
+    head = program / (VALUES / SLICE) % u32(args.HV), sequence = program / (VALUES / SLICE) / u32(args.HV);
+    if (const i64* table = args.table) {
+      batch = 0, start = table[sequence], length = table[sequence + 1] - start;
+      first_chunk = table[args.N + 1 + sequence];
+    } else {
+      batch = sequence, start = 0, length = args.T;
+      first_chunk = sequence * ((length + C - 1) / C);
+    }
+    steps = uniform(int((length + C - 1) / C));
+  }
+  DEVICE int chunk(int step) const { return BACK ? steps - 1 - step : step; }
+  DEVICE int block(int step) const { return int((first_chunk + chunk(step)) * args.HV + head); }  // in the scratch
+  DEVICE Rows d_o(int step) const {
+    const Strides s = args.d_o.strides;
+    const i64 before = i64(chunk(step)) * C, offset = batch * s.batch + (start + before) * s.token + head * s.head;
+    return Rows{args.d_o.data + offset, s.token, step ? C : int(length - before)}.right_of(first_value);
+  }
+};
+
+// What a step reads. `values` is U in the forward walk, and the gradient of o in the backward one.
+struct ForwardStage {
+  Panel k_out[KEY_PANELS], W[KEY_PANELS], values[TEAMS];
+};
+struct BackwardStage : ForwardStage {
+  Panel q_in[KEY_PANELS], Aqk;
+};
+// What a step writes: the state that it starts from, and D. In the backward walk, their gradients.
+struct Results {
+  Panel state[TEAMS][KEY_PANELS], rows[TEAMS];
+};
+
+template <class Stage>
+struct SharedOf {
+  static constexpr int ROOM = (SHARED_BYTES - sizeof(Results) - 3 * 1024) / sizeof(Stage), STAGES = ROOM < 4 ? ROOM : 4;
+  Stage stages[STAGES];
+  Results results;
+  alignas(16) float decay[STAGES][D];
+  Barrier filled[STAGES], emptied[STAGES], written, stored;
+
+  DEVICE void set_up() {
+    if (threadIdx.x == 0) {
+      EACH(i, STAGES) filled[i].expect(1 + 32), emptied[i].expect(4 * TEAMS);
+      written.expect(4 * TEAMS), stored.expect(1);
+    }
+    finish_writing();
+    sync_block();
+  }
+};
+template <bool BACK>
+struct Shared : SharedOf<ForwardStage> {};
+template <>
+struct Shared<true> : SharedOf<BackwardStage> {};
+static_assert(sizeof(Shared<false>) <= SHARED_BYTES && sizeof(Shared<true>) <= SHARED_BYTES);
