@@ -14,7 +14,10 @@ from moe_gradients import LORA, TRAINED, assert_equal, gradients
 import compare
 from compare.ops.moe_lora import WEIGHTS, MoeInputs, plain
 from torch_impl import moe_lora, nvrtc
+from torch_impl.launch import Card
+from torch_impl.moe_lora.hopper import launch
 from torch_impl.moe_lora.paths import forcing
+from torch_impl.moe_lora.twofold import twofold_kernel
 
 BF16 = torch.bfloat16
 SMALL = MoeInputs(T=21, E=3, H=72, I=40, k=2, r=(8, 3, 20), routing="hostile")
@@ -66,6 +69,17 @@ def test_the_fused_backward_of_the_activation_takes_the_adapter_of_down(launched
     assert 2 in [dict(call.args[0].kernel.defines).get("EPILOGUE") for call in launched]
 
 
+def test_one_pass_gives_both_products_of_an_adapter_with_its_gradient(launched, draw):
+    """An expert has several tiles of rows, and each row has two shares."""
+    x = MoeInputs(T=90, E=3, H=16, I=272, k=2, r=(20, 3, 0), routing="hostile", unread_nan=True)(draw(BF16))
+    with mock.patch.object(twofold_kernel, "run", wraps=twofold_kernel.run) as spy:
+        found = gradients(x, names=LORA)
+    assert spy.call_count == 2
+    with forcing("tall tiles"):
+        for name, expected in gradients(x, names=LORA).items():
+            assert relative_error(found[name], expected) < torch.finfo(BF16).eps, name
+
+
 def test_they_read_weights_that_are_stored_transposed(launched, draw):
     x = SMALL(draw(BF16))
     assert_close_to_plain_torch(x | {name: x[name].mT.contiguous().mT for name in WEIGHTS}, LORA)
@@ -101,6 +115,19 @@ def test_what_is_not_routed_is_not_read_and_inference_has_the_bits_of_training(l
     assert torch.equal(moe_lora(**x), found["y"])
     x["expert_ids"].fill_(-1)
     assert not any(each.any() for each in gradients(x).values())
+
+
+@pytest.mark.parametrize("multiprocessors", [2, 6])
+def test_the_bits_do_not_depend_on_which_cluster_takes_a_tile(launched, draw, multiprocessors):
+    """Some pairs of tiles share their weights and some do not."""
+    x = MoeInputs(T=400, E=3, H=16, I=136, k=1, r=(4, 0, 4), routing="zipf")(draw(BF16))
+    expected = gradients(x, names=LORA)
+    with (
+        mock.patch.object(launch, "card", return_value=Card(multiprocessors, 232_448, True)),
+        mock.patch.dict("torch_impl.plan._kept", clear=True),
+    ):
+        assert_equal(gradients(x, names=LORA), expected)
+    assert launched[-1].args[1] == multiprocessors
 
 
 @pytest.mark.interpreter

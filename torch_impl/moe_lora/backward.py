@@ -15,7 +15,7 @@ from .forward import Saved
 from .grouped import Grouped, new_low
 from .operands import Operands, Projection, Rows
 from .paths import Path
-from .sums import Term, activation_back, base_outer, outer
+from .sums import Term, activation_back, base_outer, outer, outer_and_low, weighted_low
 from .trace import Trace
 
 
@@ -41,6 +41,7 @@ def _input_gradient(
     rows: Rows,
     projections: Sequence[Projection],
     lows: Sequence[Array],
+    lows_ready: bool,
     out: Array,
     trace: Trace | None,
 ) -> None:
@@ -55,15 +56,11 @@ def _input_gradient(
         else:
             per_pair = lows[0].new_empty((P, part.stop - first))
         own = [p.columns(part) for p in projections]
-        grouped.project(rows, own, lows, per_pair, lows_ready=first > 0)
+        grouped.project(rows, own, lows, per_pair, lows_ready=lows_ready or first > 0)
         combine(per_pair, grouped.ids, None, grouped.E, out[:, part])
         parts.append(per_pair)
     if trace is not None:
         trace.by_pair("dslots", *parts)
-
-
-def _weigh(rows: torch.Tensor, weights: torch.Tensor, out: torch.Tensor) -> None:
-    torch.mul(rows, weights, out=out)
 
 
 def _add_up(shares: torch.Tensor, out: torch.Tensor) -> None:
@@ -71,9 +68,19 @@ def _add_up(shares: torch.Tensor, out: torch.Tensor) -> None:
 
 
 def _through_down_and_activation(
-    grouped: Grouped, saved: Saved, dy: Array, down: Projection, low: Array, found: _Gradients, trace: Trace | None
-) -> Array:
-    """Return the gradients of gate and up as [2, P, I], and find all others that need the activation."""
+    grouped: Grouped,
+    saved: Saved,
+    dy: Array,
+    projections: Sequence[Projection],
+    lows: Sequence[Array],
+    found: _Gradients,
+    trace: Trace | None,
+) -> tuple[Array, bool]:
+    """Find all gradients that need the activation.
+
+    Returns those of gate and up as [2, P, I], and whether their lows have been filled too.
+    """
+    down, low = projections[2], lows[2]
     (P, H), I, rows = (grouped.ids.numel(), dy.shape[1]), down.W.shape[1], grouped.by_token(dy)
     d = low.new_empty((2, P, I))
     weighted = d.new_empty((P, I)) if "down_proj" in found.wanted else None
@@ -82,15 +89,17 @@ def _through_down_and_activation(
     # The CUDA product can take the activation's backward into its epilogue. The gradient of down's A then needs the
     # weighted activation in memory, so that must be no larger than the rows that the input's gradient needs later.
     has_room = weighted is not None or terms[2] is None or I * grouped.path.parts <= H
-    if has_room and trace is None and grouped.takes_cuda(rows, [down]) and aligned(saved.gate_up):
+    fused = has_room and trace is None and grouped.takes_cuda(rows, [down]) and aligned(saved.gate_up)
+    if fused:
         if weighted is None and terms[2] is not None:
             weighted = d.new_empty((P, I))
             d.plan.free_early(weighted)
         grouped.low_rank(rows, [down], [low])
         shares = hopper.project_back(grouped.routing, rows, down, low, saved.gate_up, d, weighted)
-        for side, term in zip((d[0], d[1], weighted), terms, strict=True):
-            if side is not None and term is not None:
-                outer(grouped, Rows(side[None]), term)
+        if weighted is not None:
+            outer(grouped, Rows(weighted[None]), terms[2])
+        for way in range(2):
+            outer_and_low(grouped, d[way], terms[way], projections[way], lows[way])
     else:
         grouped.project(rows, [down], [low], d[0])
         if trace is not None:
@@ -99,7 +108,7 @@ def _through_down_and_activation(
     if "weights" in found.wanted:
         dy.plan.call(_add_up, shares, found.new("weights"))
     base_outer(grouped, dy, found.term("down_proj", weighted))
-    return d
+    return d, fused
 
 
 def backward(
@@ -121,15 +130,14 @@ def backward(
     gate, up, down = (p.transposed() for p in x.projections(alphas))
     lows = [new_low(x, p.rank) for p in (gate, up, down)]
     if "down_lora_b" in wanted:
-        dy.plan.call(_weigh, saved.down_low, grouped.routing.weights[:, None], weighted := new_low(x, down.rank))
-        outer(grouped, grouped.by_token(dy), found.term("down_lora_b", weighted))
-    d = _through_down_and_activation(grouped, saved, dy, down, lows[2], found, trace)
+        outer(grouped, grouped.by_token(dy), found.term("down_lora_b", weighted_low(grouped, saved.down_low)))
+    d, lows_ready = _through_down_and_activation(grouped, saved, dy, (gate, up, down), lows, found, trace)
     if trace is not None:
         trace.by_place(grouped.routing, dgate=d[0], dup=d[1])
 
     if "input_data" in wanted:
-        _input_gradient(grouped, grouped.by_place(d), [gate, up], lows[:2], found.new("input_data"), trace)
-    elif "gate_lora_a" in wanted or "up_lora_a" in wanted:
+        _input_gradient(grouped, grouped.by_place(d), [gate, up], lows[:2], lows_ready, found.new("input_data"), trace)
+    elif not lows_ready and ("gate_lora_a" in wanted or "up_lora_a" in wanted):
         grouped.low_rank(grouped.by_place(d), [gate, up], lows[:2])
     base_outer(grouped, x.input_data, found.term("gate_proj", d[0]))
     base_outer(grouped, x.input_data, found.term("up_proj", d[1]))

@@ -5,6 +5,7 @@ import triton.language as tl
 
 from ..buffers import Array
 from ..launch import ceil_div, strided, tile_for
+from ..tile_math import await_turn
 
 
 @triton.jit(do_not_specialize=["T", "slots", "E"])
@@ -20,7 +21,9 @@ def combine_kernel(
     H: tl.tensor,
     BT: tl.constexpr,
     BH: tl.constexpr,
+    STARTS_EARLY: tl.constexpr,
 ):
+    await_turn(STARTS_EARLY)
     column_tiles = tl.cdiv(H, BH)
     t = (tl.program_id(0) // column_tiles).to(tl.int64) * BT + tl.arange(0, BT)
     d = (tl.program_id(0) % column_tiles * BH + tl.arange(0, BH))[None, :]
@@ -41,8 +44,8 @@ def combine_kernel(
 def combine(per_pair: Array, ids: Array, weights: Array | None, E: int, out: Array) -> None:
     """Fill out [T, H] with the sum of each token's routed rows of [P, H], weighted if there are weights."""
     (T, slots), H = ids.shape, out.shape[1]
-    BH = tile_for(H, 512)
-    BT = 2048 // BH
+    BH = tile_for(H, 1024)
+    BT = 1024 // BH
     out.plan.launch(
         combine_kernel, ceil_div(T, BT) * ceil_div(H, BH),
         per_pair, ids, None if weights is None else strided(weights), out, out.stride(0), T, slots, E, H, BT, BH,

@@ -6,6 +6,7 @@ Each function does nothing for a projection that is None or has no adapter.
 import triton
 import triton.language as tl
 
+from ..tile_math import await_turn
 from .products import load_weights, products
 from .route import locate_tile, through
 from .views import mixed_dot
@@ -80,8 +81,10 @@ def low_rank_kernel(
     BD: tl.constexpr,
     FAN_IN: tl.constexpr,
     PRECISION: tl.constexpr,
+    STARTS_EARLY: tl.constexpr,
 ):
     """Store each projection's low, in a pass of its own."""
+    await_turn(STARTS_EARLY)
     spare, expert, start, end = locate_tile(routing, tl.program_id(0))
     if spare:
         return

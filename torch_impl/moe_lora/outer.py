@@ -7,6 +7,7 @@ It is None if that gradient is not wanted.
 import triton
 import triton.language as tl
 
+from ..tile_math import await_turn
 from .route import through
 from .views import below, load_tile, mixed_dot, store_tile
 
@@ -56,11 +57,13 @@ def outer_kernel(
     BM: tl.constexpr,
     BH: tl.constexpr,
     PRECISION: tl.constexpr,
+    STARTS_EARLY: tl.constexpr,
 ):
     """Sum the terms whose other side is x[sources[place]]. An idle expert gets zeros. Two must each fit one tile.
 
     Neighbouring programs take the same columns of x for other experts, which then come from L2.
     """
+    await_turn(STARTS_EARLY)
     across = tl.cdiv(one.R, one.BR)
     corner, i_rest = tl.program_id(0) % across * one.BR, tl.program_id(0) // across
     expert, h = i_rest % E, i_rest // E * BH + tl.arange(0, BH)

@@ -3,7 +3,7 @@
 import triton
 import triton.language as tl
 
-from ..tile_math import sigmoid
+from ..tile_math import await_turn, sigmoid
 from .low_rank import add_lora, add_stored_lora, finish_low
 from .products import products, products_in_turn
 from .route import locate_in_bands, through
@@ -32,12 +32,14 @@ def project_kernel(
     LOW: tl.constexpr,
     FAN_IN: tl.constexpr,
     PRECISION: tl.constexpr,
+    STARTS_EARLY: tl.constexpr,
 ):
     """out[targets[place]] = one(row), or silu(one(row)) * two(row), or with FAN_IN one(row) + two(its second row).
 
     With `keep`, gate and up go to `kept`. It is a run-time value, so training and inference run the same binary.
     With LOW, each projection's low is computed here and stored; otherwise it is read.
     """
+    await_turn(STARTS_EARLY)
     spare, expert, start, end, i_columns = locate_in_bands(routing, BM, (N + BN - 1) // BN)
     if spare:
         return

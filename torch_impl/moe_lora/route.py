@@ -12,6 +12,7 @@ import triton.language as tl
 
 from ..buffers import Array
 from ..launch import ceil_div, strided, tile_for
+from ..tile_math import await_turn
 
 _BLOCK = 128  # pairs that are placed at a time
 _BAND = tl.constexpr(16)  # the most rows of tiles in a band
@@ -57,7 +58,9 @@ def count_kernel(
     E: tl.tensor,
     ALL_E: tl.constexpr,
     BP: tl.constexpr,
+    STARTS_EARLY: tl.constexpr,
 ):
+    await_turn(STARTS_EARLY)
     tl.store(counts + tl.program_id(0) * ALL_E + tl.arange(0, ALL_E), count_span(ids, P, span, E, ALL_E, BP))
 
 
@@ -88,8 +91,10 @@ def place_kernel(
     ALL_E: tl.constexpr,
     BS: tl.constexpr,
     BP: tl.constexpr,
+    STARTS_EARLY: tl.constexpr,
 ):
     """Fill the `Routing`. A single span needs no `count_kernel` before it."""
+    await_turn(STARTS_EARLY)
     i_span, spans, e, i = tl.program_id(0), tl.num_programs(0), tl.arange(0, ALL_E), tl.arange(0, BP)
     load, earlier = tl.zeros([ALL_E], tl.int32), tl.zeros([ALL_E], tl.int32)
     if spans == 1:

@@ -12,11 +12,13 @@ from . import hopper
 from .activation import activation_back_kernel
 from .grouped import Grouped
 from .instructions import is_pipelined
-from .operands import Rows
+from .operands import Projection, Rows
 from .outer import outer_kernel
+from .twofold import add_shares_kernel, twofold_kernel
 from .views import fixed_view
 
 _WIDEST = 128  # of a term's tile. Every rank fits.
+_WIDEST_SHARES = 32  # of a low in twofold.py. Wider shares would take more bytes than a second pass.
 
 
 class Term(NamedTuple):
@@ -34,13 +36,15 @@ class _Argument(NamedTuple):
     BR: tl.constexpr
 
 
+def _dense_view(low: Array) -> tuple[Any, ...]:
+    return (low, *map(tl.constexpr, (0, *low.stride())))
+
+
 def _argument(term: Term | None) -> _Argument | None:
     if term is None:
         return None
     sizes = term.out.shape[2], term.low.shape[1], tile_for(term.low.shape[1], _WIDEST)
-    return _Argument(
-        (term.low, *map(tl.constexpr, (0, *term.low.stride()))), fixed_view(term.out), *map(tl.constexpr, sizes)
-    )
+    return _Argument(_dense_view(term.low), fixed_view(term.out), *map(tl.constexpr, sizes))
 
 
 def outer(grouped: Grouped, rows: Rows, *terms: Term | None) -> None:
@@ -59,6 +63,37 @@ def outer(grouped: Grouped, rows: Rows, *terms: Term | None) -> None:
         grouped.routing, E, H, BM, BH, grouped.precision,
         num_warps=8 if width > 64 else 4, num_stages=stages, **options,
     )  # fmt: skip
+
+
+def _add_shares(grouped: Grouped, shares: Array, low: Array, scaling: float, weighs: bool) -> None:
+    (tiles, P, BR), BM = shares.shape, 1024 // low.shape[1]
+    grouped.plan.launch(
+        add_shares_kernel, ceil_div(P, BM),
+        fixed_view(shares), _dense_view(low), scaling, weighs, grouped.routing, tiles, grouped.E, BR, BM,
+    )  # fmt: skip
+
+
+def weighted_low(grouped: Grouped, low: Array) -> Array:
+    """Return low times each place's routing weight."""
+    _add_shares(grouped, low[None], weighted := low.new_empty(low.shape), 1.0, weighs=True)
+    return weighted
+
+
+def outer_and_low(grouped: Grouped, d: Array, term: Term | None, back: Projection, low: Array) -> None:
+    """From the gradient d [P, D] of a projection's output, sum the term of its B and fill the low of its transpose."""
+    (P, BR), D, rows = low.shape, d.shape[1], d[None]
+    if term is None or BR > _WIDEST_SHARES or not is_pipelined(rows, [term.low[None]]):
+        outer(grouped, Rows(rows), term)
+        grouped.low_rank(Rows(rows), [back], [low])
+        return
+    BD = tile_for(D, 256)
+    grouped.plan.free_early(shares := low.new_empty((ceil_div(D, BD), P, BR), dtype=torch.float32))
+    grouped.plan.launch(
+        twofold_kernel, shares.shape[0] * grouped.E,
+        strided(rows), _argument(term), fixed_view(back.A), fixed_view(shares), grouped.routing, grouped.E,
+        D, 64, BD, num_warps=4, num_stages=3,
+    )  # fmt: skip
+    _add_shares(grouped, shares, low, back.scaling, weighs=False)
 
 
 def base_outer(grouped: Grouped, x: Array, term: Term | None) -> None:

@@ -15,6 +15,7 @@ from ..route import Routing
 
 FOLDER = Path(__file__).parent
 ROWS, COLUMNS = 128, 256  # of a tile
+_PAIR = 2  # programs in a cluster of project.cu
 _PIECE = 8  # bf16 values in 16 bytes
 _SLICE = 16  # terms of the sum in one instruction
 _STORE, _ACTIVATE, _ACTIVATE_BACK = range(3)
@@ -73,9 +74,11 @@ def _maps(rows: Array | None, p: Projection | None, low: Array, transposed: bool
     return maps
 
 
-def _launch(name: str, out: Array, most_tiles: Size, fields: dict[str, Any], **defines: int) -> None:
-    programs = min(most_tiles, card(out.device).multiprocessors)
-    kernel = nvrtc.Kernel(FOLDER / f"{name}.cu", 384, 227 * 1024, tuple(defines.items()))
+def _launch(name: str, out: Array, most_tiles: Size, fields: dict[str, Any], cluster: int, **defines: int) -> None:
+    programs = cluster * min(ceil_div(most_tiles, cluster), card(out.device).multiprocessors // cluster)
+    kernel = nvrtc.Kernel(
+        FOLDER / f"{name}.cu", 384, 227 * 1024, tuple(defines.items()), cluster=cluster, starts_early=True
+    )
     out.plan.launch_cuda(kernel, programs, fields | {"programs": programs})
 
 
@@ -103,7 +106,7 @@ def _project(
         **dict.fromkeys(_RESULTS), **given,
     }  # fmt: skip
     tiles = routing.tiles.shape[0] * ceil_div(N, COLUMNS // 2 if epilogue == _ACTIVATE else COLUMNS)
-    _launch("project", out, tiles, fields, GATHERED=int(gathered), TRANSPOSED=int(transposed), EPILOGUE=epilogue)
+    _launch("project", out, tiles, fields, _PAIR, GATHERED=int(gathered), TRANSPOSED=int(transposed), EPILOGUE=epilogue)
 
 
 def project(
@@ -144,4 +147,4 @@ def outer(routing: Routing, x: Array, dense: Array, out: Array) -> None:
         "tokens": routing.tokens, "bounds": routing.bounds, "tickets": routing.tickets, "out": out,
     }  # fmt: skip
     tiles = E * ceil_div(M, ROWS) * ceil_div(N, COLUMNS)
-    _launch("outer", out, tiles, fields, GATHERED=1, TOKENS_DOWN=int(tokens_down))
+    _launch("outer", out, tiles, fields, 1, GATHERED=1, TOKENS_DOWN=int(tokens_down))

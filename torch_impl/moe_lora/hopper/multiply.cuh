@@ -62,7 +62,9 @@ DEVICE void multiply_tiles(Epilogue epilogue, CornerOf corner_of) {
 // Gives each warp its role.
 template <class Multiply, class Schedule, class Copy, class Gather>
 DEVICE void take_roles(Multiply multiply, Schedule schedule, Copy copy, Gather gather) {
+  let_the_next_kernel_start();
   set_up_barriers();
+  wait_for_the_kernel_before();
   const int warp = uniform(threadIdx.x / 32);
   if (warp < MULTIPLYING_WARPS) {
     take_registers<224>();
@@ -77,4 +79,5 @@ DEVICE void take_roles(Multiply multiply, Schedule schedule, Copy copy, Gather g
       gather();
     }
   }
+  if (CLUSTER > 1) sync_cluster();
 }

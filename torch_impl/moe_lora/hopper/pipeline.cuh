@@ -14,6 +14,7 @@ constexpr int GATHERED_AT_ONCE = 8;  // rows
 constexpr int FIRST_GATHERING_WARP = 8, SCHEDULING_WARP = 10, COPYING_WARP = 11;
 
 DEVICE int lane() { return threadIdx.x % 32; }
+DEVICE int rank() { return blockIdx.x % CLUSTER; }
 DEVICE int lesser(int a, int b) { return a < b ? a : b; }
 DEVICE int ceil_div(int a, int b) { return (a + b - 1) / b; }
 
@@ -22,6 +23,7 @@ struct Tile {
   int expert, start, end;  // The last two bound its places.
   int row, column;         // of its corner
   int height;              // how many of its rows exist
+  bool twinned;            // whether the cluster's other tile has the same expert and columns
 };
 struct Stage {
   Panel a[ROWS / SIDE], b[COLUMNS / SIDE];
@@ -58,7 +60,9 @@ struct alignas(64) Shared {
   Slices slices[STAGES];  // those of a stage that hold more than zeros
   Barrier filled[STAGES], emptied[STAGES];
   Channel<Tile, TILES_AHEAD> tiles;
-  Barrier wanted;  // A round ends when the copying warp is about to need another tile.
+  Barrier wanted;  // A round ends when the cluster's copying warps are about to need other tiles.
+  Barrier drawn;   // A round ends when the first program's ticket has reached the second.
+  Words ticket;
 };
 
 // Shared memory holds the stages, then `Shared`, and then what a kernel has of its own.
@@ -74,13 +78,14 @@ DEVICE void set_up_barriers() {
   if (threadIdx.x == 0) {
     EACH(i, STAGES) {
       shared().filled[i].expect(1 + 32 * GATHERING_WARPS);
-      shared().emptied[i].expect(MULTIPLYING_WARPS);
+      shared().emptied[i].expect(CLUSTER * MULTIPLYING_WARPS);
     }
     shared().tiles.set_up(MULTIPLYING_WARPS + 1 + GATHERING_WARPS);
-    shared().wanted.expect(1);
+    shared().wanted.expect(CLUSTER);
+    shared().drawn.expect(1);
   }
   finish_writing();
-  sync_block();
+  sync_cluster();
 }
 
 // One warp's place in the ring of stages.
@@ -93,7 +98,7 @@ struct Ring {
   DEVICE void wait_until_emptied() {
     if (step >= STAGES) wait_for(shared().emptied[step % STAGES], step / STAGES - 1);
   }
-  DEVICE void release_last() { arrive(shared().emptied[(step - 1) % STAGES]); }
+  DEVICE void release_last() { (CLUSTER > 1 ? arrive_in_all : arrive)(shared().emptied[(step - 1) % STAGES]); }
 };
 
 // The tiles are drawn and not dealt, since they differ in cost and another kernel may hold a multiprocessor. A

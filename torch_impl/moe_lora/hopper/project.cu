@@ -54,16 +54,27 @@ DEVICE RowTable& table_of(u32 n) { return own_memory<Memory>().tables[n % TABLES
 
 DEVICE int tiles_across(const Arguments& a) { return ceil_div(a.N, TILE_WIDTH); }
 
-// An expert's tiles have neighbouring tickets, so any ticket's row of the routing's table names the right expert.
-DEVICE void describe(const Arguments& a, int ticket, Tile& tile, RowTable& table) {
-  const int across = tiles_across(a), listed = ticket / across;
+// An expert's tiles have neighbouring numbers, so any number's row of the routing's table names the right expert.
+DEVICE Tile tile_of(const Arguments& a, int number) {
+  const int across = tiles_across(a), listed = number / across;
   const int expert = a.tiles[3 * listed], listed_start = a.tiles[3 * listed + 1], end = a.tiles[3 * listed + 2];
   const int first_place = a.bounds[2 * expert], first_listed = listed - (listed_start - first_place) / ROWS;
-  const Position position = in_bands(ticket - first_listed * across, ceil_div(end - first_place, ROWS), across);
+  const Position position = in_bands(number - first_listed * across, ceil_div(end - first_place, ROWS), across);
   const int start = first_place + position.down * ROWS;
   const int steps =
       (GATED ? 1 : a.projections) * ceil_div(a.D, SIDE) + ceil_div(a.rank_one, SIDE) + ceil_div(a.rank_two, SIDE);
-  if (lane() == 0) tile = {steps, expert, start, end, start, position.across * TILE_WIDTH, lesser(ROWS, end - start)};
+  return {steps, expert, start, end, start, position.across * TILE_WIDTH, lesser(ROWS, end - start)};
+}
+
+// A ticket names neighbouring tiles, one for each program of the cluster. One past the last has no rows.
+DEVICE void describe(const Arguments& a, int ticket, int tiles, Tile& described, RowTable& table) {
+  const int number = CLUSTER * ticket + lane() % CLUSTER;
+  Tile tile = tile_of(a, lesser(number, tiles - 1));
+  const auto of = [](int program, int x) { return int(as_bits(from_lane(as_float(x), program))); };
+  tile.twinned = CLUSTER > 1 && of(0, tile.expert) == of(1, tile.expert) && of(0, tile.column) == of(1, tile.column);
+  if (number >= tiles) tile.height = 0;
+  if (lane() == rank()) described = tile;
+  const int start = of(rank(), tile.start), end = of(rank(), tile.end);
   int tokens[ROWS / 32], pairs[ROWS / 32];
   float weights[ROWS / 32];
   EACH(i, ROWS / 32) {
@@ -81,13 +92,29 @@ DEVICE void describe(const Arguments& a, int ticket, Tile& tile, RowTable& table
 }
 
 // A ticket is drawn only when it is needed, so that no program sits on a long tile while others have run out.
+DEVICE int ticket_after(u32 n, const Tickets& tickets) {
+  if (rank() > 0) {
+    arrive_expecting(shared().drawn, sizeof(Words));
+    wait_for(shared().drawn, n);
+    return shared().ticket[0];
+  }
+  wait_for(shared().wanted, n);
+  const int ticket = uniform(tickets.draw());
+  if (CLUSTER > 1) {
+    if (lane() == 0) shared().ticket[0] = ticket;
+    finish_writing();
+    if (lane() == 0) send(1, &shared().ticket, &shared().ticket, sizeof(Words), shared().drawn);
+  }
+  return ticket;
+}
+
 DEVICE void schedule(const Arguments& a) {
-  const Tickets tickets = {*a.tiles_used * tiles_across(a), int(a.programs), a.tickets};
+  const int tiles = *a.tiles_used * tiles_across(a);
+  const Tickets tickets = {ceil_div(tiles, CLUSTER), int(a.programs) / CLUSTER, a.tickets};
   u32 n = 0;
-  for (int ticket = blockIdx.x; ticket < tickets.tiles; ticket = uniform(tickets.draw())) {
-    describe(a, ticket, shared().tiles.room_for(n), table_of(n));
+  for (int ticket = blockIdx.x / CLUSTER; ticket < tickets.tiles; ticket = ticket_after(n++, tickets)) {
+    describe(a, ticket, tiles, shared().tiles.room_for(n), table_of(n));
     shared().tiles.post(n);
-    wait_for(shared().wanted, n++);
   }
   post_the_end(n);
 }
@@ -107,7 +134,7 @@ DEVICE void copy_product(Ring& ring, const Tile& tile, int& steps_left, const Te
   const int row_panels = rows ? ceil_div(tile.height, SIDE) : 0;
   UNROLLED(1)
   for (int first = 0; first < depth; first += SIDE) {
-    if (steps_left-- == lesser(LEAD, tile.steps)) arrive(shared().wanted);
+    if (steps_left-- == lesser(LEAD, tile.steps)) arrive_in(0, shared().wanted);
     const Slices slices = {0, lesser(SLICES, ceil_div(depth - first, SLICE))};
     const u32 bytes =
         row_panels * sizeof(Panel) + COLUMNS * 2 * (TRANSPOSED ? lesser(SIDE, ceil_div(depth, SLICE) * SLICE) : SIDE);
@@ -115,8 +142,9 @@ DEVICE void copy_product(Ring& ring, const Tile& tile, int& steps_left, const Te
       EACH(i, COLUMNS / SIDE) {
         const Half half = i < 2 ? left : right;
         const int column = half.column + i % 2 * SIDE;
-        start_panel_copy(stage.b[i], *half.matrix, tile.expert, TRANSPOSED ? first : column,
-                         TRANSPOSED ? column : first, filled);
+        const int top = TRANSPOSED ? first : column, left = TRANSPOSED ? column : first;
+        if (!tile.twinned) start_panel_copy(stage.b[i], *half.matrix, tile.expert, top, left, filled);
+        else if (i / 2 == rank()) start_panel_copy_to_all(stage.b[i], *half.matrix, tile.expert, top, left, filled);
       }
       EACH(i, ROWS / SIDE)
         if (i < row_panels) start_panel_copy(stage.a[i], *rows, 0, tile.row + i * SIDE, first, filled);
