@@ -45,11 +45,11 @@ inline void start_panel_copy_to_all(Panel& to, const TensorMap& tensor, int matr
 // A store reads its source as late as it may, and is lost if its thread ends without waiting for it.
 inline std::vector<std::function<void()>> open_stores[CLUSTER * 1024], stores[CLUSTER * 1024];
 inline void start_panel_store(const TensorMap& tensor, int matrix, int row, int column, const Panel& from) {
-  if (matrix >= tensor.shape[0] || row + SIDE > tensor.shape[1] || column + SIDE > tensor.shape[2]) __builtin_trap();
-  u16* corner = tensor.data + matrix * tensor.strides[0] + row * tensor.strides[1] + column;
-  open_stores[running].push_back([corner, stride = tensor.strides[1], &from] {
-    EACH(i, SIDE)
-      EACH(j, SIDE) corner[i * stride + j] = swizzled(&from, i, j);
+  if (matrix < 0 || matrix >= tensor.shape[0] || row < 0 || column < 0) __builtin_trap();
+  open_stores[running].push_back([=, &tensor, &from] {
+    u16* corner = tensor.data + matrix * tensor.strides[0] + row * tensor.strides[1] + column;
+    EACH(i, std::min<i64>(SIDE, tensor.shape[1] - row))
+      EACH(j, std::min<i64>(SIDE, tensor.shape[2] - column)) corner[i * tensor.strides[1] + j] = swizzled(&from, i, j);
   });
 }
 inline void start_store(void* to, const void* from, u32 bytes) {

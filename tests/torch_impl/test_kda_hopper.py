@@ -1,6 +1,7 @@
 """The CUDA kernels of `chunk_kda`: on a Hopper card, or else from the same source in tests/emulator."""
 
 import contextlib
+import random
 import shutil
 import subprocess
 import sys
@@ -256,6 +257,22 @@ def test_the_scans_agree_with_those_in_triton(launched, draw, device, inputs):
             found.append(results(inputs))
     assert max(map(relative_error, found[1], found[0])) < 1e-3 and all(map(torch.equal, found[1], found[2]))
     assert names(launched).count("scans") == 2
+
+
+@pytest.mark.parametrize("seed", [0, *(pytest.param(seed, marks=pytest.mark.slow) for seed in range(1, 6))])
+def test_heads_of_other_sizes_read_nothing_beside_their_channels(launched, draw, device, seed):
+    """NaN follows each row, and each head of the initial state."""
+    generator = random.Random(seed)
+    K, V = generator.randrange(72, 128, 8), generator.randrange(64, 200, 8)
+    regime = generator.choice(["model", "bounded", "steep", "plain"])
+    inputs = on(device, KdaInputs(regime, 75, 2, K, V, lengths=(66, 5), v_first=seed % 2 == 1)(draw(BF16)))
+    with forcing(CHUNKWISE, TRITON_CHUNKS):
+        expected = results(inputs)
+    for name in (*"qkvg", "initial_state"):
+        *_, rows, columns = inputs[name].shape
+        inputs[name] = torch.nn.functional.pad(inputs[name], (0, 64, 0, 64), value=torch.nan)[..., :rows, :columns]
+    assert max(map(relative_error, results(inputs), expected)) < 0.02
+    assert names(launched) == ["forward", "prepare", "scans", "grad_keys"]
 
 
 def test_a_sequence_keeps_its_gradients_if_the_cotangent_of_the_next_is_nan(launched, draw, device):

@@ -29,7 +29,8 @@ DEVICE void start_panel_copy_to_all(Panel& to, const TensorMap& tensor, int matr
       : "memory");
 }
 
-// Start to copy a panel to tensor[matrix, row, column]. It is a store as those of `start_store` are.
+// Start to copy a panel to tensor[matrix, row, column], without what lies outside the tensor. It is a store as those of
+// `start_store` are.
 DEVICE void start_panel_store(const TensorMap& tensor, int matrix, int row, int column, const Panel& from) {
   asm volatile("cp.async.bulk.tensor.3d.global.shared::cta.bulk_group [%0, {%1, %2, %3}], [%4];" ::"l"(&tensor),
                "r"(column), "r"(row), "r"(matrix), "r"(shared_address(&from))

@@ -98,7 +98,7 @@ def prepare_kernel(
 
 def prepare(p: Problem, chunks: Chunks, keep: int) -> Prepared:
     _, T, H, HV, K, V = p.sizes
-    C, single, fused = chunks.size, torch.float32, p.cuda_chunks and K == 128
+    C, single, fused = chunks.size, torch.float32, p.cuda_chunks and K > 64
     W, high = p.scratch(chunks, K), p.scratch(chunks, 0 if fused else K, torch.float16)
     out = Prepared(
         q_in=p.scratch(chunks, K),

@@ -10,6 +10,7 @@ from dataclasses import dataclass
 import torch
 
 from ..buffers import Array
+from ..launch import ceil_div
 from . import hopper
 from .paths import Path, choose
 from .prepare import FOR_FORWARD, prepare
@@ -46,7 +47,7 @@ def _chunkwise_is_fast(p: Problem) -> bool:
         return True
     few = 28 if p.gate == "bounded" else 32  # where the two meet on an H100: other gates cost the one kernel more
     few_and_long = p.sequences * p.sizes[3] <= few and p.long_sequences
-    return few_and_long and p.sizes[4] == 128 and not hopper.chunks_refusal(p)
+    return few_and_long and p.sizes[4] == 128 and p.sizes[5] % 128 == 0 and not hopper.chunks_refusal(p)
 
 
 def _segments_are_fast(p: Problem) -> bool:
@@ -79,7 +80,7 @@ def _fused(width: int, is_fast: Callable[[Problem], bool]) -> Forward:
 
 RELAYS = tuple(map(_relay, hopper.CLUSTERS))
 SEGMENTED = Forward(
-    name="segmented", refusal=hopper.forward_refusal, is_fast=_segments_are_fast, launch=hopper.segmented
+    name="segmented", refusal=hopper.segments_refusal, is_fast=_segments_are_fast, launch=hopper.segmented
 )
 NARROW_SEGMENTS = Forward(
     name="narrow-segments",
@@ -89,7 +90,7 @@ NARROW_SEGMENTS = Forward(
 )
 CHUNKWISE = Forward(name="chunkwise", is_fast=_chunkwise_is_fast, launch=_chunkwise)
 # Each slice of V prepares every block again, so slices are narrow only while wide ones leave the card idle.
-FUSED_128 = _fused(128, lambda p: not p.fits_the_card(slices=p.sizes[5] // 64))
+FUSED_128 = _fused(128, lambda p: not p.fits_the_card(slices=ceil_div(p.sizes[5], 64)))
 FUSED_64 = _fused(64, lambda p: True)
 FORWARDS = (NARROW_SEGMENTS, SEGMENTED, *RELAYS, CHUNKWISE, FUSED_128, FUSED_64)
 PATHS = {path.name: path for path in (*FORWARDS, *CHUNK_KERNELS, *SCANS)}

@@ -37,7 +37,7 @@ def _segments_are_fast(p: Problem) -> bool:
     return p.cuda_chunks and hopper.segments_save_time(p, slowdown=10 if p.scaled else 26)
 
 
-SEGMENTED_SCANS = ScanPath(name="segmented-scans", row=1, refusal=hopper.forward_refusal, is_fast=_segments_are_fast)
+SEGMENTED_SCANS = ScanPath(name="segmented-scans", row=1, refusal=hopper.segments_refusal, is_fast=_segments_are_fast)
 
 
 def _cuda_scans(width: int, is_fast: Callable[[Problem], bool]) -> ScanPath:
@@ -46,7 +46,7 @@ def _cuda_scans(width: int, is_fast: Callable[[Problem], bool]) -> ScanPath:
 
 
 CUDA_SCANS = (
-    _cuda_scans(128, lambda p: not p.fits_the_card(slices=2 * p.sizes[5] // 64)),
+    _cuda_scans(128, lambda p: not p.fits_the_card(slices=2 * ceil_div(p.sizes[5], 64))),
     _cuda_scans(64, lambda p: True),
 )
 ONE_SCAN, TWO_SCANS = (NARROW_SCAN, WIDE_SCAN), (PAIRED_SCANS, NARROW_SCAN, WIDE_SCAN)

@@ -156,6 +156,11 @@ KDA_CHUNK = Op(
         _case("tuned-given", BF16, X("unnormed", 40, 2, 128, 128, B=2)),
         _case("tuned-saturated", BF16, X("saturated", 140, 1, 128, 128, group=2, v_first=True, scale=0.5)),
         *(_case("tuned-V256", dtype, X("bounded", 70, 1, 128, 256)) for dtype in (BF16, FP16)),
+        # Those kernels fill up other sizes with zeros.
+        _case("tuned-K96-V72", BF16, X("model", 140, 1, 96, 72, group=2, lengths=(70, 0, 3)), "configs", "stages"),
+        _case("tuned-K72-V136", BF16, X("unnormed", 70, 2, 72, 136, v_first=True)),
+        _case("tuned-K64-V104", BF16, X("steep", 70, 2, 64, 104)),
+        _case("tuned-K104-V64", FP16, X("bounded", 70, 2, 104, 64), gradients=False),
         _case("many-sequences", FP16, X("model", 65, 4, 128, 128, B=9)),
         _large_state("large-state-T2048", X("model", 2048, 1, 128, 128), gpu_gib=3),
         _large_state("tuned-large-state", X("model", 200, 1, 128, 128), "configs"),

@@ -147,6 +147,7 @@ KDA_PREFILL = _op(
         ),
         _case("V260", BF16, Pool(X("model", 20, 1, 16, 260, B=2), 2, v_dtype=FP32), optional=True),
         _case("tuned-packed", BF16, Pool(_TUNED, 6, (4, 1, -1, 0, 6), out=True), "configs", quick=False),
+        _case("tuned-K96-V72", BF16, Pool(dataclasses.replace(_TUNED, K=96, V=72), 6, (4, 1, -1, 0, 6)), quick=False),
         _case("tuned-narrow-pool", BF16, Pool(_TUNED, 6, (2, 5, 0, 3, 1), pool_dtype=BF16, out=True), quick=False),
         _case("long-packed", BF16, Pool(_LONG, 4, (2, -1, 0), out=True), quick=False, gpu_gib=2),
         on_a_pool(CHUNK, "per-sequence"),

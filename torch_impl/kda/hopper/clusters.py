@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 import torch
 
-from ...launch import card
+from ...launch import card, ceil_div
 from ..problem import Problem
 
 
@@ -37,4 +37,4 @@ def _at_once(cluster: Cluster, device: torch.device) -> int:
 def all_run_at_once(cluster: Cluster, p: Problem) -> bool:
     """Whether the card can run all the clusters that the call needs at once. A second round would double the time."""
     _, _, _, HV, _, V = p.sizes
-    return p.sequences * HV * V // cluster.values <= _at_once(cluster, p.q.device)
+    return p.sequences * HV * ceil_div(V, cluster.values) <= _at_once(cluster, p.q.device)

@@ -17,9 +17,9 @@ DEVICE void Warp::sum_gates(Floats* L, const Gate* gates) const {
     }
   }
   s.totals[block][lane()] = L[15];
-  if (args.keep != FOR_TRACE) return;
+  if (args.keep != FOR_TRACE || !is_key(4 * lane())) return;
   UNROLLED(1)
-  for (int i = 0; i < 16; ++i) at<Floats>(scratch(args.g, 4 * D)[i], lane()) = log_decay(i);
+  for (int i = 0; i < 16; ++i) at<Floats>(scratch(args.g, 4 * KEYS)[i], lane()) = log_decay(i);
 }
 
 DEVICE void Warp::find_factors(float raw_strength) const {
@@ -67,7 +67,8 @@ DEVICE bool Warp::decay_operands(const Floats* L, Pairs* k_in) const {
     steep |= frames[d].steep;
   }
   s.steps[block][lane()] = packed(step);
-  if (block == 0) at<Floats>(args.decay + c.block * 4 * D, lane()) = total;
+  const bool real = is_key(4 * lane());
+  if (block == 0 && real) at<Floats>(args.decay + c.block * 4 * KEYS, lane()) = total;
 
   EACH(i, 16) {
     const Factors f = s.factors[top + i];
@@ -83,8 +84,8 @@ DEVICE bool Warp::decay_operands(const Floats* L, Pairs* k_in) const {
     }
     store_operand(s.q, s.decayed.k_in, top + i, q), store_operand(s.k, rests().k, top + i, k);
     store_operand(s.decayed.columns, rests().columns, top + i, columns);
-    at<Pairs>(scratch(args.q_in)[i], lane()) = times(q, start);
-    at<Pairs>(scratch(args.k_out)[i], lane()) = packed<QKV_DTYPE>(out, BLOCK_LIFT);
+    if (real) at<Pairs>(scratch(args.q_in)[i], lane()) = times(q, start);
+    if (real) at<Pairs>(scratch(args.k_out)[i], lane()) = packed<QKV_DTYPE>(out, BLOCK_LIFT);
     (HALF ? k_in[i] : at<Pairs>(s.decayed.k_in.rows[top + i], lane())) = times(in, start);
   }
   return in_any_lane(steep);

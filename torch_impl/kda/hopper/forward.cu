@@ -61,7 +61,7 @@ KERNEL(THREADS, 1) forward(const Arguments args) {
     s.stages[threadIdx.x].full.expect(1);
     s.stages[threadIdx.x].empty.expect(CONSUMERS);
   }
-  if (threadIdx.x < D) s.dt_bias[threadIdx.x] = args.p.dt_bias[c.head * D + threadIdx.x];
+  if (threadIdx.x < D) s.dt_bias[threadIdx.x] = bias_of(args.p, c.head, threadIdx.x);
   sync_block();
   const int warp = uniform(threadIdx.x / 32);
   if (warp < CONSUMERS) {

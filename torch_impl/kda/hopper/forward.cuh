@@ -42,7 +42,7 @@ DEVICE void clear_outputs(const Arguments& args, const Sequence& c) {
   if (!OUTPUTS) return;
   constexpr int PIECES = SLICE / 8;
   const Rows o = c.values(args.o, 0);
-  for (int row = threadIdx.x / PIECES; row < o.count; row += THREADS / PIECES) {
+  for (int row = threadIdx.x / PIECES; o.count_from(row, threadIdx.x % PIECES) > 0; row += THREADS / PIECES) {
     at<Words>(o[row], threadIdx.x % PIECES) = {};
   }
 }

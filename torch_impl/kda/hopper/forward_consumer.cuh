@@ -30,6 +30,7 @@ struct Consumer {
       EACH(w, 4)
         EACH(m, ROWS) {
           const int key = 16 * j + w / 2 * 8, value = 16 * m + w % 2 * 8;
+          if (!is_key(key) || !is_value(c.first_value + top + value)) continue;
           visit(S[m][j].x + 2 * w, first + key * state.key + value * state.value);
         }
   }

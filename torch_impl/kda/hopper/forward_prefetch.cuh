@@ -14,7 +14,7 @@ DEVICE void prefetch_values(const Problem& p, const Sequence& c, int first) {
 
 // What another program reads first: two blocks, and its state.
 DEVICE void prefetch_start(const Arguments& args, u32 program) {
-  if (program >= args.p.N * args.p.HV * (VALUES / SLICE)) return;
+  if (program >= args.p.N * args.p.HV * SLICES) return;
   const Sequence c(args, program);
   if (c.slot < 0) return;
   EACH(block, 2) prefetch_keys(args.p, c, 16 * block), prefetch_values(args.p, c, 16 * block);

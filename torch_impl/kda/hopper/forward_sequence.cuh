@@ -9,7 +9,7 @@
 constexpr bool OUTPUTS = PASS != MAPS;
 // A segment's M is what becomes of the identity when no values are written. It follows B, as further channels of V.
 constexpr int WIDTH = OUTPUTS ? VALUES : VALUES + D;
-constexpr int SLICE_OF_V = SLICE < VALUES ? SLICE : VALUES;
+constexpr int SLICES = (WIDTH + SLICE - 1) / SLICE, SLICE_OF_V = OUTPUTS || SLICE < VALUES ? SLICE : VALUES;
 
 struct Indices {  // int64 if `wide`, and else int32
   char* data;     // null if absent
@@ -44,8 +44,8 @@ struct Sequence {
 
   DEVICE Sequence(const Arguments& args, u32 program) {
     const Problem& p = args.p;
-    const u32 whole = program / (WIDTH / SLICE);
-    first_value = program % (WIDTH / SLICE) * SLICE;
+    const u32 whole = program / SLICES;
+    first_value = program % SLICES * SLICE;
     segment = whole / u32(p.HV), head = whole % u32(p.HV), key_head = u32(head) / u32(p.group);
     locate(args);
     slot = index == p.N ? -1 : args.slots.data ? args.slots[index] : index;
@@ -93,7 +93,7 @@ struct Sequence {
     return batch * s.batch + (start + token) * s.token + of_head * s.head;
   }
   DEVICE Rows tokens(View x, int of_head, int first) const {
-    return {x.data + offset(x.strides, of_head, first), x.strides.token, length - first};
+    return x.rows(offset(x.strides, of_head, first), length - first);
   }
   DEVICE Rows values(View x, int first) const { return tokens(x, head, first).right_of(first_value); }
 };

@@ -32,7 +32,8 @@ DEVICE float Warp::exact_state_product(int key, int first) const {
   const auto load = [&](float* x, int v, State<FP32> exact, bool use, Tile<2 * C>& rounded, const float* units) {
     if (use && exact.numbers.data) {
       const i64 index = exact.index(c.sequence, c.head, key, first + v);
-      EACH(i, AT_ONCE) x[i] = exact.numbers[index + 4 * i * exact.value];
+      EACH(i, AT_ONCE)
+        x[i] = is_key(key) && is_value(first + v + 4 * i) ? exact.numbers[index + 4 * i * exact.value] : 0;
     } else {
       EACH(i, AT_ONCE) x[i] = rounded.number<QKV_DTYPE>(v + 4 * i, key);
       if (HALF)

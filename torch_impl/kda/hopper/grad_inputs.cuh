@@ -36,8 +36,8 @@ DEVICE void Warp::through_gates() {
   }
   EACH(h, 2) {
     const float sums[2] = {sum_over_columns(dA_log[h]), sum_over_columns(ddt_bias[h])};
-    if (GATE != GIVEN && lane() % 4 == 0)
-      EACH(i, 2) args.gate_sums[(c.block * 2 + i) * D + channel(h)] = sums[i];
+    if (GATE != GIVEN && lane() % 4 == 0 && is_key(channel(h)))
+      EACH(i, 2) args.gate_sums[(c.block * 2 + i) * KEYS + channel(h)] = sums[i];
   }
 }
 

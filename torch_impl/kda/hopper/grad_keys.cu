@@ -17,7 +17,7 @@ DEVICE void find_chunks(const Arguments& args, Shared& s) {
   if (GATE == GIVEN) return;
   UNROLLED(1)
   for (int i = 0; block(i) < args.blocks; ++i)  // Unused slots come last, and their sums must be zeros.
-    if (chunk(i).count <= 0) args.gate_sums[block(i) * 2 * D + threadIdx.x] = 0;
+    if (chunk(i).count <= 0 && is_key(threadIdx.x / 2)) args.gate_sums[block(i) * 2 * KEYS + threadIdx.x] = 0;
 }
 
 // Returns the scalars of the next chunk.

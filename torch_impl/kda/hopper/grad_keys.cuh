@@ -6,7 +6,7 @@
 
 constexpr bool WGMMA = !HALF && D == 128;  // whether four warps make the sums over V together
 // Whether the kernel itself goes back through the solve. With several slices of V, that is slower than grad_values.py.
-constexpr bool SOLVES = WGMMA && VALUES == D;
+constexpr bool SOLVES = WGMMA && VALUES <= D;
 
 struct Arguments {
   Problem p;

@@ -49,12 +49,13 @@ DEVICE void start_loading_block(Target& target, const Chunk& c, char* blocks, in
   start_loading<THREADS, C>(target, 0, c.scratch(blocks, 2 * VALUES).right_of(first));
 }
 DEVICE void start_loading_state(Tile<2 * C>& target, const Chunk& c, char* states, int first = 0) {
-  start_loading<THREADS, D>(target, 0, c.scratch(states, 2 * D, VALUES).from(first));
+  start_loading<THREADS, D>(target, 0, c.scratch(states, 2 * KEYS, VALUES).from(first));
 }
 DEVICE void start_loading_keys(const Arguments& args, const Chunk& c, Shared& s) {
   start_loading<THREADS, C>(s.q, 0, c.tokens(args.p.q, c.key_head));
   start_loading<THREADS, C>(s.k, 0, c.tokens(args.p.k, c.key_head));
-  if (const int key = 4 * threadIdx.x; key < D) start_copy(decay_in(s) + key, args.decay + c.block * D + key, true);
+  if (const int key = 4 * threadIdx.x; key < D)
+    start_copy(decay_in(s) + key, args.decay + c.block * KEYS + key, is_key(key));
 }
 
 // If the kernel SOLVES, each chunk starts the loads of the next as it frees their tiles. They come in small parts,

@@ -8,7 +8,7 @@ import torch
 from ... import nvrtc
 from ...buffers import Array
 from ...cuda.tensor_map import TensorMap
-from ...launch import aligned, card, ceil_div
+from ...launch import aligned, card, ceil_div, tile_for
 from ..padding import token_output
 from ..pools import pool_arguments
 from ..problem import Problem
@@ -29,7 +29,7 @@ def _strides(x: Array, unit: int) -> Fields:
 
 
 def _view(x: Array) -> Fields:
-    return {"data": x, "strides": _strides(x, x.element_size())}
+    return {"data": x, "strides": _strides(x, x.element_size()), "bytes": x.shape[3] * x.element_size()}
 
 
 def _state(p: Problem, x: Array | None) -> Fields:
@@ -86,13 +86,13 @@ def _with_outputs(
 
 def forward(p: Problem, width: int) -> tuple[Array, Array]:
     """Return o and the final state, from programs that each take `width` channels of V."""
-    return _with_outputs(_FORWARD, p.sequences, p.sizes[5] // width, p, {}, PASS=_WHOLE, SLICE=width)
+    return _with_outputs(_FORWARD, p.sequences, ceil_div(p.sizes[5], width), p, {}, PASS=_WHOLE, SLICE=width)
 
 
 def relay(p: Problem, cluster: Cluster) -> tuple[Array, Array]:
     """Return o and the final state, from clusters of programs."""
     kernel = _FORWARD._replace(source=FOLDER / "relay.cu", cluster=cluster.programs)
-    programs, defines = p.sizes[5] // cluster.values * cluster.programs, {"RECEIVERS": cluster.receivers}
+    programs, defines = ceil_div(p.sizes[5], cluster.values) * cluster.programs, {"RECEIVERS": cluster.receivers}
     return _with_outputs(kernel, p.sequences, programs, p, {}, PASS=_WHOLE, SLICE=cluster.width, **defines)
 
 
@@ -130,7 +130,7 @@ def scans(
     }  # fmt: skip
     defines = (("KEYS", K), ("VALUES", V), ("SLICE", width))
     kernel = nvrtc.Kernel(FOLDER / "scans.cu", 2 * width + 128, 227 * 1024, defines)
-    p.plan.launch_cuda(kernel, 2 * p.sequences * HV * (V // width), fields)
+    p.plan.launch_cuda(kernel, 2 * p.sequences * HV * ceil_div(V, width), fields)
 
 
 _BLOCKS = (
@@ -141,12 +141,12 @@ _BLOCKS = (
 
 def grad_keys_solves(p: Problem) -> bool:
     """Return whether grad_keys.cu also does the work of grad_values.py, and fills in dv."""
-    return not p.scaled and p.sizes[4] == p.sizes[5] == 128
+    return not p.scaled and p.sizes[4] > 64 and p.sizes[5] <= 128
 
 
 def grad_keys(p: Problem, chunks: Chunks, do: Array, d_final: Array | None, dv: Array, blocks: Fields) -> list[Array]:
     """Return dq and dk with a head for each value head, dg, dbeta and each chunk's gate sums."""
-    _, _, _, HV, K, _ = p.sizes
+    HV, K = p.sizes[3], tile_for(p.sizes[4])
     dq, dk = (token_output(p.g, chunks, p.q.dtype) for _ in "qk")
     dg, dbeta, gate_sums = token_output(p.g, chunks), token_output(p.beta, chunks), p.new_gate_sums(chunks)
     programs, kibibytes = chunks.slots * HV, 216 if p.scaled else {64: 113, 128: 200}[K]

@@ -10,7 +10,7 @@ struct Arguments {
   char *q_in, *k_in, *k_out, *W, *U, *Aqk, *decay, *scalars, *Akk, *inverse, *g;  // as in `Prepared`
   i64 keep;
 };
-static_assert(D == 128 && VALUES % D == 0);
+static_assert(D == 128 && !(HALF && PADDED));
 enum { FOR_FORWARD, FOR_BACKWARD, FOR_TRACE };
 
 using Pairs = Vec<u32, 2>;  // a lane's four channels of one token
@@ -58,7 +58,7 @@ DEVICE Pairs times(Floats x, Floats y) {
 
 template <class T>
 DEVICE T channels(Rows x, int row) {
-  return row < x.count ? at<T>(x[row], lane()) : T{};
+  return row < x.count && is_key(4 * lane()) ? at<T>(x[row], lane()) : T{};
 }
 
 struct Warp {
@@ -69,7 +69,7 @@ struct Warp {
   const int block, top;  // its block of tokens, and that block's first row
 
   DEVICE Rows tokens(View x, int head) const { return c.tokens(x, head).from(top); }
-  DEVICE Rows scratch(char* x, int bytes = 2 * D) const { return c.scratch(x, bytes).from(top); }
+  DEVICE Rows scratch(char* x, int bytes = 2 * KEYS) const { return c.scratch(x, bytes).from(top); }
 
   DEVICE Rests& rests() const { return at<Rests>(&s + 1); }
   DEVICE int own_token() const { return top + lane() / 4 + lane() % 2 * 8; }

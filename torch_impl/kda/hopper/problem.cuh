@@ -48,10 +48,8 @@ struct Chunk {
   // For loads past the end: behind a branch, each would wait for the one before.
   DEVICE int nearest(int token) const { return token < count ? token : count - 1; }
   DEVICE i64 offset(Strides s, int of_head) const { return batch * s.batch + first * s.token + of_head * s.head; }
-  DEVICE Rows tokens(View x, int of_head) const {
-    return {x.data + offset(x.strides, of_head), x.strides.token, count};
-  }
-  DEVICE Rows scratch(char* x, int bytes, int rows = C) const { return {x + block * rows * bytes, bytes, rows}; }
+  DEVICE Rows tokens(View x, int of_head) const { return x.rows(offset(x.strides, of_head), count); }
+  DEVICE Rows scratch(char* x, int bytes, int rows = C) const { return {x + block * rows * bytes, bytes, rows, bytes}; }
 };
 
 DEVICE float sigmoid(float x) { return reciprocal(1 + two_to(-LOG2_E * x)); }
@@ -63,6 +61,11 @@ DEVICE i64 index_of_beta(const Problem& p, const Chunk& c, int token) {
 constexpr float FLOOR = -170;  // of a log decay: fp32 has long underflowed, and sums still keep their fractions
 DEVICE float finite_part(float x) { return -max_or_nan(-max_or_nan(x, -1e38f), -1e38f); }
 
+// A channel of padding must not decay, or its blocks might count as steep.
+DEVICE float bias_of(const Problem& p, int head, int channel) {
+  return is_key(channel) ? p.dt_bias[head * KEYS + channel] : -1e30f;
+}
+
 // The gate of one channel, as in gate.py.
 struct Gate {
   float A_log, bias, lower_bound;
@@ -70,7 +73,7 @@ struct Gate {
   Gate() = default;
   DEVICE Gate(float A_log, float bias, float lower_bound) : A_log(A_log), bias(bias), lower_bound(lower_bound) {}
   DEVICE Gate(const Problem& p, int head, int channel)
-      : A_log(p.A_log[head]), bias(p.dt_bias[head * D + channel]), lower_bound(p.lower_bound) {}
+      : A_log(p.A_log[head]), bias(bias_of(p, head, channel)), lower_bound(p.lower_bound) {}
 
   DEVICE float rate() const { return finite_part(two_to(LOG2_E * A_log)); }
   DEVICE static float softplus(float x) {

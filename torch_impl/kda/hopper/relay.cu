@@ -87,7 +87,7 @@ KERNEL(THREADS, 1) relay(const Arguments args) {
     sender().desks[threadIdx.x].room.expect(RECEIVERS);
     sender().desks[threadIdx.x].taken.expect(RECEIVERS);
   }
-  if (!receives && threadIdx.x < D) sender().dt_bias[threadIdx.x] = args.p.dt_bias[c.head * D + threadIdx.x];
+  if (!receives && threadIdx.x < D) sender().dt_bias[threadIdx.x] = bias_of(args.p, c.head, threadIdx.x);
   sync_cluster();
   if (!receives) {
     if (warp < DESKS) produce(args.p, c, rank - RECEIVERS, warp);

@@ -29,9 +29,16 @@ struct Warp {
   const int team, top;  // `top` is its first channel among the team's
   Block state[KEY_BLOCKS];
 
-  DEVICE float& entry(State<FP32> x, int j, int e) const {
-    const int value = walk.first_value + team * SIDE + top + row_of(e);
-    return at<float>(x.numbers.data + 4 * x.index(walk.sequence, walk.head, 16 * j + column_of(e), value));
+  // Call `visit` with each of this lane's entries of the state, and with that entry of x.
+  template <class Visit>
+  DEVICE void each_entry(State<FP32> x, Visit visit) {
+    if (!x.numbers.data) return;
+    EACH(j, KEY_BLOCKS)
+      EACH(e, 8) {
+        const int key = 16 * j + column_of(e), value = walk.first_value + team * SIDE + top + row_of(e);
+        if (!is_key(key) || !is_value(value)) continue;
+        visit(state[j][e], at<float>(x.numbers.data + 4 * x.index(walk.sequence, walk.head, key, value)));
+      }
   }
 
   // rows += SIGN rounded y^T, for y [C, K]
@@ -90,15 +97,10 @@ struct Warp {
   }
 
   DEVICE void run() {
-    const State<FP32> first = BACK ? walk.args.d_final : walk.args.initial, last = walk.args.d_initial;
-    if (first.numbers.data)
-      EACH(j, KEY_BLOCKS)
-        EACH(e, 8) state[j][e] = entry(first, j, e);
+    each_entry(BACK ? walk.args.d_final : walk.args.initial, [](float& mine, float& given) { mine = given; });
     UNROLLED(1)
     for (int step = 0; step < walk.steps; ++step) take_step(step);
-    if (BACK && last.numbers.data)
-      EACH(j, KEY_BLOCKS)
-        EACH(e, 8) entry(last, j, e) = state[j][e];
+    if (BACK) each_entry(walk.args.d_initial, [](float& mine, float& result) { result = mine; });
   }
 };
 
@@ -120,7 +122,7 @@ DEVICE void scan(const Arguments& args, u32 program) {
 
 // The backward walks take longer, so they come first.
 KERNEL(THREADS, 1) scans(const __grid_constant__ Arguments args) {
-  const u32 each_way = args.N * args.HV * (VALUES / SLICE);
+  const u32 each_way = args.N * args.HV * SLICES;
   if (blockIdx.x < each_way) scan<true>(args, blockIdx.x);
   else scan<false>(args, blockIdx.x - each_way);
 }

@@ -12,7 +12,7 @@ struct Arguments {
   State<FP32> initial, d_final, d_initial;
 };
 
-constexpr int KEY_PANELS = D / SIDE;
+constexpr int KEY_PANELS = D / SIDE, SLICES = (VALUES + SLICE - 1) / SLICE;
 constexpr int TEAMS = SLICE / SIDE;  // of four warps, which take 64 channels of V together
 constexpr int LOADING_WARP = 4 * TEAMS, STORING_WARP = LOADING_WARP + 1, THREADS = 128 * (TEAMS + 1);
 
@@ -24,8 +24,8 @@ struct Walk {
   int head, first_value, steps;
 
   DEVICE Walk(const Arguments& args, u32 program) : args(args) {
-    first_value = program % (VALUES / SLICE) * SLICE;
-    head = program / (VALUES / SLICE) % u32(args.HV), sequence = program / (VALUES / SLICE) / u32(args.HV);
+    first_value = program % SLICES * SLICE;
+    head = program / SLICES % u32(args.HV), sequence = program / SLICES / u32(args.HV);
     if (const i64* table = args.table) {
       batch = 0, start = table[sequence], length = table[sequence + 1] - start;
       first_chunk = table[args.N + 1 + sequence];
@@ -40,7 +40,7 @@ struct Walk {
   DEVICE Rows d_o(int step) const {
     const Strides s = args.d_o.strides;
     const i64 before = i64(chunk(step)) * C, offset = batch * s.batch + (start + before) * s.token + head * s.head;
-    return Rows{args.d_o.data + offset, s.token, step ? C : int(length - before)}.right_of(first_value);
+    return args.d_o.rows(offset, step ? C : int(length - before)).right_of(first_value);
   }
 };
 

@@ -9,11 +9,11 @@ DEVICE void start_block_copy(Panel (&to)[COUNT], const TensorMap& blocks, int bl
 
 // The rows past a sequence's end are another's, and may hold NaN. A bulk copy could not leave them out.
 DEVICE void start_token_copy(Panel* to, Rows from) {
-  const int piece = lane() % 8;
-  EACH(i, C / 4) {
-    const int row = 4 * i + lane() / 8;
-    EACH(team, TEAMS) start_copy(&to[team].piece(row, piece), from[row] + 16 * (8 * team + piece), row < from.count);
-  }
+  EACH(i, C / 4)
+    EACH(team, TEAMS) {
+      const int row = 4 * i + lane() / 8, piece = 8 * team + lane() % 8;
+      start_copy(&to[team].piece(row, lane() % 8), from[row] + 16 * piece, from.count_from(row, piece) > 0);
+    }
 }
 
 template <bool BACK>
@@ -38,7 +38,8 @@ DEVICE void load_chunks(const Walk<BACK>& walk, Shared<BACK>& s) {
       }
     }
     if (BACK) start_token_copy(stage.values, walk.d_o(step));
-    if (4 * lane() < D) start_copy(s.decay[slot] + 4 * lane(), args.decay + i64(block) * D + 4 * lane(), true);
+    if (const int key = 4 * lane(); key < D)
+      start_copy(s.decay[slot] + key, args.decay + i64(block) * KEYS + key, is_key(key));
     arrive_after_copies(filled);
   }
   end_copy_group();

@@ -2,9 +2,14 @@
 #pragma once
 #include "ptx.cuh"
 
-constexpr int C = 64;      // tokens in a chunk
-constexpr int D = KEYS;    // channels of a key, and of the values that are taken at once
-constexpr int BLOCKS = 4;  // of 16 tokens
+constexpr int C = 64;                    // tokens in a chunk
+constexpr int D = KEYS > 64 ? 128 : 64;  // channels of a key, and of the values that are taken at once
+constexpr int BLOCKS = 4;                // of 16 tokens
+
+// Heads of other sizes are filled up with zeros as they are loaded. Global memory holds only the real channels.
+constexpr bool PADDED = KEYS != D || VALUES % D;
+DEVICE bool is_key(int channel) { return KEYS == D || channel < KEYS; }
+DEVICE bool is_value(int channel) { return !PADDED || channel < VALUES; }
 
 DEVICE int lane() { return threadIdx.x % 32; }
 
@@ -38,14 +43,18 @@ struct alignas(16) Tile {
   }
 };
 
-// Rows in global memory, of which the first `count` exist.
+// Rows in global memory, of which the first `count` exist, and of each the first `bytes`.
 struct Rows {
   char* first;
   i64 stride;
-  int count;
+  int count, bytes;
   DEVICE char* operator[](int row) const { return first + row * stride; }
-  DEVICE Rows from(int row) const { return {(*this)[row], stride, count - row}; }
-  DEVICE Rows right_of(int column) const { return {first + 2 * column, stride, count}; }  // a 16-bit column
+  DEVICE Rows from(int row) const { return {(*this)[row], stride, count - row, bytes}; }
+  DEVICE bool has_byte(int byte) const { return !PADDED || byte < bytes; }
+  // The column is one of 16 bits.
+  DEVICE Rows right_of(int column) const { return {first + 2 * column, stride, count, bytes - 2 * column}; }
+  // How many rows, from that one on, have that piece of 16 bytes.
+  DEVICE int count_from(int row, int piece) const { return has_byte(16 * piece) ? count - row : 0; }
 };
 
 // grad_keys.cu moves its tiles with all its threads, and has no registers to keep their addresses from chunk to chunk.
@@ -62,7 +71,7 @@ DEVICE void start_loading(TileOrPanel& tile, int to, Rows source) {
   const int row = thread / PIECES, piece = thread % PIECES;
   const char* p = source[row] + 16 * piece;
   EACH(i, ROWS / STEP) {
-    start_copy(tile.piece(to + row + i * STEP, piece), p, i * STEP < source.count - row);
+    start_copy(tile.piece(to + row + i * STEP, piece), p, i * STEP < source.count_from(row, piece));
     p += STEP * source.stride;
   }
 }
@@ -74,7 +83,7 @@ DEVICE void store_rows(Rows target, Tile<HEIGHT, BYTES>& tile, int from) {
   char* p = target[row] + 16 * piece;
   Words x[ROWS / STEP];
   EACH(i, ROWS / STEP) x[i] = at<Words>(tile.rows[from + row + i * STEP], piece);
-  EACH(i, ROWS / STEP) store_if(i * STEP < target.count - row, p, x[i]), p += STEP * target.stride;
+  EACH(i, ROWS / STEP) store_if(i * STEP < target.count_from(row, piece), p, x[i]), p += STEP * target.stride;
 }
 
 // A warp asks L2 for the first 16 rows.

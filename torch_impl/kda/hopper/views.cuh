@@ -21,6 +21,9 @@ struct Strides {
 struct View {  // [B, T, heads, D] with dense channels, and strides in bytes
   char* data;
   Strides strides;
+  i64 bytes;  // of one token and head
+
+  DEVICE Rows rows(i64 offset, int count) const { return {data + offset, strides.token, count, int(bytes)}; }
 };
 
 template <int DTYPE>
