@@ -1,45 +1,88 @@
-"""One LoRA training step of a few full-size Qwen3-30B-A3B layers, before and after `patch`. It needs a GPU.
+"""Steps of transformers' `Trainer` on a few full-size layers, before and after `patch`.
 
-`python -m benchmarks.time_patched_step [TOKENS...]`. The weights are random. The vocabulary is cut to 1,024, since a
-whole model shares the cost of its logits among 48 layers.
+`python -m benchmarks.time_patched_step qwen3|kimi-linear [TOKENS]`. No two steps have the same length: each has between
+half of TOKENS and all of them. The weights are random. The vocabulary is cut to 1,024, since a whole model shares the
+cost of its logits among many layers.
 """
 
-import sys
+import argparse
+import itertools
+import random
+import statistics
+import tempfile
+import time
+from typing import Any
 
 import peft
 import torch
 import transformers
 
 import torch_impl
-from compare.commands.bench import clock
 
-LAYERS = {"num_hidden_layers": 4, "hidden_size": 2048, "num_attention_heads": 32, "num_key_value_heads": 4}
-EXPERTS = {"num_experts": 128, "num_experts_per_tok": 8, "moe_intermediate_size": 768, "norm_topk_prob": True}
+_STEPS, _WARM_UP = 24, 6
+_COMMON: dict[str, Any] = {"vocab_size": 1024, "use_cache": False}
 
 
-def main(lengths: list[int]) -> None:
+def _qwen3() -> Any:
+    """Four layers of Qwen3-30B-A3B, with adapters of rank 16 on their experts."""
+    config = transformers.Qwen3MoeConfig(
+        num_hidden_layers=4, hidden_size=2048, num_attention_heads=32, num_key_value_heads=4, head_dim=128,
+        num_experts=128, num_experts_per_tok=8, moe_intermediate_size=768, norm_topk_prob=True, **_COMMON,
+    )  # fmt: skip
+    model = transformers.AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16)
+    targets = ["experts.gate_up_proj", "experts.down_proj"]
+    return peft.get_peft_model(model, peft.LoraConfig(r=16, target_modules=[], target_parameters=targets))
+
+
+def _kimi_linear() -> Any:
+    """Three KDA layers of Kimi-Linear with dense MLPs, trained whole."""
+    config = transformers.KimiLinearConfig(
+        num_hidden_layers=3, layer_types=["linear_attention"] * 3, mlp_layer_types=["dense"] * 3,
+        pad_token_id=0, bos_token_id=1, eos_token_id=2, **_COMMON,
+    )  # fmt: skip
+    return transformers.AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16)
+
+
+MODELS = {"qwen3": _qwen3, "kimi-linear": _kimi_linear}
+
+
+class _Stopwatch(transformers.TrainerCallback):
+    def __init__(self) -> None:
+        self.ends: list[float] = []
+
+    def on_step_end(self, *args: Any, **kwargs: Any) -> None:
+        torch.accelerator.synchronize()
+        self.ends.append(1e3 * time.perf_counter())
+
+
+def _step_times(model: Any, tokens: int) -> list[float]:
+    lengths = random.Random(0).sample(range(tokens // 2, tokens + 1), _STEPS)
+    data = [{"input_ids": ids, "labels": ids} for ids in (torch.randint(3, 1024, (length,)) for length in lengths)]
+    with tempfile.TemporaryDirectory() as folder:
+        arguments = transformers.TrainingArguments(
+            folder, per_device_train_batch_size=1, max_steps=_STEPS, learning_rate=1e-6, save_strategy="no",
+            logging_strategy="no", report_to=[], disable_tqdm=True,
+        )  # fmt: skip
+        transformers.Trainer(model, arguments, train_dataset=data, callbacks=[watch := _Stopwatch()]).train()
+    return [end - start for start, end in itertools.pairwise(watch.ends[_WARM_UP - 1 :])]
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("model", choices=list(MODELS))
+    parser.add_argument("tokens", type=int, nargs="?", default=4096)
+    asked = parser.parse_args()
     torch.manual_seed(0)
-    config = transformers.Qwen3MoeConfig(vocab_size=1024, head_dim=128, use_cache=False, **LAYERS, **EXPERTS)
     with torch.device("cuda"):
-        model = transformers.AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16)
-        targets = ["experts.gate_up_proj", "experts.down_proj"]
-        model = peft.get_peft_model(model, peft.LoraConfig(r=16, target_modules=[], target_parameters=targets)).train()
-    optimizer = torch.optim.AdamW([p for p in model.parameters() if p.requires_grad], 1e-6, fused=True)
-
+        model = MODELS[asked.model]()
     for patched in (False, True):
         if patched:
             print(torch_impl.patch(model))
-        for T in lengths:
-            tokens = torch.randint(1024, (1, T), generator=torch.Generator().manual_seed(0)).cuda()
-
-            def step(tokens: torch.Tensor = tokens) -> None:
-                model(input_ids=tokens, labels=tokens).loss.backward()
-                optimizer.step()
-                optimizer.zero_grad()
-
-            figures = f"{clock.wall_ms(step):.1f} ms, {clock.peak_mib(step):,.0f} MiB"
-            print(f"{config._experts_implementation}, T = {T}: {figures}", flush=True)
+        torch.cuda.reset_peak_memory_stats()
+        times, peak = _step_times(model, asked.tokens), torch.cuda.max_memory_allocated() / 2**20
+        figures = f"median {statistics.median(times):.1f} ms, slowest {max(times):.1f} ms, {peak:,.0f} MiB in all"
+        print(f"{'Patched' if patched else 'As it comes'}: {figures}", flush=True)
 
 
 if __name__ == "__main__":
-    main([int(T) for T in sys.argv[1:]] or [4096])
+    main()

@@ -16,6 +16,7 @@ from torch.utils._python_dispatch import TorchDispatchMode, _get_current_dispatc
 from torch.utils._pytree import tree_leaves, tree_map
 from torch.utils.weak import WeakIdKeyDictionary
 
+from ..budget.aten.recorder import written_by
 from .poison import same_bits
 
 _NARROW = (torch.bfloat16, torch.float16)
@@ -63,13 +64,6 @@ def _whole_storage(x: Tensor) -> Tensor:
 
 def _tensors(tree: object) -> list[Tensor]:
     return [x for x in tree_leaves(tree) if isinstance(x, Tensor) and x.layout == torch.strided and not x.is_meta]
-
-
-def _written(op: torch._ops.OpOverload, args: Sequence[object], kwargs: Mapping[str, object]) -> list[object]:
-    """The arguments that the op writes in place."""
-    schema = op._schema.arguments
-    given = dict(zip((argument.name for argument in schema), args, strict=False)) | dict(kwargs)
-    return [given.get(argument.name) for argument in schema if argument.alias_info and argument.alias_info.is_write]
 
 
 class Widening(TorchDispatchMode):
@@ -130,7 +124,7 @@ class Widening(TorchDispatchMode):
         self, op: torch._ops.OpOverload, args: Sequence[Any], kwargs: Mapping[str, Any]
     ) -> list[Tensor] | None:
         """What the op returns and writes when it gets the twins. None if it does not run in fp32."""
-        written = {id(x) for x in _tensors(_written(op, args, kwargs))}
+        written = {id(x) for x in _tensors(written_by(op, args, kwargs))}
 
         def widened(x: object) -> object:
             if isinstance(x, Tensor):
@@ -139,7 +133,7 @@ class Widening(TorchDispatchMode):
 
         args, kwargs = tree_map(widened, (args, kwargs))
         with contextlib.suppress(RuntimeError, IndexError, TypeError, ValueError):
-            return _tensors((op(*args, **kwargs), _written(op, args, kwargs)))
+            return _tensors((op(*args, **kwargs), written_by(op, args, kwargs)))
         return None
 
     def __torch_dispatch__(
@@ -162,7 +156,7 @@ class Widening(TorchDispatchMode):
         is_lost = any(twin and twin.is_lost for twin in twins.values())
         wide = self._in_fp32(op, args, kwargs) if self._keeps_values and not is_lost else None
         returned = op(*args, **kwargs)
-        written = _tensors(_written(op, args, kwargs))
+        written = _tensors(written_by(op, args, kwargs))
         outputs = [*_tensors(returned), *written]
         if self._keeps_values and (wide is None or [x.shape for x in wide] != [x.shape for x in outputs]):
             if inherits:  # Otherwise it is a fused kernel for 16 bits only, such as flash attention, and earns nothing.
