@@ -119,6 +119,11 @@ GROUPS = {
     "model": lambda: (kda(torch.bfloat16, 128, True, TWO_SCANS), moe(torch.bfloat16, 8), psgd(torch.bfloat16)),
     "scaled": kda_in_scaled_fp16,
     "widest": lambda: kda(torch.float32, 256, True),
+    "tuned": lambda: (
+        kda(torch.float32, 128, True),
+        kda(torch.bfloat16, 256, True),
+        kda_on_a_middle_rank(torch.bfloat16, 256, 256),
+    ),
     "largest": lambda: (kda(torch.bfloat16, 256, True), moe(torch.bfloat16, 128)),
     "ranks": lambda: [
         kda_on_a_middle_rank(*x)

@@ -43,6 +43,12 @@ def test_the_scans_of_context_parallelism_compile(capability):
     assert [k for k in kernels if k["shared"] > SHARED_BYTES[capability] or k["unset_reads"]] == []
 
 
+@pytest.mark.slow
+def test_the_configs_that_are_not_adapted_to_the_card_fit_hopper():
+    kernels = compiled(90, "tuned")
+    assert [k for k in kernels if k["shared"] > SHARED_BYTES[90] or k["unset_reads"]] == []
+
+
 def test_a_descriptor_that_one_path_leaves_unset_is_found():
     product = "HGMMA.64x64x16.F32.BF16 R24, R8, gdesc[UR4], R24"
     program = ["UMOV UR6, 0x1", "@P0 BRA 0x30", "UMOV UR7, 0x2", product, "EXIT"]

@@ -246,17 +246,18 @@ def test_segments_pass_the_gate_in_both_passes(launched, inputs, dtype):
     [
         KdaInputs("lasting", 400, 1, 128, 128, lengths=(321, 0, 66), v_first=True),
         KdaInputs("model", 70, 1, 64, 128, B=2, group=2, state=False),
+        KdaInputs("bounded", 140, 1, 256, 128),
     ],
-    ids=["ragged", "K64"],
+    ids=["ragged", "K64", "K256"],
 )
 def test_the_scans_agree_with_those_in_triton(launched, draw, device, inputs):
-    """The first has more chunks than there are stages. The two differ only in the order of some fp32 sums."""
+    """The first has more chunks than shared memory holds. The two differ only in the order of some fp32 sums."""
     inputs, found = on(device, inputs(draw(BF16))), []
-    for path in (WIDE_SCAN, *CUDA_SCANS):
+    for path in (WIDE_SCAN, *CUDA_SCANS[inputs["k"].shape[3] > 128 :]):
         with forcing(path):
             found.append(results(inputs))
-    assert max(map(relative_error, found[1], found[0])) < 1e-3 and all(map(torch.equal, found[1], found[2]))
-    assert names(launched).count("scans") == 2
+    assert max(map(relative_error, found[1], found[0])) < 1e-3 and all(map(torch.equal, found[1], found[-1]))
+    assert names(launched).count("scans") == len(found) - 1
 
 
 @pytest.mark.parametrize("seed", [0, *(pytest.param(seed, marks=pytest.mark.slow) for seed in range(1, 6))])

@@ -35,6 +35,7 @@ class Problem(NamedTuple):
     out: Array | None = None  # [B, T, HV, V]
     in_place: bool = False  # the final state overwrites the initial one
     cuda_chunks: bool = False  # whether the CUDA kernels work inside its chunks, which routes.py decides
+    long_chunks: bool = False  # whether its chunks keep 64 tokens although K is 256, likewise
     paths: tuple[str, ...] = ()  # the names of paths that it must take
 
     @staticmethod
@@ -104,7 +105,9 @@ class Problem(NamedTuple):
     def chunk_size(self) -> int:
         """Shorter chunks keep the tiles of wide keys, and of fp32, within shared memory."""
         longest = 32 if self.operands == torch.float32 else 64
-        return min(longest, 16384 // (tile_for(self.q.shape[3]) * self.operands.itemsize))
+        return (
+            longest if self.long_chunks else min(longest, 16384 // (tile_for(self.q.shape[3]) * self.operands.itemsize))
+        )
 
     def chunks(self) -> Chunks:
         return plan_chunks(self.q.shape[0], self.q.shape[1], self.chunk_size, self.cu_seqlens)

@@ -10,7 +10,7 @@ from dataclasses import dataclass
 import torch
 
 from ..buffers import Array
-from ..launch import ceil_div
+from ..launch import card, ceil_div
 from . import hopper
 from .paths import Path, choose
 from .prepare import FOR_FORWARD, prepare
@@ -24,15 +24,23 @@ class Forward(Path):
     launch: Callable[[Problem], tuple[Array, Array]]  # It returns o and the final state.
 
 
+def _long_chunks_refusal(p: Problem) -> str | None:
+    """Chunks of 64 tokens halve the states in memory, but at K = 256 they need Hopper's shared memory."""
+    fits = (p.q.dtype, p.sizes[4], p.sizes[5] % 128) == (torch.bfloat16, 256, 0) and card(p.q.device).hopper
+    return None if fits else "it needs an H100 or H200, bf16, K = 256 and V a multiple of 128"
+
+
 CUDA_CHUNKS = Path(name="cuda-chunks", refusal=hopper.chunks_refusal)
+LONG_TRITON_CHUNKS = Path(name="long-triton-chunks", refusal=_long_chunks_refusal)
 TRITON_CHUNKS = Path(name="triton-chunks")
-CHUNK_KERNELS = (CUDA_CHUNKS, TRITON_CHUNKS)
+CHUNK_KERNELS = (CUDA_CHUNKS, LONG_TRITON_CHUNKS, TRITON_CHUNKS)
 SCANS = BOTH_WAYS
 
 
 def with_chunk_kernels(p: Problem) -> Problem:
     """Return the problem with its path of `CHUNK_KERNELS`, on which the dtype and the size of its blocks depend."""
-    return p._replace(cuda_chunks=choose(CHUNK_KERNELS, p) is CUDA_CHUNKS)
+    path = choose(CHUNK_KERNELS, p)
+    return p._replace(cuda_chunks=path is CUDA_CHUNKS, long_chunks=path is LONG_TRITON_CHUNKS)
 
 
 def _chunkwise(p: Problem) -> tuple[Array, Array]:

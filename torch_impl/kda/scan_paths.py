@@ -27,7 +27,7 @@ WIDE_SCAN = ScanPath(name="wide-scan", row=1)
 PAIRED_SCANS = ScanPath(  # Two scans run at once, on two streams.
     name="paired-scans",
     row=2,
-    refusal=lambda p: None if len(tiling(p).scans) > 2 else "it needs 16-bit blocks, K = 128 and V a multiple of that",
+    refusal=lambda p: None if len(tiling(p).scans) > 2 else "no launch config was timed for these sizes in this dtype",
     is_fast=lambda p: p.long_sequences and _fit_the_card(p, 2, scans=2),
 )
 

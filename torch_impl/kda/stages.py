@@ -21,8 +21,11 @@ _BLOCKS = ("q_in", "k_in", "k_out", "Aqk", "Akk", "inverse", "W", "U")
 
 
 def _unscaled(p: Problem) -> Problem:
-    """No dtype could hand out the blocks of scaled.py as they are, so fp16 keeps to the Triton kernels."""
-    return p if p.q.dtype == torch.float16 else with_chunk_kernels(p)
+    """No dtype could hand out the blocks of scaled.py as they are, so fp16 keeps to the Triton kernels.
+
+    The size of the chunks shows in the results, so it must not depend on the card.
+    """
+    return p if p.q.dtype == torch.float16 else with_chunk_kernels(p)._replace(long_chunks=False)
 
 
 @planner

@@ -4,7 +4,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from ..launch import MMA_SYNC
+from ..launch import MMA_SYNC, card
 from .problem import Problem
 
 
@@ -15,6 +15,7 @@ class Tile(NamedTuple):
     stages: int = 1
     hopper: bool = False  # use wgmma and bulk tensor copies where the card has them; see MMA_SYNC for why most do not
     registers: int | None = None  # a cap that lets more programs share a multiprocessor
+    exact: bool = False  # of a scan: it is known to fit, so walks.py does not adapt it to the sizes and the card
 
     @property
     def options(self) -> dict[str, Any]:
@@ -44,15 +45,28 @@ TUNED = Tiling(
     grad_values=Tile(values=128),
     grad_keys=Tile(keys=32, values=64, stages=2),
 )
-SCALED = TUNED._replace(grad_values=Tile(values=32, stages=2))  # the same heads in fp16: see scaled.py
+SCALED = TUNED._replace(grad_values=Tile(values=64, stages=2))  # the same heads in fp16: see scaled.py
 # For products in tf32, whose chunks of 32 tokens have work for two warps. These are the best of eight sets that
 # were timed on an H100, at K = V = 128. The second scan was not timed.
 TF32 = Tiling(
     decays=Tile(warps=2),
     prepare=Tile(keys=32, warps=2),
-    scans=(Tile(values=32, stages=3), Tile(values=64, warps=8, stages=2)),
+    scans=(Tile(values=32, stages=3), Tile(values=64, warps=8, stages=2), Tile(values=32, stages=3)),
     grad_values=Tile(values=64, warps=2),
     grad_keys=Tile(keys=32, values=32, warps=2, stages=2),
+)
+# These two are the best of about ten sets each that were timed on an H200.
+LONG = Tiling(  # for `long_chunks`
+    decays=Tile(),
+    prepare=Tile(keys=64),
+    scans=(Tile(values=16, stages=2, exact=True), Tile(values=32, warps=8, stages=2, exact=True)),
+    grad_values=Tile(values=64),
+    grad_keys=Tile(keys=32, values=64, stages=2),
+)
+FP32 = TF32._replace(  # for three products in tf32, with K = 128 and V a multiple of it
+    scans=(Tile(values=16, stages=2, exact=True),) * 2,
+    grad_values=Tile(values=32, warps=2),
+    grad_keys=Tile(keys=16, values=32, warps=2, stages=2),
 )
 GENERAL = Tiling(
     decays=Tile(),
@@ -68,4 +82,8 @@ def tiling(p: Problem) -> Tiling:
         return SCALED
     if (p.operands, p.precision) == (torch.float32, "tf32") and p.sizes[4] <= 128:
         return TF32
+    if p.long_chunks:
+        return LONG
+    if (p.precision, p.sizes[4], p.sizes[5] % 128) == ("tf32x3", 128, 0) and card(p.q.device).hopper:
+        return FP32
     return TUNED if (p.q.dtype, p.sizes[4], p.sizes[5] % 128) == (torch.bfloat16, 128, 0) else GENERAL

@@ -38,22 +38,24 @@ class Walk(NamedTuple):
         return cls(p.q.new_empty((chunks.slots, HV, V, K), dtype=p.operands), D or p.scratch(chunks, V), units)
 
 
+def _fitted(tile: Tile, p: Problem, C: int) -> Tile:
+    """Return a scan's config, adapted to the problem's sizes and to the card's shared memory."""
+    ALL_K, item = tile_for(p.sizes[4]), p.operands.itemsize
+    BV, wanted = tile_for(p.sizes[5], tile.values), tile.stages if p.precision == "tf32" and ALL_K * item <= 512 else 1
+    while 2 * BV * ALL_K * item > card(p.q.device).shared_bytes:  # fp32 sends the state through it in two parts.
+        BV //= 2
+    per_stage = C * ((3 * ALL_K + C) * item + BV * p.unbounded.itemsize)
+    stages = stages_that_fit(p.q.device, wanted, per_stage, (ALL_K + C) * BV * item)
+    warps = tile.warps if ALL_K * (2 if p.precision == "tf32" else 4) <= 256 else 8
+    return tile._replace(values=BV, warps=warps, stages=stages)
+
+
 class _Scan:
     """One launch of either kernel: its config, and its operands in the form that the config reads them."""
 
     def __init__(self, p: Problem, chunks: Chunks, path: ScanPath | None = None) -> None:
-        K, V = p.sizes[4:]
-        C, ALL_K, item = chunks.size, tile_for(K), p.operands.itemsize
         tile = tiling(p).scans[(path or choose(ONE_SCAN, p)).row]
-        BV, wanted = tile_for(V, tile.values), tile.stages if p.precision == "tf32" and ALL_K * item <= 512 else 1
-        while 2 * BV * ALL_K * item > card(p.q.device).shared_bytes:  # fp32 sends the state through it in two parts.
-            BV //= 2
-        per_stage = C * ((3 * ALL_K + C) * item + BV * p.unbounded.itemsize)
-        stages = stages_that_fit(p.q.device, wanted, per_stage, (ALL_K + C) * BV * item)
-        self.tile: Tile = tile._replace(
-            values=BV, warps=tile.warps if ALL_K * (2 if p.precision == "tf32" else 4) <= 256 else 8, stages=stages
-        )
-        self.p, self.chunks = p, chunks
+        self.p, self.chunks, self.tile = p, chunks, tile if tile.exact else _fitted(tile, p, chunks.size)
 
     def by_token(self, x: Array) -> Any:
         return stream(x, self.chunks.size, self.tile.values, self.tile.hopper)

@@ -161,6 +161,8 @@ KDA_CHUNK = Op(
         _case("tuned-K72-V136", BF16, X("unnormed", 70, 2, 72, 136, v_first=True)),
         _case("tuned-K64-V104", BF16, X("steep", 70, 2, 64, 104)),
         _case("tuned-K104-V64", FP16, X("bounded", 70, 2, 104, 64), gradients=False),
+        _case("K256-V128-ragged", BF16, X("steep", 340, 1, 256, 128, group=2, lengths=(270, 0, 65)), "configs"),
+        _case("K256-V16", BF16, X("model", 100, 2, 256, 16)),
         _case("many-sequences", FP16, X("model", 65, 4, 128, 128, B=9)),
         _large_state("large-state-T2048", X("model", 2048, 1, 128, 128), gpu_gib=3),
         _large_state("tuned-large-state", X("model", 200, 1, 128, 128), "configs"),

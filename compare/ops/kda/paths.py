@@ -6,7 +6,7 @@ from contextlib import AbstractContextManager
 
 from torch_impl.kda import routes
 from torch_impl.kda.paths import Path, forcing
-from torch_impl.kda.scan_paths import CUDA_SCANS, SEGMENTED_SCANS
+from torch_impl.kda.scan_paths import CUDA_SCANS, PAIRED_SCANS, SEGMENTED_SCANS
 from torch_impl.kda.validate import validate
 
 from ...declare import Inputs
@@ -16,8 +16,9 @@ def configs(scans: Sequence[Path]) -> dict[str, Callable[[], AbstractContextMana
     """Return a config for each forward in one pass, and for the chunkwise form with each of its kernels and scans."""
     one_pass = [(path,) for path in routes.FORWARDS if path is not routes.CHUNKWISE]
     chunkwise = [(routes.CHUNKWISE, kernels, scan) for kernels in routes.CHUNK_KERNELS for scan in scans]
-    # Scans that need CUDA never follow the Triton kernels, unless they are forced.
+    # These scans never follow those kernels, unless they are forced.
     unused = [(routes.TRITON_CHUNKS, scan) for scan in (SEGMENTED_SCANS, *CUDA_SCANS)]
+    unused += [(routes.LONG_TRITON_CHUNKS, scan) for scan in (SEGMENTED_SCANS, CUDA_SCANS[0], PAIRED_SCANS)]
     chunkwise = [paths for paths in chunkwise if paths[1:] not in unused]
     return {
         ", ".join(path.name for path in paths): functools.partial(forcing, *paths) for paths in one_pass + chunkwise

@@ -9,6 +9,10 @@ from ...launch import aligned
 from ..problem import Problem
 
 
+def _build_refusal(p: Problem) -> str | None:
+    return nvrtc.device_refusal(p.q.device) or nvrtc.build_failure()
+
+
 def forward_refusal(
     p: Problem, values: int = 64, dtypes: Sequence[torch.dtype] = (torch.bfloat16, torch.float16)
 ) -> str | None:
@@ -22,7 +26,7 @@ def forward_refusal(
         return f"V must fill more than half of its last slice of {values}"
     if not all(map(aligned, (p.q, p.k, p.v, p.g))):
         return "each row of q, k, v and g must be dense, and start on a 16-byte boundary"
-    return nvrtc.device_refusal(p.q.device) or nvrtc.build_failure()
+    return _build_refusal(p)
 
 
 def segments_refusal(p: Problem) -> str | None:
@@ -47,6 +51,8 @@ def chunks_refusal(p: Problem) -> str | None:
 
 def scans_refusal(p: Problem, values: int) -> str | None:
     """This is for scans.cu, with programs that each take `values` channels of V."""
+    if p.long_chunks:
+        return "K = 256 leaves room for 64 channels of V only" if values > 64 else _build_refusal(p)
     if not p.cuda_chunks:
-        return "it needs the path cuda-chunks"
+        return "it needs the path cuda-chunks or long-triton-chunks"
     return forward_refusal(p, values, dtypes=(torch.bfloat16,))

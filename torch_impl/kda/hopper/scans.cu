@@ -6,6 +6,8 @@
 #include "scans_moving.cuh"
 
 constexpr int KEY_BLOCKS = D / 16;
+// Beside a state with 256 keys, the registers hold only half of it rounded.
+constexpr int PARTS = D > 128 ? 2 : 1, AT_ONCE = KEY_BLOCKS / PARTS;
 
 // A lane's address for the block at a row and a column of a panel, as in a `Tile`.
 DEVICE void* down(Panel& x, int row, int column) { return &x.piece(row + lane() % 16, column / 8 + lane() / 16); }
@@ -41,11 +43,6 @@ struct Warp {
       }
   }
 
-  // rows += SIGN rounded y^T, for y [C, K]
-  template <int SIGN>
-  DEVICE void start_reading(Block* rows, const Words* rounded, const Panel* y) const {
-    EACH(j, KEY_BLOCKS) start_square_product<false, SIGN>(rows->x, rounded[j], y[j / 4].columns(j % 4));
-  }
   // state += SIGN rows y
   template <int SIGN>
   DEVICE void start_writing(const Words* rows, const Panel* y) {
@@ -53,47 +50,62 @@ struct Warp {
       EACH(i, KEY_PANELS) start_square_product<true, SIGN>(state[4 * i].x, rows[b], y[i].rows(b));
   }
 
-  DEVICE void hand_over(int step, const Words* rounded, const Words* rows) const {
-    if (step) wait_for(s.stored, step - 1);
-    EACH(j, KEY_BLOCKS) store_matrices(down(s.results.state[team][j / 4], top, j % 4 * 16), rounded[j]);
-    EACH(b, BLOCKS) store_transposed(across(s.results.rows[team], 16 * b, top), rows[b]);
-    finish_writing();
-    arrive(s.written);
+  // sums += or -= S keys^T, for one part of the keys. That part of the state is then decayed.
+  DEVICE void read_and_decay(int step, int part, const Words* rounded, Block (&sums)[BLOCKS]) {
+    const int slot = step % s.SLOTS, first = part * AT_ONCE;
+    EACH(j, AT_ONCE) {
+      const u32 keys = s.for_reading[slot].keys[(first + j) / 4].columns(j % 4);
+      start_square_product<false, BACK ? 1 : -1>(sums->x, rounded[j], keys);
+    }
+    end_products();
+    EACH(j, AT_ONCE) {
+      const PerColumn decay(s.decay[slot], first + j);
+      EACH(e, 8) state[first + j][e] *= decay[e];
+    }
+    finish_products(), pin_all(sums);
+  }
+
+  DEVICE void hand_over(int step, int part, const Words* rounded) const {
+    if (part == 0 && step) wait_for(s.stored, step - 1);
+    Panel* to = s.results.state[team] + part * AT_ONCE / 4;
+    EACH(j, AT_ONCE) store_matrices(down(to[j / 4], top, j % 4 * 16), rounded[j]);
   }
 
   DEVICE void take_step(int step) {
-    const int slot = step % Shared<BACK>::STAGES;
-    auto& stage = s.stages[slot];
-    Words rounded[KEY_BLOCKS], values[BLOCKS], rows[BLOCKS];
+    auto& for_reading = s.for_reading[step % s.SLOTS];
+    auto& for_writing = s.for_writing[step % s.SLOTS];
+    Words rounded[AT_ONCE], values[BLOCKS], rows[BLOCKS];
     Block sums[BLOCKS];
-    EACH(j, KEY_BLOCKS) rounded[j] = state[j].packed();
-    wait_for(s.filled[slot], step / Shared<BACK>::STAGES);
-    EACH(b, BLOCKS) values[b] = load_transposed(across(stage.values[team], 16 * b, top));
+    EACH(j, AT_ONCE) rounded[j] = state[j].packed();
+    s.reading.wait_until_filled(step);
+    EACH(b, BLOCKS) values[b] = load_transposed(across(for_reading.values[team], 16 * b, top));
     if (!BACK)
       EACH(b, BLOCKS) sums[b] = block_of<BF16>(values[b]);
 
     pin_all(rounded), pin_all(values), pin_all(sums), begin_products();
-    if constexpr (BACK) {
-      EACH(b, BLOCKS) start_square_product<true>(sums->x, values[b], stage.Aqk.rows(b));
-      start_reading<1>(sums, rounded, stage.k_out);
-    } else {
-      start_reading<-1>(sums, rounded, stage.W);
+    if constexpr (BACK)
+      EACH(b, BLOCKS) start_square_product<true>(sums->x, values[b], for_reading.Aqk.rows(b));
+    read_and_decay(step, 0, rounded, sums);
+    if constexpr (PARTS > 1) {
+      hand_over(step, 0, rounded);
+      EACH(j, AT_ONCE) rounded[j] = state[AT_ONCE + j].packed();
+      pin_all(rounded), begin_products();
+      read_and_decay(step, 1, rounded, sums);
     }
-    end_products();
-    EACH(j, KEY_BLOCKS) {
-      const PerColumn decay(s.decay[slot], j);
-      EACH(e, 8) state[j][e] *= decay[e];
-    }
-    finish_products(), pin_all(sums);
+    s.reading.release(step);
     EACH(b, BLOCKS) rows[b] = sums[b].packed();
 
+    s.writing.wait_until_filled(step);
     pin_all(rows), pin_all(state), begin_products();
-    if constexpr (BACK) start_writing<1>(values, stage.q_in), start_writing<-1>(rows, stage.W);
-    else start_writing<1>(rows, stage.k_out);
+    if constexpr (BACK) start_writing<1>(values, for_writing.q_in);
+    start_writing<BACK ? -1 : 1>(rows, for_writing.keys);
     end_products();
-    hand_over(step, rounded, rows);
+    hand_over(step, PARTS - 1, rounded);
+    EACH(b, BLOCKS) store_transposed(across(s.results.rows[team], 16 * b, top), rows[b]);
+    finish_writing();
+    arrive(s.written);
     finish_products(), pin_all(state), pin_all(values), pin_all(rows);
-    arrive(s.emptied[slot]);
+    s.writing.release(step);
   }
 
   DEVICE void run() {

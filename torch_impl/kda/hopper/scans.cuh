@@ -44,37 +44,65 @@ struct Walk {
   }
 };
 
-// What a step reads. `values` is U in the forward walk, and the gradient of o in the backward one.
-struct ForwardStage {
-  Panel k_out[KEY_PANELS], W[KEY_PANELS], values[TEAMS];
+// A step has two phases: it reads the state, and then it writes it. The blocks of each phase come and go by themselves,
+// so that loads overlap with work even if there is room for one step only.
+// `values` is U in the forward walk, and the gradient of o in the backward one.
+template <bool BACK>
+struct ForReading {
+  Panel keys[KEY_PANELS], values[TEAMS];  // `keys` is W
 };
-struct BackwardStage : ForwardStage {
-  Panel q_in[KEY_PANELS], Aqk;
+template <>
+struct ForReading<true> {
+  Panel keys[KEY_PANELS], values[TEAMS], Aqk;  // `keys` is k_out
 };
-// What a step writes: the state that it starts from, and D. In the backward walk, their gradients.
+template <bool BACK>
+struct ForWriting {
+  Panel keys[KEY_PANELS];  // k_out
+};
+template <>
+struct ForWriting<true> {
+  Panel keys[KEY_PANELS], q_in[KEY_PANELS];  // `keys` is W
+};
+// What a step leaves: the state that it starts from, and D. In the backward walk, their gradients.
 struct Results {
   Panel state[TEAMS][KEY_PANELS], rows[TEAMS];
 };
 
-template <class Stage>
-struct SharedOf {
-  static constexpr int ROOM = (SHARED_BYTES - sizeof(Results) - 3 * 1024) / sizeof(Stage), STAGES = ROOM < 4 ? ROOM : 4;
-  Stage stages[STAGES];
+// The barriers of one phase's blocks, which take these slots in turn.
+template <int SLOTS>
+struct Ring {
+  Barrier filled[SLOTS], emptied[SLOTS];
+
+  DEVICE void set_up(int fillers) {
+    EACH(i, SLOTS) filled[i].expect(fillers), emptied[i].expect(4 * TEAMS);
+  }
+  DEVICE Barrier& start_filling(int step, u32 bytes) {
+    if (step >= SLOTS) wait_for(emptied[step % SLOTS], step / SLOTS - 1);
+    arrive_expecting(filled[step % SLOTS], bytes);
+    return filled[step % SLOTS];
+  }
+  DEVICE void wait_until_filled(int step) { wait_for(filled[step % SLOTS], step / SLOTS); }
+  DEVICE void release(int step) { arrive(emptied[step % SLOTS]); }
+};
+
+template <bool BACK>
+struct Shared {
+  static constexpr int A_STEP = sizeof(ForReading<BACK>) + sizeof(ForWriting<BACK>) + 4 * D;
+  static constexpr int ROOM = (SHARED_BYTES - sizeof(Results) - 1024) / A_STEP, SLOTS = ROOM < 4 ? ROOM : 4;
+  ForReading<BACK> for_reading[SLOTS];
+  ForWriting<BACK> for_writing[SLOTS];
   Results results;
-  alignas(16) float decay[STAGES][D];
-  Barrier filled[STAGES], emptied[STAGES], written, stored;
+  alignas(16) float decay[SLOTS][D];  // It comes with the blocks for reading.
+  Ring<SLOTS> reading, writing;
+  Barrier written, stored;
 
   DEVICE void set_up() {
     if (threadIdx.x == 0) {
-      EACH(i, STAGES) filled[i].expect(1 + 32), emptied[i].expect(4 * TEAMS);
+      reading.set_up(1 + 32), writing.set_up(1);
       written.expect(4 * TEAMS), stored.expect(1);
     }
     finish_writing();
     sync_block();
   }
 };
-template <bool BACK>
-struct Shared : SharedOf<ForwardStage> {};
-template <>
-struct Shared<true> : SharedOf<BackwardStage> {};
 static_assert(sizeof(Shared<false>) <= SHARED_BYTES && sizeof(Shared<true>) <= SHARED_BYTES);

@@ -17,31 +17,36 @@ DEVICE void start_token_copy(Panel* to, Rows from) {
 }
 
 template <bool BACK>
-DEVICE void load_chunks(const Walk<BACK>& walk, Shared<BACK>& s) {
-  constexpr int STAGES = Shared<BACK>::STAGES;
+DEVICE void load_for_reading(const Walk<BACK>& walk, Shared<BACK>& s, int step) {
   const Arguments& args = walk.args;
-  UNROLLED(1)
-  for (int step = 0; step < walk.steps; ++step) {
-    const int slot = step % STAGES, block = walk.block(step);
-    auto& stage = s.stages[slot];
-    Barrier& filled = s.filled[slot];
-    if (step >= STAGES) wait_for(s.emptied[slot], step / STAGES - 1);
-    arrive_expecting(filled, sizeof(stage) - BACK * sizeof(stage.values));
-    if (lane() == 0) {
-      start_block_copy(stage.k_out, args.k_out, block, 0, filled);
-      start_block_copy(stage.W, args.W, block, 0, filled);
-      if constexpr (BACK) {
-        start_block_copy(stage.q_in, args.q_in, block, 0, filled);
-        start_panel_copy(stage.Aqk, args.Aqk, block, 0, 0, filled);
-      } else {
-        start_block_copy(stage.values, args.U, block, walk.first_value, filled);
-      }
-    }
-    if (BACK) start_token_copy(stage.values, walk.d_o(step));
-    if (const int key = 4 * lane(); key < D)
-      start_copy(s.decay[slot] + key, args.decay + i64(block) * KEYS + key, is_key(key));
-    arrive_after_copies(filled);
+  const int slot = step % s.SLOTS, block = walk.block(step);
+  auto& to = s.for_reading[slot];
+  Barrier& filled = s.reading.start_filling(step, sizeof(to) - BACK * sizeof(to.values));
+  if (lane() == 0) {
+    start_block_copy(to.keys, BACK ? args.k_out : args.W, block, 0, filled);
+    if constexpr (BACK) start_panel_copy(to.Aqk, args.Aqk, block, 0, 0, filled);
+    else start_block_copy(to.values, args.U, block, walk.first_value, filled);
   }
+  if (BACK) start_token_copy(to.values, walk.d_o(step));
+  for (int key = 4 * lane(); key < D; key += 4 * 32)
+    start_copy(s.decay[slot] + key, args.decay + i64(block) * KEYS + key, is_key(key));
+  arrive_after_copies(filled);
+}
+
+template <bool BACK>
+DEVICE void load_for_writing(const Walk<BACK>& walk, Shared<BACK>& s, int step) {
+  auto& to = s.for_writing[step % s.SLOTS];
+  Barrier& filled = s.writing.start_filling(step, sizeof(to));
+  if (lane() == 0) {
+    start_block_copy(to.keys, BACK ? walk.args.W : walk.args.k_out, walk.block(step), 0, filled);
+    if constexpr (BACK) start_block_copy(to.q_in, walk.args.q_in, walk.block(step), 0, filled);
+  }
+}
+
+template <bool BACK>
+DEVICE void load_chunks(const Walk<BACK>& walk, Shared<BACK>& s) {
+  UNROLLED(1)
+  for (int step = 0; step < walk.steps; ++step) load_for_reading(walk, s, step), load_for_writing(walk, s, step);
   end_copy_group();
   finish_copies<0>();
 }

@@ -2,9 +2,11 @@
 #pragma once
 #include "ptx.cuh"
 
-constexpr int C = 64;                    // tokens in a chunk
-constexpr int D = KEYS > 64 ? 128 : 64;  // channels of a key, and of the values that are taken at once
-constexpr int BLOCKS = 4;                // of 16 tokens
+constexpr int C = 64;  // tokens in a chunk
+constexpr int D = KEYS > 128  ? 256
+                  : KEYS > 64 ? 128
+                              : 64;  // channels of a key, and of the values that are taken at once
+constexpr int BLOCKS = 4;            // of 16 tokens
 
 // Heads of other sizes are filled up with zeros as they are loaded. Global memory holds only the real channels.
 constexpr bool PADDED = KEYS != D || VALUES % D;
