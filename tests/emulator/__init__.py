@@ -57,7 +57,8 @@ def run(library, call, programs, values):
 
 
 def encoded(address, shape, strides, box_rows):
-    """A tensor map, as the wgmma.cuh here lays it out."""
+    """A tensor map, as the wgmma.cuh here lays it out. The driver refuses an empty tensor."""
+    assert address is None or min(shape) > 0
     return struct.pack("7q72x", address or 0, *shape, *strides, box_rows)
 
 

@@ -276,6 +276,14 @@ def test_heads_of_other_sizes_read_nothing_beside_their_channels(launched, draw,
     assert names(launched) == ["forward", "prepare", "scans", "grad_keys"]
 
 
+def test_with_no_tokens_the_gradient_of_the_state_passes_through(launched, draw, device):
+    inputs = on(device, KdaInputs("model", 0, 2, 128, 128)(draw(BF16)))
+    start = inputs["initial_state"].requires_grad_()
+    _, final = chunk_kda(**inputs)
+    assert torch.equal(torch.autograd.grad(final, start, 2 * start)[0], 2 * start)
+    assert "scans" in names(launched)
+
+
 def test_a_sequence_keeps_its_gradients_if_the_cotangent_of_the_next_is_nan(launched, draw, device):
     inputs = on(device, KdaInputs("model", 30, 1, 128, 128, lengths=(9, 21), state=False)(draw(BF16)))
     leaves = [inputs[name].requires_grad_() for name in TOKENS]

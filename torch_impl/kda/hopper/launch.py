@@ -117,6 +117,12 @@ def prepare(p: Problem, chunks: Chunks, x: Any, keep: int) -> None:
     )
 
 
+def _map_of(blocks: Array) -> TensorMap:
+    """Blocks [chunks, HV, rows, columns] as one stack. No map can describe an empty one."""
+    chunks, HV, *shape = blocks.shape
+    return TensorMap(blocks, (chunks * HV, *shape), blocks.stride()[1:3]) if chunks else TensorMap.of(None)
+
+
 def scans(
     p: Problem, chunks: Chunks, width: int, do: Array, d_final: Array | None, d_initial: Array, **blocks: Array
 ) -> None:
@@ -124,7 +130,7 @@ def scans(
     _, T, _, HV, K, V = p.sizes
     decay = blocks.pop("decay")
     fields = {
-        **{name: TensorMap(x, (chunks.slots * HV, *x.shape[2:]), x.stride()[1:3]) for name, x in blocks.items()},
+        **{name: _map_of(x) for name, x in blocks.items()},
         "decay": decay, "table": chunks.table, "N": p.sequences, "T": T, "HV": HV, "d_o": _view(do),
         "initial": _state(p, p.initial_state), "d_final": _state(p, d_final), "d_initial": _state(p, d_initial),
     }  # fmt: skip
