@@ -42,6 +42,8 @@ inline void start_panel_copy_to_all(Panel& to, const TensorMap& tensor, int matr
                      at<Barrier>(address_in(rank, &barrier)));
 }
 
+inline void prefetch_panel(const TensorMap&, int, int, int) {}
+
 // A store reads its source as late as it may, and is lost if its thread ends without waiting for it.
 inline std::vector<std::function<void()>> open_stores[CLUSTER * 1024], stores[CLUSTER * 1024];
 inline void start_panel_store(const TensorMap& tensor, int matrix, int row, int column, const Panel& from) {

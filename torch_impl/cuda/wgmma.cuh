@@ -29,6 +29,12 @@ DEVICE void start_panel_copy_to_all(Panel& to, const TensorMap& tensor, int matr
       : "memory");
 }
 
+// Ask L2 for that panel.
+DEVICE void prefetch_panel(const TensorMap& tensor, int matrix, int row, int column) {
+  asm volatile("cp.async.bulk.prefetch.tensor.3d.L2.global [%0, {%1, %2, %3}];" ::"l"(&tensor), "r"(column), "r"(row),
+               "r"(matrix));
+}
+
 // Start to copy a panel to tensor[matrix, row, column], without what lies outside the tensor. It is a store as those of
 // `start_store` are.
 DEVICE void start_panel_store(const TensorMap& tensor, int matrix, int row, int column, const Panel& from) {

@@ -9,6 +9,28 @@ from .spans import halvings_needed, row_numbers, since_start, split_gate, store_
 from .tiles import load_scalars, load_tokens, store_block
 
 
+@triton.jit(do_not_specialize=["N", "T"])
+def norms_kernel(
+    q: tl.tuple,
+    k: tl.tuple,
+    scalars: tl.tensor,
+    scale: tl.tensor,
+    table: tl.tensor,
+    N: tl.tensor,
+    T: tl.tensor,
+    HV: tl.tensor,
+    GROUP: tl.constexpr,
+    K: tl.constexpr,
+    C: tl.constexpr,
+):
+    """Store the factors that scale q and k. With many slices of K, it would be slow for each to find them again."""
+    i_block, d = tl.program_id(0).to(tl.int64), tl.arange(0, K)
+    tokens, i_head = locate_chunk(i_block // HV, table, N, T, C), i_block % HV // GROUP
+    p = scalars + i_block * 3 * C + tl.arange(0, C)
+    tl.store(p + C, scale * inverse_norm(load_tokens(q, tokens, i_head, d, K), 1))
+    tl.store(p + 2 * C, inverse_norm(load_tokens(k, tokens, i_head, d, K), 1))
+
+
 @triton.jit(do_not_specialize=["N", "T", "trace"])
 def decays_kernel(
     q: tl.tuple,
@@ -32,6 +54,7 @@ def decays_kernel(
     ALL_K: tl.constexpr,
     BK: tl.constexpr,
     L2NORM: tl.constexpr,
+    NORMS_ARE_STORED: tl.constexpr,
     GATE: tl.constexpr,
     BETA_MAX: tl.constexpr,
     PRECISION: tl.constexpr,
@@ -46,13 +69,17 @@ def decays_kernel(
     b_beta, _slope = write_strength(load_scalars(beta, tokens, i_head), BETA_MAX)
     q_factor = tl.full([C], scale, tl.float32)
     k_factor = tl.full([C], 1.0, tl.float32)
-    if L2NORM:
+    if NORMS_ARE_STORED:
+        q_factor = tl.load(out.scalars + (i_block * 3 + 1) * C + c)
+        k_factor = tl.load(out.scalars + (i_block * 3 + 2) * C + c)
+    elif L2NORM:
         q_factor *= inverse_norm(load_tokens(q, tokens, i_head // GROUP, tl.arange(0, ALL_K), K), 1)
         k_factor *= inverse_norm(load_tokens(k, tokens, i_head // GROUP, tl.arange(0, ALL_K), K), 1)
     if i_slice == 0:
         tl.store(out.scalars + i_block * 3 * C + c, b_beta)
-        tl.store(out.scalars + (i_block * 3 + 1) * C + c, q_factor)
-        tl.store(out.scalars + (i_block * 3 + 2) * C + c, k_factor)
+        if not NORMS_ARE_STORED:
+            tl.store(out.scalars + (i_block * 3 + 1) * C + c, q_factor)
+            tl.store(out.scalars + (i_block * 3 + 2) * C + c, k_factor)
 
     # Rows past the end must not decay the state, nor channels past K count as steep.
     b_g = tl.where(tokens[2][:, None] & (d[None, :] < K), log_decay(raw_g, parameters, lower_bound, GATE), 0.0)

@@ -10,7 +10,7 @@ from ..buffers import Array
 from ..launch import ceil_div, strided, tile_for
 from ..tile_math import dot
 from . import hopper
-from .decays import decays_kernel, load_factors
+from .decays import decays_kernel, load_factors, norms_kernel
 from .problem import Problem
 from .scores import add_scores
 from .sequences import Chunks, locate_chunk
@@ -120,11 +120,16 @@ def prepare(p: Problem, chunks: Chunks, keep: int) -> Prepared:
         return out
     tiles, where = tiling(p), (chunks.table, chunks.sequences, T, HV)
     shared = {"GROUP": HV // H, "K": K, "C": C, "LEVELS": C.bit_length() - 1, "PRECISION": p.precision}
+    if norms_first := p.l2norm and p.long_chunks:
+        p.plan.launch(
+            norms_kernel, chunks.slots * HV, strided(p.q), strided(p.k), out.scalars, p.scale, *where, HV // H, K, C,
+            num_warps=8,
+        )  # fmt: skip
     p.plan.launch(
         decays_kernel, out.halvings.numel(),
         strided(p.q), strided(p.k), strided(p.beta), *p.gate_arguments, out, p.scale, int(keep == FOR_TRACE), *where,
-        ALL_K=tile_for(K), BK=tile_for(K, SLICE.value), L2NORM=p.l2norm, GATE=p.gate, BETA_MAX=p.beta_max,
-        **shared, **tiles.decays.options,
+        ALL_K=tile_for(K), BK=tile_for(K, SLICE.value), L2NORM=p.l2norm, NORMS_ARE_STORED=norms_first, GATE=p.gate,
+        BETA_MAX=p.beta_max, **shared, **tiles.decays.options,
     )  # fmt: skip
     # The solve can use fp16, which is as fine as tf32 and twice as fast, where the options keep its entries below 2.
     in_fp16 = p.q.dtype == torch.bfloat16 and p.l2norm and p.beta_max > 0 and p.gate != "given"

@@ -75,7 +75,8 @@ def _add_shares(grouped: Grouped, shares: Array, low: Array, scaling: float, wei
 
 def weighted_low(grouped: Grouped, low: Array) -> Array:
     """Return low times each place's routing weight."""
-    _add_shares(grouped, low[None], weighted := low.new_empty(low.shape), 1.0, weighs=True)
+    grouped.plan.free_early(weighted := low.new_empty(low.shape))
+    _add_shares(grouped, low[None], weighted, 1.0, weighs=True)
     return weighted
 
 

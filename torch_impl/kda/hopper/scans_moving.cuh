@@ -43,10 +43,30 @@ DEVICE void load_for_writing(const Walk<BACK>& walk, Shared<BACK>& s, int step) 
   }
 }
 
+// The slices of V share the asking for what they all read. Nothing here changes a value.
+template <bool BACK>
+DEVICE void prefetch_step(const Walk<BACK>& walk, int step) {
+  const Arguments& args = walk.args;
+  if (step >= walk.steps) return;
+  const int block = walk.block(step);
+  if (BACK)
+    EACH(half, 2) prefetch(walk.d_o(step)[32 * half + lane()]);  // Only step 0 can be short.
+  if (lane() < 2) prefetch(args.decay + i64(block) * KEYS + walk.first_value % KEYS + 32 * lane());
+  if (lane() > 0) return;
+  prefetch_panel(BACK ? args.Aqk : args.U, block, 0, BACK ? 0 : walk.first_value);
+  for (int key = walk.first_value; key < KEYS; key += VALUES) {
+    prefetch_panel(args.k_out, block, 0, key), prefetch_panel(args.W, block, 0, key);
+    if (BACK) prefetch_panel(args.q_in, block, 0, key);
+  }
+}
+
 template <bool BACK>
 DEVICE void load_chunks(const Walk<BACK>& walk, Shared<BACK>& s) {
   UNROLLED(1)
-  for (int step = 0; step < walk.steps; ++step) load_for_reading(walk, s, step), load_for_writing(walk, s, step);
+  for (int step = 0; step < walk.steps; ++step) {
+    load_for_reading(walk, s, step), load_for_writing(walk, s, step);
+    if (s.SLOTS == 1) prefetch_step(walk, step + 2);
+  }
   end_copy_group();
   finish_copies<0>();
 }
