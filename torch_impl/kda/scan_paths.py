@@ -18,8 +18,7 @@ class ScanPath(Path):
 
 
 def _fit_the_card(p: Problem, row: int, scans: int = 1) -> bool:
-    """Slices of 16 count as half, since two such programs fit one multiprocessor."""
-    return p.fits_the_card(slices=scans * ceil_div(p.sizes[5], max(32, tiling(p).scans[row].values)))
+    return p.fits_the_card(slices=scans * ceil_div(p.sizes[5], tiling(p).scans[row].values))
 
 
 # Each slice of V reads the whole chunk, so slices are narrow only while wide ones would leave the card idle.

@@ -68,7 +68,6 @@ FP32 = TF32._replace(  # for three products in tf32, with K = 128 and V a multip
     grad_values=Tile(values=32, warps=2),
     grad_keys=Tile(keys=16, values=32, warps=2, stages=2),
 )
-TUNED_TF32 = TF32._replace(scans=(FP32.scans[0], *TF32.scans[1:]))  # the same heads, where tf32 is allowed
 GENERAL = Tiling(
     decays=Tile(),
     prepare=Tile(keys=32),
@@ -84,8 +83,8 @@ def tiling(p: Problem) -> Tiling:
     if p.long_chunks:
         return LONG
     tuned = p.sizes[4] == 128 and p.sizes[5] % 128 == 0
-    if tuned and p.q.dtype == torch.float32 and card(p.q.device).hopper:
-        return TUNED_TF32 if p.precision == "tf32" else FP32
+    if tuned and p.precision == "tf32x3" and card(p.q.device).hopper:
+        return FP32
     if (p.operands, p.precision) == (torch.float32, "tf32") and p.sizes[4] <= 128:
         return TF32
     return TUNED if tuned and p.q.dtype == torch.bfloat16 else GENERAL
