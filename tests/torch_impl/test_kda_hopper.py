@@ -15,9 +15,10 @@ from helpers import on, one_case, relative_error
 from sass import disassemble
 
 import compare
+from compare.ops.kda import KDA_CHUNK
 from compare.ops.kda.inputs import KdaInputs
 from compare.ops.kda.pools import PoolInputs
-from torch_impl import chunk_kda, nvrtc
+from torch_impl import chunk_kda, nvrtc, plan
 from torch_impl.kda.hopper import launch
 from torch_impl.kda.paths import forcing
 from torch_impl.kda.routes import (
@@ -402,6 +403,7 @@ def test_after_a_failed_compile_the_triton_kernels_run_with_a_warning(launched, 
     with mock.patch.dict("torch_impl.plan._kept", clear=True):
         with pytest.warns(UserWarning, match=f"slower Triton kernels.*could not compile {broken}") as caught:
             assert all(map(torch.equal, results(inputs)[1:], expected[1:]))
+            plan._kept.clear()  # On a GPU, a forward that did build would go on being used.
             assert all(map(torch.equal, results(inputs), expected))
         with forcing(FUSED_128), pytest.raises(NotImplementedError, match=f"fused-128 .* {broken} failed to build"):
             chunk_kda(**inputs)
@@ -440,3 +442,13 @@ def test_they_replay_in_a_cuda_graph_and_never_wait_for_the_gpu(launched, draw, 
     graph.replay()
     assert all(map(torch.equal, captured, expected))
     assert names(launched).count("grad_keys") == 2
+
+
+def test_each_path_of_the_cuda_backward_is_taken_unforced_by_a_case_of_the_gate(launched, device):
+    """The `configs` check forces them on short sequences only. A new limit between two paths can strand one."""
+    taken = set()
+    for case in KDA_CHUNK.cases:
+        if isinstance(x := case.draw, KdaInputs) and case.dtype == BF16 and x.K == x.V == 128 and x.lengths is None:
+            q = torch.zeros(1, 1, 1, 128, dtype=BF16, device=device).expand(x.B, x.T, x.H * x.group, -1)
+            taken |= set(backward_route(validate(q=q, k=q, v=q, g=q, beta=q[..., 0]))) if case.gradients else set()
+    assert {path.name for path in (SEGMENTED_SCANS, *CUDA_SCANS)} <= taken

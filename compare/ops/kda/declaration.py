@@ -172,6 +172,7 @@ KDA_CHUNK = Op(
         _case("kimi-linear-T32768", BF16, X("model", 32768, 32, 128, 128), gpu_gib=54),
         # There, a few long sequences are cut into segments, or are each given several multiprocessors.
         _case("segments-lasting", BF16, X("lasting", 2600, 4, 128, 128), "determinism", gpu_gib=3),
+        _case("segments-both-ways", BF16, X("bounded", 10300, 1, 128, 128), "determinism", gpu_gib=3),
         _case("segments-ragged", BF16, X("model", 8192, 1, 128, 128, group=2, lengths=(6000, 0, 2100)), gpu_gib=4),
         _case("segments-wide", BF16, X("lasting", 2600, 8, 128, 128), "determinism", gradients=False, gpu_gib=3),
         _case("segments-model", FP16, X("model", 2600, 2, 128, 128), gpu_gib=2),
