@@ -52,6 +52,7 @@ def _cases() -> Iterator[tuple[Op, Case]]:
     yield KDA_CHUNK, dataclasses.replace(given, draw=dataclasses.replace(given.draw, T=200, H=1, B=1))
     for name, sizes in (
         ("kimi-k3-T4096-bf16", {"T": 400, "H": 1, "lengths": (330, 6, 64)}),
+        ("K256-V128-ragged-bf16", {"T": 140, "group": 1, "lengths": (135, 0, 3)}),
         ("kimi-linear-T8192-bf16", {"T": 330, "H": 2}),
     ):
         case = KDA_CHUNK.case(name)
@@ -71,7 +72,7 @@ def _cases() -> Iterator[tuple[Op, Case]]:
 
 
 def _failed_row(trial: FunctionTrial, backward: bool) -> Row | None:
-    paths = [FUSED_128] if "configs" in trial.case.checks else []
+    paths = [FUSED_128] if "configs" in trial.case.checks and trial.case.name.startswith("tuned-") else []
     if trial.case.name in FORCED:
         paths = [FORCED[trial.case.name]]
     # On a card this small, a program of grad_keys.cu takes several chunks, as it does at the cases' real sizes.
@@ -102,8 +103,10 @@ def checks_by_file(seed: int) -> dict[str, list[Check]]:
         with emulating(), mock.patch.object(nvrtc, "launch", wraps=nvrtc.launch) as spy:
             if checks[-1]():
                 raise CannotJudge(f"{trial.case.name} does not pass with no mutant planted")
-        calls = spy.call_args_list[1:] if backward else spy.call_args_list  # The first launch is the forward's.
-        for file in {path.name for call in calls for path in sources(call.args[0].kernel.source)}:
+        kernels = {call.args[0].kernel.source for call in spy.call_args_list}
+        if backward:  # The forward has its own check.
+            kernels = {path for path in kernels if path.stem not in ("forward", "relay")}
+        for file in {path.name for kernel in kernels for path in sources(kernel)}:
             by_file[file].append(checks[-1])
     if row := first_bad_row(checks, ("", "")):
         raise CannotJudge(f"{row.case} does not pass in a forked process, with no mutant planted: {row.reason}")
