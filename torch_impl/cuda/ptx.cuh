@@ -230,7 +230,7 @@ DEVICE u32 piece_number(const void* p) { return shared_address(p) / 16 % 0x4000;
 constexpr u32 LAYOUT = 1 << 30 | 1024 / 16;  // swizzled by 128 bytes, with 1,024 bytes from 8 rows to the next 8
 
 // A bf16 product of four neighbouring warps at once, in the background: c beside d [16, 32] += a y^T, where y [32, 16]
-// lies in a `Panel` from that piece on. Products go between `begin_products` and `end_products`, and their registers
+// lies in `Strips` from that piece on. Products go between `begin_products` and `end_products`, and their registers
 // may not be touched until `finish_products`. `pin` keeps the compiler from moving a register's other uses across
 // those.
 #define EIGHT(x) "+f"(x[0]), "+f"(x[1]), "+f"(x[2]), "+f"(x[3]), "+f"(x[4]), "+f"(x[5]), "+f"(x[6]), "+f"(x[7])

@@ -19,6 +19,8 @@ DEVICE T& at(const void* p, int index = 0) {
   return ((T*)p)[index];
 }
 
+DEVICE int lane() { return threadIdx.x % 32; }
+
 // A loop that indexes registers must be unrolled, or they move to memory.
 #define EACH(i, count) _Pragma("unroll") for (int i = 0; i < (count); ++i)
 #define PRAGMA(text) _Pragma(#text)

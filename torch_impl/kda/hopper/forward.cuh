@@ -2,7 +2,7 @@
 #pragma once
 #include "forward_sequence.cuh"
 #include "operands.cuh"
-#include "panels.cuh"
+#include "panel.cuh"
 
 // With L the running sum of the gates in a block, to base 2, a token reads with 2^(L + LIFT). Without the lift, that
 // would come close to underflow in a block that is not yet steep.
@@ -10,7 +10,7 @@ constexpr float LIFT = 32, LIFTED = 0x1p32f;
 
 #if CLUSTER > 1  // relay.cu
 template <int COLUMNS>
-using Keys = Panel<COLUMNS>;
+using Keys = Strips<COLUMNS, 32>;
 #else
 template <int COLUMNS>
 using Keys = Tile<32, 2 * COLUMNS>;

@@ -61,9 +61,9 @@ DEVICE Block Warp::state_products() {
   EACH(j, D / 16) pin(S[j]), pin(dS[j]);
   pin(d_decay.x), pin_all(dq), pin_all(dk), pin_all(dG), begin_products();
   EACH(j, D / 16) {
-    start_square_product(dq->x, S[j], s.d_o.columns(16 * j));
-    start_square_product(dk->x, S[j], s.dR.columns(16 * j));
-    start_square_product(dG->x, dS[j], s.rows_D.columns(16 * j));
+    start_square_product(dq->x, S[j], s.d_o.columns(j));
+    start_square_product(dk->x, S[j], s.dR.columns(j));
+    start_square_product(dG->x, dS[j], s.rows_D.columns(j));
   }
   end_products();
   finish_products(), pin_all(dq), pin_all(dk), pin_all(dG);

@@ -2,7 +2,7 @@
 #pragma once
 #include "frames.cuh"
 #include "grad_operands.cuh"
-#include "panels.cuh"
+#include "panel.cuh"
 
 constexpr bool WGMMA = !HALF && D == 128;  // whether four warps make the sums over V together
 // Whether the kernel itself goes back through the solve. With several slices of V, that is slower than grad_values.py.
@@ -30,7 +30,7 @@ constexpr int MOST_CHUNKS = SOLVES ? 8 : 1;  // that a program takes, one after 
 enum { BETA, Q, K, DIAGONAL };
 enum { S_DO, S_DR, DS_D, S_DS };  // the sums over V
 struct Shared {
-  Panel<D, C> d_o, dR, rows_D;
+  Strips<D, C> d_o, dR, rows_D;
   Tile<C> q, k;
   Tile<SOLVES ? C : 1> v;  // and then dv
   Tile<C, GATE_BYTES> g;   // and then dg
@@ -52,10 +52,6 @@ DEVICE int channel(int half) { return threadIdx.x / 32 * 16 + row_of(2 * half); 
 // Whether entry e of block b is among the first `count` tokens.
 DEVICE bool exists(int b, int e, int count) { return 16 * b + e % 2 + e / 4 * 8 < count - column_of(0); }
 DEVICE int token_of(int e) { return e % 2 + e / 4 * 2; }  // which of a lane's four
-
-DEVICE void pin_all(Block* row) {
-  EACH(b, BLOCKS) pin(row[b].x);
-}
 
 struct Scalars;
 struct Warp {

@@ -58,7 +58,7 @@ struct ScoreRow {
     Words rows[D / 16];
     EACH(j, D / 16) rows[j] = load_matrices((of_keys ? s.dR : s.d_o).down(16 * row, 16 * j)), pin(rows[j]);
     pin_all(sums), begin_products();
-    EACH(j, D / 16) start_square_product(sums->x, rows[j], s.rows_D.columns(16 * j));
+    EACH(j, D / 16) start_square_product(sums->x, rows[j], s.rows_D.columns(j));
     end_products();
   }
   // Store what lies on and below the diagonal, on both sides of it.

@@ -16,7 +16,7 @@ DEVICE void step_together(Block (&rows)[1][D / 16], int top, Stage& stage, bool)
   EACH(j, D / 16) decay[j] = {stage.decay, j};
   EACH(j, D / 16) state[j] = S[j].packed(), pin(state[j]);
   pin(recalled.x), pin(o.x), begin_products();
-  EACH(j, D / 16) start_product(recalled.x, o.x, state[j], stage.kq->columns(16 * j));
+  EACH(j, D / 16) start_product(recalled.x, o.x, state[j], stage.kq->columns(j));
   end_products();
   EACH(j, D / 16) {
     EACH(e, 8) S[j][e] *= decay[j][e];
@@ -30,7 +30,7 @@ DEVICE void step_together(Block (&rows)[1][D / 16], int top, Stage& stage, bool)
   add_product(o, Operand(written), Right::load(stage.small.Aqk, 0, 0));
   Words writes = written.packed();
   pin(writes), begin_products();
-  EACH(j, D / 32) start_product(S[2 * j].x, S[2 * j + 1].x, writes, stage.k_out->columns(16 * j));
+  EACH(j, D / 32) start_product(S[2 * j].x, S[2 * j + 1].x, writes, stage.k_out->columns(j));
   end_products();
   EACH(e, 8) o[e] *= q_factor[e];
   store_transposed(values, o.packed());

@@ -9,21 +9,6 @@ constexpr int KEY_BLOCKS = D / 16;
 // Beside a state with 256 keys, the registers hold only half of it rounded.
 constexpr int PARTS = D > 128 ? 2 : 1, AT_ONCE = KEY_BLOCKS / PARTS;
 
-// A lane's address for the block at a row and a column of a panel, as in a `Tile`.
-DEVICE void* down(Panel& x, int row, int column) { return &x.piece(row + lane() % 16, column / 8 + lane() / 16); }
-DEVICE void* across(Panel& x, int row, int column) {
-  return &x.piece(row + lane() % 8 + lane() / 16 * 8, column / 8 + lane() / 8 % 2);
-}
-
-template <int COUNT>
-DEVICE void pin_all(Block (&x)[COUNT]) {
-  EACH(i, COUNT) pin(x[i].x);
-}
-template <int COUNT>
-DEVICE void pin_all(Words (&x)[COUNT]) {
-  EACH(i, COUNT) pin(x[i]);
-}
-
 template <bool BACK>
 struct Warp {
   const Walk<BACK>& walk;
@@ -68,7 +53,7 @@ struct Warp {
   DEVICE void hand_over(int step, int part, const Words* rounded) const {
     if (part == 0 && step) wait_for(s.stored, step - 1);
     Panel* to = s.results.state[team] + part * AT_ONCE / 4;
-    EACH(j, AT_ONCE) store_matrices(down(to[j / 4], top, j % 4 * 16), rounded[j]);
+    EACH(j, AT_ONCE) store_matrices(to[j / 4].down(top, j % 4 * 16), rounded[j]);
   }
 
   DEVICE void take_step(int step) {
@@ -78,7 +63,7 @@ struct Warp {
     Block sums[BLOCKS];
     EACH(j, AT_ONCE) rounded[j] = state[j].packed();
     s.reading.wait_until_filled(step);
-    EACH(b, BLOCKS) values[b] = load_transposed(across(for_reading.values[team], 16 * b, top));
+    EACH(b, BLOCKS) values[b] = load_transposed(for_reading.values[team].across(16 * b, top));
     if (!BACK)
       EACH(b, BLOCKS) sums[b] = block_of<BF16>(values[b]);
 
@@ -101,7 +86,7 @@ struct Warp {
     start_writing<BACK ? -1 : 1>(rows, for_writing.keys);
     end_products();
     hand_over(step, PARTS - 1, rounded);
-    EACH(b, BLOCKS) store_transposed(across(s.results.rows[team], 16 * b, top), rows[b]);
+    EACH(b, BLOCKS) store_transposed(s.results.rows[team].across(16 * b, top), rows[b]);
     finish_writing();
     arrive(s.written);
     finish_products(), pin_all(state), pin_all(values), pin_all(rows);

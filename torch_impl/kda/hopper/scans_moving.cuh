@@ -12,7 +12,7 @@ DEVICE void start_token_copy(Panel* to, Rows from) {
   EACH(i, C / 4)
     EACH(team, TEAMS) {
       const int row = 4 * i + lane() / 8, piece = 8 * team + lane() % 8;
-      start_copy(&to[team].piece(row, lane() % 8), from[row] + 16 * piece, from.count_from(row, piece) > 0);
+      start_copy(to[team].piece(row, lane() % 8), from[row] + 16 * piece, from.count_from(row, piece) > 0);
     }
 }
 

@@ -2,18 +2,15 @@
 #pragma once
 #include "ptx.cuh"
 
-constexpr int C = 64;  // tokens in a chunk
-constexpr int D = KEYS > 128  ? 256
-                  : KEYS > 64 ? 128
-                              : 64;  // channels of a key, and of the values that are taken at once
-constexpr int BLOCKS = 4;            // of 16 tokens
+constexpr int C = 64;      // tokens in a chunk
+constexpr int BLOCKS = 4;  // of 16 tokens
+// The channels of a key, and of the values that are taken at once
+constexpr int D = KEYS > 128 ? 256 : KEYS > 64 ? 128 : 64;
 
 // Heads of other sizes are filled up with zeros as they are loaded. Global memory holds only the real channels.
 constexpr bool PADDED = KEYS != D || VALUES % D;
 DEVICE bool is_key(int channel) { return KEYS == D || channel < KEYS; }
 DEVICE bool is_value(int channel) { return !PADDED || channel < VALUES; }
-
-DEVICE int lane() { return threadIdx.x % 32; }
 
 enum { ABSENT, FP32, BF16, FP16 };
 template <int DTYPE = BF16>
@@ -66,9 +63,9 @@ DEVICE u32 thread_among() {
 }
 
 // `THREADS` neighbours move `ROWS` rows between global memory and a tile, from its row `to` or `from` on.
-template <int THREADS, int ROWS, class TileOrPanel>
-DEVICE void start_loading(TileOrPanel& tile, int to, Rows source) {
-  constexpr int PIECES = TileOrPanel::PIECES, STEP = THREADS / PIECES;
+template <int THREADS, int ROWS, class TileOrStrips>
+DEVICE void start_loading(TileOrStrips& tile, int to, Rows source) {
+  constexpr int PIECES = TileOrStrips::PIECES, STEP = THREADS / PIECES;
   const u32 thread = thread_among<THREADS>();
   const int row = thread / PIECES, piece = thread % PIECES;
   const char* p = source[row] + 16 * piece;
@@ -131,6 +128,14 @@ struct Block {
     return from_lane(r % 2 ? x[6 * half + 1] : x[6 * half], 4 * r + r / 2);
   }
 };
+template <int COUNT>
+DEVICE void pin_all(Block (&x)[COUNT]) {
+  EACH(i, COUNT) pin(x[i].x);
+}
+template <int COUNT>
+DEVICE void pin_all(Words (&x)[COUNT]) {
+  EACH(i, COUNT) pin(x[i]);
+}
 DEVICE int half_holding(int e) { return e / 2 % 2; }
 DEVICE int row_of(int e) { return lane() / 4 + 8 * half_holding(e); }
 DEVICE int column_of(int e) { return lane() % 4 * 2 + e % 2 + e / 4 * 8; }

@@ -13,7 +13,6 @@ constexpr int MULTIPLYING_WARPS = 8, GATHERING_WARPS = GATHERED ? 2 : 0, THREADS
 constexpr int GATHERED_AT_ONCE = 8;  // rows
 constexpr int FIRST_GATHERING_WARP = 8, SCHEDULING_WARP = 10, COPYING_WARP = 11;
 
-DEVICE int lane() { return threadIdx.x % 32; }
 DEVICE int rank() { return blockIdx.x % CLUSTER; }
 DEVICE int lesser(int a, int b) { return a < b ? a : b; }
 DEVICE int ceil_div(int a, int b) { return (a + b - 1) / b; }
@@ -144,7 +143,7 @@ DEVICE int gathering_row() { return threadIdx.x % 64 / 8; }
 DEVICE int gathering_column() { return threadIdx.x % 8 * PIECE; }
 // Where this thread's piece goes in turn i. The turns run on from one panel into the next.
 DEVICE Words* gathering_target(Panel* panels, int i) {
-  return &panels->piece(gathering_row(), threadIdx.x % 8) + i * GATHERED_AT_ONCE * (SIDE / PIECE);
+  return panels->piece(gathering_row(), threadIdx.x % 8) + i * GATHERED_AT_ONCE * (SIDE / PIECE);
 }
 
 // The tiles of a grid are taken in bands of at most BAND rows, column by column. Those that run at once then share

@@ -6,6 +6,8 @@
 #include "activation.cuh"
 #include "multiply.cuh"
 
+static_assert(CLUSTER == 2);
+
 #define STORE 0
 #define ACTIVATE 1
 #define ACTIVATE_BACK 2
@@ -71,7 +73,7 @@ DEVICE void describe(const Arguments& a, int ticket, int tiles, Tile& described,
   const int number = CLUSTER * ticket + lane() % CLUSTER;
   Tile tile = tile_of(a, lesser(number, tiles - 1));
   const auto of = [](int program, int x) { return int(as_bits(from_lane(as_float(x), program))); };
-  tile.twinned = CLUSTER > 1 && of(0, tile.expert) == of(1, tile.expert) && of(0, tile.column) == of(1, tile.column);
+  tile.twinned = of(0, tile.expert) == of(1, tile.expert) && of(0, tile.column) == of(1, tile.column);
   if (number >= tiles) tile.height = 0;
   if (lane() == rank()) described = tile;
   const int start = of(rank(), tile.start), end = of(rank(), tile.end);
@@ -100,11 +102,9 @@ DEVICE int ticket_after(u32 n, const Tickets& tickets) {
   }
   wait_for(shared().wanted, n);
   const int ticket = uniform(tickets.draw());
-  if (CLUSTER > 1) {
-    if (lane() == 0) shared().ticket[0] = ticket;
-    finish_writing();
-    if (lane() == 0) send(1, &shared().ticket, &shared().ticket, sizeof(Words), shared().drawn);
-  }
+  if (lane() == 0) shared().ticket[0] = ticket;
+  finish_writing();
+  if (lane() == 0) send(1, &shared().ticket, &shared().ticket, sizeof(Words), shared().drawn);
   return ticket;
 }
 
