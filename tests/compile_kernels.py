@@ -121,6 +121,7 @@ GROUPS = {
     "widest": lambda: kda(torch.float32, 256, True),
     "tuned": lambda: (
         kda(torch.float32, 128, True),
+        kda(torch.float16, 128, True),
         kda(torch.bfloat16, 256, True),
         kda_on_a_middle_rank(torch.bfloat16, 256, 256),
     ),

@@ -103,9 +103,9 @@ def device_refusal(device: torch.device) -> str | None:
     return None if compiler() else "NVRTC did not load"
 
 
-def build_failure() -> str | None:
-    """Say why a kernel has failed to build in this process, or return None if none has."""
-    return _failures[0] if _failures else None
+def refusal(device: torch.device) -> str | None:
+    """Say what `device_refusal` says, or else why a kernel has failed to build in this process."""
+    return device_refusal(device) or (_failures[0] if _failures else None)
 
 
 def _checked(answer: tuple[Any, ...]) -> Any:

@@ -24,7 +24,26 @@ def dot(a: tl.tensor, b: tl.tensor, acc: tl.tensor, PRECISION: tl.constexpr):
         # up along a chain of products. Adding half an ulp to the bits instead could turn a NaN into zero.
         a = a * 1.00035
         b = b * 1.00035
-    return tl.dot(a, b, acc, input_precision=PRECISION)
+    if a.dtype == tl.float32 and PRECISION == "tf32x3" and a.shape[0] == 16:
+        total = dot_in_parts(a, b)
+        if acc is not None:
+            total += acc
+    else:
+        total = tl.dot(a, b, acc, input_precision=PRECISION)
+    return total
+
+
+@triton.jit
+def dot_in_parts(a: tl.tensor, b: tl.tensor):
+    """Return a @ b with the accuracy of fp32, from three products in tf32.
+
+    Triton's own three add to one total, so in a tile of 16 rows each waits for the one before. These are summed by
+    `fma`, which it does not fold into a product. An infinite operand makes the two small ones NaN, which is dropped.
+    """
+    high_a, high_b = rounded(a, tl.float32, "tf32"), rounded(b, tl.float32, "tf32")
+    small = tl.dot(a - high_a, high_b, input_precision="tf32")
+    small = tl.fma(small, 1.0, tl.dot(high_a, b - high_b, input_precision="tf32"))
+    return tl.fma(tl.where(small == small, small, 0.0), 1.0, tl.dot(high_a, high_b, input_precision="tf32"))
 
 
 @triton.jit

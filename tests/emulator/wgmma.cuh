@@ -21,9 +21,11 @@ inline u16& swizzled(const void* panels, int row, int column) {
   return at<u16>((char*)panels + (place ^ place >> 3 & 0x70));
 }
 
-inline void start_panel_copy(Panel& to, const TensorMap& tensor, int matrix, int row, int column, Barrier& barrier) {
+template <int ROWS>
+void start_panel_copy(Strips<SIDE, ROWS>& to, const TensorMap& tensor, int matrix, int row, int column,
+                      Barrier& barrier) {
   const auto within = [&](i64 index, int axis) { return 0 <= index && index < tensor.shape[axis]; };
-  if (!tensor.data || column % PIECE) __builtin_trap();
+  if (!tensor.data || tensor.box_rows > ROWS || column % PIECE) __builtin_trap();
   const u32 bytes = tensor.box_rows * 2 * SIDE;
   EACH(i, tensor.box_rows)
     EACH(j, SIDE) {

@@ -26,7 +26,6 @@ def test_the_widest_tiles_fit_the_smallest_cards():
 def test_every_kernel_compiles_within_the_cards_shared_memory(capability):
     """MoE-LoRA's forward is among them. test_moe_compiles.py has all of its kernels."""
     groups, not_on_this_card = (["model", "scaled"], set()) if capability == 90 else (["model"], {"shares_kernel"})
-    not_on_this_card |= {"norms_kernel"}  # The slow test of Hopper's own configs has it.
     kernels = compiled(capability, *groups)
     source = "".join(path.read_text() for path in (ROOT / "torch_impl").rglob("*.py") if "moe_lora" not in path.parts)
     defined = set(re.findall(r"^@.*\ndef (\w+_kernel)\(", source, re.MULTILINE))

@@ -1,6 +1,7 @@
 import inspect
 import itertools
 import warnings
+from unittest import mock
 
 import pytest
 import torch
@@ -12,7 +13,7 @@ from torch.autograd import forward_ad
 import compare
 from compare.ops.kda.inputs import KdaInputs
 from torch_impl import chunk_kda, fused_recurrent_kda, solve_tril
-from torch_impl.kda import ops
+from torch_impl.kda import ops, tilings
 from torch_impl.kda.padding import clear_padding
 from torch_impl.kda.sequences import plan_chunks
 from torch_impl.kda.validate import validate
@@ -57,6 +58,22 @@ def equal(a, b):
 def test_any_small_problem_passes_the_gate(regime, lengths, K, V, dtype):
     inputs = KdaInputs(regime, sum(lengths) + 1, 1, K, V, group=2, lengths=lengths)
     assert not compare.verify(one_case("kda_chunk", inputs, dtype)).failures
+
+
+def test_fp32_keeps_its_accuracy_where_large_factors_cancel(draw, device):
+    """Each half of the chunk decays by 2^55, nearly all of it at the middle. Its other tokens hardly decay."""
+    inputs = on(device, KdaInputs("plain", 32, 2, 16, 16, state=False)(draw(torch.float32)))
+    inputs["g"] = -torch.linspace(0, 0.01, 32 * 2 * 16, device=device).view(1, 32, 2, 16)
+    inputs["g"][:, 15:17] -= 38
+    assert relative_error(chunk_kda(**inputs)[0], fused_recurrent_kda(**inputs)[0]) < 6e-7
+
+
+def test_dbeta_has_the_parts_of_all_slices_however_many(draw, device):
+    inputs = on(device, KdaInputs("model", 3, 1, 256, 16)(draw(torch.float32)))
+    leaves(inputs)
+    expected, narrow = results(chunk_kda, inputs), tilings.GENERAL._replace(grad_keys=tilings.Tile(keys=16, values=16))
+    with mock.patch.object(tilings, "GENERAL", narrow), mock.patch.dict("torch_impl.plan._kept", clear=True):
+        assert max(map(relative_error, results(chunk_kda, inputs), expected)) < 1e-5
 
 
 def test_prefill_then_decode_equals_one_pass(make):

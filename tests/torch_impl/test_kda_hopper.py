@@ -15,6 +15,7 @@ from helpers import on, one_case, relative_error
 from sass import disassemble
 
 import compare
+from compare.harness.conditions import allowing_tf32
 from compare.ops.kda import KDA_CHUNK
 from compare.ops.kda.inputs import KdaInputs
 from compare.ops.kda.pools import PoolInputs
@@ -259,6 +260,25 @@ def test_the_scans_agree_with_those_in_triton(launched, draw, device, inputs):
             found.append(results(inputs))
     assert max(map(relative_error, found[1], found[0])) < 1e-3 and all(map(torch.equal, found[1], found[-1]))
     assert names(launched).count("scans") == len(found) - 1
+
+
+@pytest.mark.parametrize(
+    ("inputs", "tf32", "limit"),
+    [
+        (KdaInputs("lasting", 170, 1, 128, 64, lengths=(131, 0, 32), v_first=True), False, 2e-6),
+        (KdaInputs("model", 40, 1, 128, 32, B=2, group=2, state=False), True, 2e-3),
+    ],
+    ids=["ragged", "batch-tf32"],
+)
+def test_the_fp32_scans_agree_with_those_in_triton(launched, draw, device, inputs, tf32, limit):
+    """The first has more chunks than shared memory holds."""
+    inputs = on(device, inputs(draw(torch.float32)))
+    with allowing_tf32(tf32):
+        found = results(inputs)
+        assert names(launched) == ["fp32_scans"]
+        with forcing(WIDE_SCAN):
+            assert max(map(relative_error, found, results(inputs))) < limit
+    assert dict(launched[0].args[0].kernel.defines)["PRODUCTS"] == (1 if tf32 else 3) and len(launched) == 1
 
 
 @pytest.mark.parametrize("seed", [0, *(pytest.param(seed, marks=pytest.mark.slow) for seed in range(1, 6))])

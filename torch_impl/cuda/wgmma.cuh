@@ -10,8 +10,10 @@ struct alignas(64) TensorMap {
 };
 
 // Start to copy the panel whose corner is tensor[matrix, row, column], with zeros for what lies outside the tensor. Its
-// bytes count towards the barrier.
-DEVICE void start_panel_copy(Panel& to, const TensorMap& tensor, int matrix, int row, int column, Barrier& barrier) {
+// bytes count towards the barrier. The map says how many rows it has.
+template <int ROWS>
+DEVICE void start_panel_copy(Strips<SIDE, ROWS>& to, const TensorMap& tensor, int matrix, int row, int column,
+                             Barrier& barrier) {
   asm volatile(
       "cp.async.bulk.tensor.3d.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1, {%2, %3, %4}], [%5];" ::
           "r"(shared_address(&to)),

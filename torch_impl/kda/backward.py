@@ -24,7 +24,7 @@ def _grad_gate(p: Problem, chunks: Chunks, dG: Array) -> tuple[Array, Array]:
     p.plan.launch(
         grad_gate_kernel, chunks.slots * HV,
         *p.gate_arguments, dG, dg, gate_sums, chunks.table, chunks.sequences, T, HV,
-        K=K, C=C, ALL_K=tile_for(K), BT=min(C, 1024 // tile_for(K)), GATE=p.gate, num_warps=1,
+        K=K, C=C, ALL_K=tile_for(K), BT=4 if K > 64 else min(C, 1024 // tile_for(K)), GATE=p.gate, num_warps=1,
     )  # fmt: skip
     return dg, gate_sums
 
@@ -33,19 +33,20 @@ def _grad_parameters(p: Problem, gate_sums: Array) -> list[Array]:
     (chunks, HV, _, K), given = gate_sums.shape, (p.A_log, p.dt_bias)
     found = [None if x is None else x.new_empty(x.shape) for x in given]
     if any(found):
-        sizes = {"K": K, "ALL_K": tile_for(K), "ROWS": 4096 // tile_for(K)}
+        sizes = {"K": K, "ALL_K": tile_for(K), "ROWS": 8192 // tile_for(K)}
         p.plan.launch(gate_totals_kernel, HV, gate_sums, *found, chunks, HV, **sizes, num_warps=8)
     return [x or p.q.new_empty((0,)) for x in found]
 
 
 def _grad_inputs(p: Problem, chunks: Chunks, dq_heads: Array, dk_heads: Array, dbeta_parts: Array) -> list[Array]:
-    _, T, H, HV, K, _ = p.sizes
+    (_, T, H, HV, K, _), parts = p.sizes, dbeta_parts.shape[3]
     dq, dk, dbeta = (token_output(x, chunks) for x in (p.q, p.k, p.beta))
     p.plan.launch(
         grad_inputs_kernel, chunks.slots * H,
         strided(p.q), strided(p.k), strided(p.beta), dq_heads, dk_heads, dbeta_parts, dq, dk, dbeta, chunks.table,
         p.scale, chunks.sequences, T, H, GROUP=HV // H, K=K, C=chunks.size, ALL_K=tile_for(K),
-        PARTS=dbeta_parts.shape[3], L2NORM=p.l2norm, BETA_MAX=p.beta_max, num_warps=8,
+        PARTS=parts, ALL_PARTS=tile_for(parts), L2NORM=p.l2norm, BETA_MAX=p.beta_max,
+        num_warps=8 if chunks.size * K > 4096 else 4,
     )  # fmt: skip
     return [dq, dk, dbeta]
 

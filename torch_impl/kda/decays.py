@@ -21,10 +21,11 @@ def norms_kernel(
     HV: tl.tensor,
     GROUP: tl.constexpr,
     K: tl.constexpr,
+    ALL_K: tl.constexpr,
     C: tl.constexpr,
 ):
-    """Store the factors that scale q and k. With many slices of K, it would be slow for each to find them again."""
-    i_block, d = tl.program_id(0).to(tl.int64), tl.arange(0, K)
+    """Store the factors that scale q and k. A slice of K that is not the whole cannot find them."""
+    i_block, d = tl.program_id(0).to(tl.int64), tl.arange(0, ALL_K)
     tokens, i_head = locate_chunk(i_block // HV, table, N, T, C), i_block % HV // GROUP
     p = scalars + i_block * 3 * C + tl.arange(0, C)
     tl.store(p + C, scale * inverse_norm(load_tokens(q, tokens, i_head, d, K), 1))
@@ -51,7 +52,6 @@ def decays_kernel(
     K: tl.constexpr,
     C: tl.constexpr,
     LEVELS: tl.constexpr,
-    ALL_K: tl.constexpr,
     BK: tl.constexpr,
     L2NORM: tl.constexpr,
     NORMS_ARE_STORED: tl.constexpr,
@@ -70,11 +70,10 @@ def decays_kernel(
     q_factor = tl.full([C], scale, tl.float32)
     k_factor = tl.full([C], 1.0, tl.float32)
     if NORMS_ARE_STORED:
-        q_factor = tl.load(out.scalars + (i_block * 3 + 1) * C + c)
-        k_factor = tl.load(out.scalars + (i_block * 3 + 2) * C + c)
+        _unwritten, q_factor, k_factor = load_factors(out.scalars, i_block, C)
     elif L2NORM:
-        q_factor *= inverse_norm(load_tokens(q, tokens, i_head // GROUP, tl.arange(0, ALL_K), K), 1)
-        k_factor *= inverse_norm(load_tokens(k, tokens, i_head // GROUP, tl.arange(0, ALL_K), K), 1)
+        q_factor *= inverse_norm(b_q, 1)
+        k_factor *= inverse_norm(b_k, 1)
     if i_slice == 0:
         tl.store(out.scalars + i_block * 3 * C + c, b_beta)
         if not NORMS_ARE_STORED:
@@ -84,9 +83,9 @@ def decays_kernel(
     # Rows past the end must not decay the state, nor channels past K count as steep.
     b_g = tl.where(tokens[2][:, None] & (d[None, :] < K), log_decay(raw_g, parameters, lower_bound, GATE), 0.0)
     tl.store(out.decay + i_block * K + d, tl.exp(tl.sum(b_g, 0)), mask=d < K)
-    gates, i = split_gate(b_g), row_numbers(C, BK)
+    gates, i = split_gate(b_g, PRECISION), row_numbers(C, BK)
     store_gates(out.gates, i_block, d, gates, K, C, DTYPE)
-    tl.store(out.halvings + tl.program_id(0), halvings_needed(i, gates, C, LEVELS, PRECISION))
+    tl.store(out.halvings + tl.program_id(0), halvings_needed(i, gates, C, LEVELS))
     decay = since_start(i, gates, C, DTYPE)
     store_block(out.q_in, i_block, c, C, d, K, b_q * decay * q_factor[:, None])
     store_block(out.k_in, i_block, c, C, d, K, b_k * decay * (k_factor * b_beta)[:, None])

@@ -37,6 +37,7 @@ def grad_inputs_kernel(
     C: tl.constexpr,
     ALL_K: tl.constexpr,
     PARTS: tl.constexpr,
+    ALL_PARTS: tl.constexpr,
     L2NORM: tl.constexpr,
     BETA_MAX: tl.constexpr,
 ):
@@ -54,7 +55,7 @@ def grad_inputs_kernel(
         b_dq += load_block(dq_heads, i_block, c, C, d, K)
         b_dk += load_block(dk_heads, i_block, c, C, d, K)
         _beta, slope = write_strength(load_scalars(beta, tokens, i_head), BETA_MAX)
-        b_dbeta = tl.sum(load_block(dbeta_parts, i_block, tl.arange(0, 16), PARTS, c, C), 0) * slope
+        b_dbeta = tl.sum(load_block(dbeta_parts, i_block, tl.arange(0, ALL_PARTS), PARTS, c, C), 0) * slope
         tl.store(dbeta + (i_batch * T + first + c) * H * GROUP + i_head, b_dbeta.to(dbeta.dtype.element_ty), mask=m_t)
 
     if L2NORM:

@@ -78,7 +78,7 @@ def grad_keys_kernel(
         return
     # These arrive while the loop below runs.
     raw_q, raw_k = load_tokens(q, tokens, i_head // GROUP, d, K), load_tokens(k, tokens, i_head // GROUP, d, K)
-    gates, halvings = load_gates(p_gates, i_block, d, K, C), load_halvings(p_halvings, i_block, i_slice * BK, K)
+    gates, halvings = load_gates(p_gates, i_block, d, K, C), load_halvings(p_halvings, i_block, i_slice * BK, K, C)
     beta, q_factor, k_factor = load_factors(scalars, i_block, C)
     whole_decay = tl.load(chunk_decay + i_block * K + d, mask=d < K, other=0.0)
     diagonal = tl.load(dAqk + i_block * C * C + c * (C + 1)).to(tl.float32)[:, None]

@@ -15,6 +15,7 @@ class Path:
     name: str
     refusal: Callable[[Problem], str | None] = lambda p: None  # why it cannot take a problem, or None if it can
     is_fast: Callable[[Problem], bool] = lambda p: True  # whether it beats the paths that are listed after it
+    needs_aligned_rows: bool = False  # of the gradient of o, which comes too late to be a reason for refusal
 
 
 SomePath = TypeVar("SomePath", bound=Path)

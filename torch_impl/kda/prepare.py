@@ -15,7 +15,7 @@ from .problem import Problem
 from .scores import add_scores
 from .sequences import Chunks, locate_chunk
 from .solve import invert
-from .spans import SLICE, load_gates, load_halvings, row_numbers
+from .spans import SLICE_SIZE, load_gates, load_halvings, row_numbers
 from .tiles import load_block, load_tokens, store_block
 from .tilings import tiling
 
@@ -69,15 +69,15 @@ def prepare_kernel(
     beta, q_factor, k_factor = load_factors(out.scalars, i_block, C)
     c, i = tl.arange(0, C), row_numbers(C, C)
 
-    Aqk = tl.zeros([C, C], tl.float32)
+    both = tl.zeros([C, C], tl.float32)
     Akk = tl.zeros([C, C], tl.float32)
     for first in range(0, K, BK):
         d = first + tl.arange(0, BK)
-        gates, halvings = load_gates(out.gates, i_block, d, K, C), load_halvings(out.halvings, i_block, first, K)
+        gates, halvings = load_gates(out.gates, i_block, d, K, C), load_halvings(out.halvings, i_block, first, K, C)
         b_q, b_k = load_tokens(q, tokens, i_head // GROUP, d, K), load_tokens(k, tokens, i_head // GROUP, d, K)
-        Aqk, Akk = add_scores(Aqk, Akk, b_q, b_k, gates, halvings, i, C, DTYPE, PRECISION)
-    Aqk = tl.where(c[None, :] <= i, Aqk * q_factor[:, None] * k_factor[None, :], 0.0)
-    Akk = tl.where(c[None, :] < i, Akk * k_factor[:, None] * k_factor[None, :], 0.0)
+        both, Akk = add_scores(both, Akk, b_q, b_k, gates, halvings, i, C, DTYPE, PRECISION)
+    Aqk = tl.where(c[None, :] <= i, both * q_factor[:, None] * k_factor[None, :], 0.0)
+    Akk = tl.where(c[None, :] < i, (Akk + tl.trans(both)) * k_factor[:, None] * k_factor[None, :], 0.0)
     store_block(out.Aqk, i_block, c, C, c, C, Aqk)
     if keep > 0:
         store_block(out.Akk, i_block, c, C, c, C, Akk)
@@ -99,6 +99,7 @@ def prepare_kernel(
 def prepare(p: Problem, chunks: Chunks, keep: int) -> Prepared:
     _, T, H, HV, K, V = p.sizes
     C, single, fused = chunks.size, torch.float32, p.cuda_chunks and K > 64
+    width = tile_for(K, SLICE_SIZE.value // C)  # of a slice of K
     W, high = p.scratch(chunks, K), p.scratch(chunks, 0 if fused else K, torch.float16)
     out = Prepared(
         q_in=p.scratch(chunks, K),
@@ -110,7 +111,7 @@ def prepare(p: Problem, chunks: Chunks, keep: int) -> Prepared:
         decay=p.q.new_empty((chunks.slots, HV, K), dtype=single),
         scalars=p.q.new_empty((chunks.slots, HV, 3, C), dtype=single),
         gates=(high, high if fused or p.q.dtype == torch.bfloat16 else p.scratch(chunks, K, torch.float16)),
-        halvings=p.q.new_empty((chunks.slots, HV, ceil_div(K, SLICE.value)), dtype=torch.int32),
+        halvings=p.q.new_empty((chunks.slots, HV, ceil_div(K, width)), dtype=torch.int32),
         Akk=p.scratch(chunks, C if keep >= FOR_BACKWARD else 0, single),
         inverse=p.scratch(chunks, C if keep >= FOR_BACKWARD else 0),
         g=p.scratch(chunks, K if keep == FOR_TRACE else 0, single),
@@ -120,15 +121,15 @@ def prepare(p: Problem, chunks: Chunks, keep: int) -> Prepared:
         return out
     tiles, where = tiling(p), (chunks.table, chunks.sequences, T, HV)
     shared = {"GROUP": HV // H, "K": K, "C": C, "LEVELS": C.bit_length() - 1, "PRECISION": p.precision}
-    if norms_first := p.l2norm and p.long_chunks:
+    if norms_first := p.l2norm and K > width:
         p.plan.launch(
-            norms_kernel, chunks.slots * HV, strided(p.q), strided(p.k), out.scalars, p.scale, *where, HV // H, K, C,
-            num_warps=8,
+            norms_kernel, chunks.slots * HV, strided(p.q), strided(p.k), out.scalars, p.scale, *where,
+            HV // H, K, tile_for(K), C, num_warps=8,
         )  # fmt: skip
     p.plan.launch(
         decays_kernel, out.halvings.numel(),
         strided(p.q), strided(p.k), strided(p.beta), *p.gate_arguments, out, p.scale, int(keep == FOR_TRACE), *where,
-        ALL_K=tile_for(K), BK=tile_for(K, SLICE.value), L2NORM=p.l2norm, NORMS_ARE_STORED=norms_first, GATE=p.gate,
+        BK=width, L2NORM=p.l2norm, NORMS_ARE_STORED=norms_first, GATE=p.gate,
         BETA_MAX=p.beta_max, **shared, **tiles.decays.options,
     )  # fmt: skip
     # The solve can use fp16, which is as fine as tf32 and twice as fast, where the options keep its entries below 2.

@@ -105,9 +105,8 @@ class Problem(NamedTuple):
     def chunk_size(self) -> int:
         """Shorter chunks keep the tiles of wide keys, and of fp32, within shared memory."""
         longest = 32 if self.operands == torch.float32 else 64
-        return (
-            longest if self.long_chunks else min(longest, 16384 // (tile_for(self.q.shape[3]) * self.operands.itemsize))
-        )
+        row_bytes = tile_for(self.q.shape[3]) * self.operands.itemsize
+        return longest if self.long_chunks else min(longest, 16384 // row_bytes)
 
     def chunks(self) -> Chunks:
         return plan_chunks(self.q.shape[0], self.q.shape[1], self.chunk_size, self.cu_seqlens)

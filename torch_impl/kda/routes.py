@@ -30,7 +30,7 @@ def _long_chunks_refusal(p: Problem) -> str | None:
     return None if fits else "it needs an H100 or H200, bf16, K = 256 and V a multiple of 128"
 
 
-CUDA_CHUNKS = Path(name="cuda-chunks", refusal=hopper.chunks_refusal)
+CUDA_CHUNKS = Path(name="cuda-chunks", refusal=hopper.chunks_refusal, needs_aligned_rows=True)
 LONG_TRITON_CHUNKS = Path(name="long-triton-chunks", refusal=_long_chunks_refusal)
 TRITON_CHUNKS = Path(name="triton-chunks")
 CHUNK_KERNELS = (CUDA_CHUNKS, LONG_TRITON_CHUNKS, TRITON_CHUNKS)

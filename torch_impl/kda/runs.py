@@ -117,7 +117,7 @@ def gradients(
     meanwhile: Callable[[], None] | None = None,
 ) -> list[Tensor]:
     """Of q, k, v, g, beta, A_log, dt_bias and the initial state; no elements for an absent input."""
-    if not aligned(do) and any("cuda" in name for name in routes.backward_route(p)):
+    if not aligned(do) and any(routes.PATHS[name].needs_aligned_rows for name in routes.backward_route(p)):
         do = do.clone(memory_format=torch.contiguous_format)
     tensors = [*_tensors(p), do, d_final, sent]
     found = _plan(_BACKWARD, p, tensors).run(tensors, meanwhile)

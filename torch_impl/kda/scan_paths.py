@@ -14,7 +14,7 @@ from .tilings import tiling
 @dataclass(frozen=True, kw_only=True)
 class ScanPath(Path):
     row: int = 0  # of `Tiling.scans`
-    cuda_width: int = 0  # If scans.cu runs both scans: the channels of V that a program takes.
+    cuda_width: int = 0  # If a CUDA kernel runs both scans: the channels of V that a program takes.
 
 
 def _fit_the_card(p: Problem, row: int, scans: int = 1) -> bool:
@@ -42,12 +42,15 @@ SEGMENTED_SCANS = ScanPath(name="segmented-scans", row=1, refusal=hopper.segment
 
 def _cuda_scans(width: int, is_fast: Callable[[Problem], bool]) -> ScanPath:
     refusal = functools.partial(hopper.scans_refusal, values=width)
-    return ScanPath(name=f"cuda-scans-{width}", cuda_width=width, refusal=refusal, is_fast=is_fast)
+    return ScanPath(
+        name=f"cuda-scans-{width}", cuda_width=width, refusal=refusal, is_fast=is_fast, needs_aligned_rows=True
+    )
 
 
 CUDA_SCANS = (
     _cuda_scans(128, lambda p: not p.fits_the_card(slices=2 * ceil_div(p.sizes[5], 64))),
     _cuda_scans(64, lambda p: True),
 )
+FP32_SCANS = ScanPath(name="fp32-scans", cuda_width=32, refusal=hopper.fp32_scans_refusal, needs_aligned_rows=True)
 ONE_SCAN, TWO_SCANS = (NARROW_SCAN, WIDE_SCAN), (PAIRED_SCANS, NARROW_SCAN, WIDE_SCAN)
-BOTH_WAYS = (SEGMENTED_SCANS, *CUDA_SCANS, *TWO_SCANS)
+BOTH_WAYS = (SEGMENTED_SCANS, *CUDA_SCANS, FP32_SCANS, *TWO_SCANS)

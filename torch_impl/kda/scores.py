@@ -4,18 +4,12 @@ import triton
 import triton.language as tl
 
 from ..tile_math import dot, rounded
-from .spans import columns, other_half, to_middle
-
-
-@triton.jit
-def side(i: tl.tensor, half: tl.tensor):
-    """1 in the upper half of a block, and -1 in the lower."""
-    return tl.where((i & half) != 0, 1.0, -1.0)
+from .spans import around_middle, columns, other_half, side, to_middle
 
 
 @triton.jit
 def add_scores(
-    Aqk: tl.tensor,
+    both: tl.tensor,
     Akk: tl.tensor,
     q: tl.tensor,
     k: tl.tensor,
@@ -26,23 +20,26 @@ def add_scores(
     DTYPE: tl.constexpr,
     PRECISION: tl.constexpr,
 ):
-    """Add what the channels of q and k [C, channels] give. Entries above the diagonal become meaningless."""
+    """Add what the channels of q and k [C, channels] give.
+
+    `both` has Aqk up to its diagonal. Above that it has the part of Akk that is missing from `Akk`, transposed.
+    """
     for step in range(halvings):
         half = C >> tl.cast(step + 1, tl.int32)
-        decay = tl.exp2(to_middle(i, 2 * half, gates, C, DTYPE))
-        q_mid, k_mid = (q * decay).to(DTYPE), (k * decay).to(DTYPE)
-        pairs = other_half(i, half, C)
-        Aqk += pairs * dot(q_mid, tl.trans(k_mid), None, PRECISION)
-        Akk += pairs * dot(k_mid, tl.trans(k_mid), None, PRECISION)
+        decay = to_middle(i, 2 * half, gates, C, DTYPE)
+        # Only the queries of an upper half are needed, so the keys of a lower one take the other rows.
+        mixed, k_mid = (tl.where((i & half) != 0, q, k) * decay).to(DTYPE), (k * decay).to(DTYPE)
+        both += other_half(i, half, C) * dot(mixed, tl.trans(k_mid), None, PRECISION)
 
-    size = C >> halvings
-    exponent = to_middle(i, size, gates, C, DTYPE) * side(i, size >> 1)
-    k_columns = tl.trans((k * tl.exp2(-exponent)).to(DTYPE))
-    decay = tl.exp2(exponent)
-    pairs = tl.arange(0, C)[None, :] >= (i & -size)
-    Aqk += tl.where(pairs, dot((q * decay).to(DTYPE), k_columns, None, PRECISION), 0.0)
-    Akk += tl.where(pairs, dot((k * decay).to(DTYPE), k_columns, None, PRECISION), 0.0)
-    return Aqk, Akk
+    size, j = C >> halvings, tl.arange(0, C)[None, :]
+    if size == 1:
+        both += tl.where(j == i, tl.sum(q.to(tl.float32) * k.to(tl.float32), 1)[:, None], 0.0)
+    else:
+        decay, growth = around_middle(i, size, gates, C, DTYPE, PRECISION)
+        k_columns, pairs = tl.trans((k * growth).to(DTYPE)), (j >= (i & -size)) & (j <= i)
+        both += tl.where(pairs, dot((q * decay).to(DTYPE), k_columns, None, PRECISION), 0.0)
+        Akk += tl.where(pairs, dot((k * decay).to(DTYPE), k_columns, None, PRECISION), 0.0)
+    return both, Akk
 
 
 @triton.jit
@@ -69,7 +66,7 @@ def scores_backward(
     for step in range(halvings):
         half = C >> tl.cast(step + 1, tl.int32)
         upper = (i & half) != 0
-        decay = tl.exp2(to_middle(i, 2 * half, gates, C, DTYPE))
+        decay = to_middle(i, 2 * half, gates, C, DTYPE)
         # Aqk pairs the queries of an upper half with the keys of a lower one, so one tile holds both.
         mixed, k_mid = rounded(tl.where(upper, q, k) * decay, DTYPE, PRECISION), rounded(k * decay, DTYPE, PRECISION)
         pairs = other_half(i, half, C).to(DTYPE)
@@ -80,8 +77,7 @@ def scores_backward(
         dk += tl.where(upper, dk_mid, dk_mid + d_mixed) * decay
 
     size = C >> halvings
-    exponent = to_middle(i, size, gates, C, DTYPE) * side(i, size >> 1)
-    decay, growth = tl.exp2(exponent), tl.exp2(-exponent)
+    decay, growth = around_middle(i, size, gates, C, DTYPE, PRECISION)
     q_rows, k_rows = rounded(q * decay, DTYPE, PRECISION), rounded(k * decay, DTYPE, PRECISION)
     k_columns = rounded(k * growth, DTYPE, PRECISION)
     earlier = columns(i & -size, i & (size - 1), C).to(DTYPE)

@@ -19,8 +19,11 @@ from .gate import FLOOR
 from .tiles import load_block, store_block
 
 _LOG2_E = tl.constexpr(1.4426950408889634)
-SLICE = tl.constexpr(64)  # channels that share their count of halvings; a kernel's own slices must divide it
+# A slice of a chunk has this many gates, which share their count of halvings. A kernel's own slices must divide it.
+SLICE_SIZE = tl.constexpr(4096)
 _LOW_UNIT = tl.constexpr(2048.0)  # keeps the low part of a gate out of fp16's subnormals
+_ROUNDER = tl.constexpr(192.0)  # The fp32 numbers around it lie 2^-16 apart.
+_REACH = tl.constexpr(60.0)  # No half of a block may decay by more than 2 to this power.
 
 
 @triton.jit
@@ -62,10 +65,13 @@ def other_half(i: tl.tensor, half: tl.tensor, C: tl.constexpr):
 
 
 @triton.jit
-def split_gate(g: tl.tensor):
-    """g [C, channels], to base 2, as two fp16 tiles that together keep 22 bits."""
+def split_gate(g: tl.tensor, PRECISION: tl.constexpr):
+    """g [C, channels], to base 2, as two fp16 tiles that together keep 22 bits.
+
+    For `around_middle` in fp32, the high part is a multiple of 2^-16. Its sums within the reach are then exact.
+    """
     scaled = tl.maximum(g, FLOOR, tl.PropagateNan.ALL) * _LOG2_E
-    high = scaled.to(tl.float16)
+    high = (scaled if PRECISION == "tf32" else (scaled + _ROUNDER) - _ROUNDER).to(tl.float16)
     return high, ((scaled - high.to(tl.float32)) * _LOW_UNIT).to(tl.float16)
 
 
@@ -112,28 +118,56 @@ def until_end(i: tl.tensor, gates: tl.tuple, C: tl.constexpr, DTYPE: tl.constexp
 
 
 @triton.jit
-def to_middle(i: tl.tensor, size: tl.tensor, gates: tl.tuple, C: tl.constexpr, DTYPE: tl.constexpr):
-    """log2 of the decay between token i and the middle of its block: the last token of the lower half."""
-    middle = (i & -size) + ((size - 1) >> 1)
-    return summed(columns(tl.minimum(i, middle) + 1, tl.abs(i - middle), C), gates, DTYPE)
+def side(i: tl.tensor, half: tl.tensor):
+    """1 in the upper half of a block, and -1 in the lower."""
+    return tl.where((i & half) != 0, 1.0, -1.0)
 
 
 @triton.jit
-def halvings_needed(i: tl.tensor, gates: tl.tuple, C: tl.constexpr, LEVELS: tl.constexpr, PRECISION: tl.constexpr):
-    """How often to halve the chunk, so that no half of a block decays by more than 2^reach in any channel.
+def span_to_middle(i: tl.tensor, size: tl.tensor, C: tl.constexpr):
+    """The gates between token i and the middle of its block, which is the last token of the lower half."""
+    middle = (i & -size) + ((size - 1) >> 1)
+    return columns(tl.minimum(i, middle) + 1, tl.abs(i - middle), C)
 
-    Products that are as fine as fp32 would see the rounding of a large exponent.
+
+@triton.jit
+def to_middle(i: tl.tensor, size: tl.tensor, gates: tl.tuple, C: tl.constexpr, DTYPE: tl.constexpr):
+    """The decay between token i and the middle of its block."""
+    return tl.exp2(summed(span_to_middle(i, size, C), gates, DTYPE))
+
+
+@triton.jit
+def around_middle(
+    i: tl.tensor, size: tl.tensor, gates: tl.tuple, C: tl.constexpr, DTYPE: tl.constexpr, PRECISION: tl.constexpr
+):
+    """exp(G_i - G_middle), and its inverse.
+
+    The factors of two neighbours all but cancel, so products as fine as fp32 would show the rounding of a large
+    exponent. For those, the gate's two parts are never added.
     """
-    reach: tl.constexpr = 60.0 if PRECISION == "tf32" else 2.0
+    span, sign = span_to_middle(i, size, C), side(i, size >> 1)
+    if PRECISION == "tf32":
+        exponent = summed(span, gates, DTYPE) * sign
+        decay, growth = tl.exp2(exponent), tl.exp2(-exponent)
+    else:
+        ones = span.to(tl.float16)
+        decay = tl.exp2(tl.dot(ones, gates[0]) * sign) * tl.exp2(tl.dot(ones, gates[1]) * (sign / _LOW_UNIT))
+        growth = 1.0 / decay
+    return decay, growth
+
+
+@triton.jit
+def halvings_needed(i: tl.tensor, gates: tl.tuple, C: tl.constexpr, LEVELS: tl.constexpr):
+    """How often to halve the chunk, so that every half of a block is within the reach in all channels."""
     depth = tl.zeros_like(i)  # Row i sums node i of a binary heap: rows 2 and 3 the halves, 4 to 7 the quarters, ...
     for level in tl.static_range(1, LEVELS):
         depth += (i >= (1 << level)).to(tl.int32)
     length = C >> depth
     steepest = tl.max(tl.abs(tl.dot(columns(i * length - C, length, C).to(tl.float16), gates[0])), 1, keep_dims=True)
     # Single tokens have no row, so a steep pair leads straight to blocks of one.
-    return tl.max(tl.max(tl.where(steepest > reach, tl.where(length == 2, LEVELS, depth), 0), 1), 0)
+    return tl.max(tl.max(tl.where(steepest > _REACH, tl.where(length == 2, LEVELS, depth), 0), 1), 0)
 
 
 @triton.jit
-def load_halvings(p: tl.tensor, i_block: tl.tensor, channel: tl.tensor, K: tl.constexpr):
-    return tl.load(p + i_block * tl.cdiv(K, SLICE) + channel // SLICE)
+def load_halvings(p: tl.tensor, i_block: tl.tensor, channel: tl.tensor, K: tl.constexpr, C: tl.constexpr):
+    return tl.load(p + i_block * tl.cdiv(K, SLICE_SIZE // C) + channel // (SLICE_SIZE // C))

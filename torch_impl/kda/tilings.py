@@ -46,27 +46,33 @@ TUNED = Tiling(
     grad_keys=Tile(keys=32, values=64, stages=2),
 )
 SCALED = TUNED._replace(grad_values=Tile(values=64, stages=2))  # the same heads in fp16: see scaled.py
-# For products in tf32, whose chunks of 32 tokens have work for two warps. These are the best of eight sets that
-# were timed on an H100, at K = V = 128. The second scan was not timed.
+# For products in tf32, whose chunks of 32 tokens mostly have work for two warps.
 TF32 = Tiling(
-    decays=Tile(warps=2),
+    decays=Tile(),
     prepare=Tile(keys=32, warps=2),
     scans=(Tile(values=32, stages=3), Tile(values=64, warps=8, stages=2), Tile(values=32, stages=3)),
     grad_values=Tile(values=64, warps=2),
     grad_keys=Tile(keys=32, values=32, warps=2, stages=2),
 )
-# These two are the best of about ten sets each that were timed on an H200.
+# These three are the best of ten to twenty sets each that were timed on an H200.
 LONG = Tiling(  # for `long_chunks`
-    decays=Tile(),
+    decays=Tile(registers=168),
     prepare=Tile(keys=64),
     scans=(Tile(values=16, stages=2, exact=True), Tile(values=32, warps=8, stages=2, exact=True)),
-    grad_values=Tile(values=64),
-    grad_keys=Tile(keys=32, values=64, stages=2),
+    grad_values=Tile(values=64, stages=2),
+    grad_keys=Tile(keys=32, values=32, stages=4),
 )
-FP32 = TF32._replace(  # for three products in tf32, with K = 128 and V a multiple of it
-    scans=(Tile(values=16, stages=2, exact=True),) * 2,
-    grad_values=Tile(values=32, warps=2),
-    grad_keys=Tile(keys=16, values=32, warps=2, stages=2),
+# For fp32 blocks on Hopper, with K = 128 and V a multiple of it. A step of these scans mostly waits for its loads.
+TUNED_TF32 = Tiling(
+    decays=Tile(registers=168),
+    prepare=TF32.prepare,
+    scans=(Tile(values=16, stages=4, exact=True), *[Tile(values=32, stages=3, exact=True)] * 2),
+    grad_values=Tile(values=32, warps=2, stages=2),
+    grad_keys=Tile(keys=64, values=32, stages=2),
+)
+TUNED_FP32 = TUNED_TF32._replace(  # for three products in tf32
+    scans=(TUNED_TF32.scans[0], Tile(values=16, stages=2, exact=True)),
+    grad_keys=Tile(keys=64, values=16, stages=3),
 )
 GENERAL = Tiling(
     decays=Tile(),
@@ -83,8 +89,8 @@ def tiling(p: Problem) -> Tiling:
     if p.long_chunks:
         return LONG
     tuned = p.sizes[4] == 128 and p.sizes[5] % 128 == 0
-    if tuned and p.precision == "tf32x3" and card(p.q.device).hopper:
-        return FP32
+    if tuned and p.operands == torch.float32 and card(p.q.device).hopper:
+        return TUNED_TF32 if p.precision == "tf32" else TUNED_FP32
     if (p.operands, p.precision) == (torch.float32, "tf32") and p.sizes[4] <= 128:
         return TF32
     return TUNED if tuned and p.q.dtype == torch.bfloat16 else GENERAL

@@ -54,7 +54,7 @@ def _cuda_refusal(x: Operands) -> str | None:
         return "it needs bf16"
     if any(size % 8 for size in x.gate_proj.shape[1:]):
         return "H and I must be multiples of 8"
-    return nvrtc.device_refusal(x.input_data.device) or nvrtc.build_failure()
+    return nvrtc.refusal(x.input_data.device)
 
 
 def fastest(x: Operands) -> str:

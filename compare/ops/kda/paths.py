@@ -6,7 +6,7 @@ from contextlib import AbstractContextManager
 
 from torch_impl.kda import routes
 from torch_impl.kda.paths import Path, forcing
-from torch_impl.kda.scan_paths import CUDA_SCANS, PAIRED_SCANS, SEGMENTED_SCANS
+from torch_impl.kda.scan_paths import CUDA_SCANS, FP32_SCANS, PAIRED_SCANS, SEGMENTED_SCANS
 from torch_impl.kda.validate import validate
 
 from ...declare import Inputs
@@ -19,6 +19,7 @@ def configs(scans: Sequence[Path]) -> dict[str, Callable[[], AbstractContextMana
     # These scans never follow those kernels, unless they are forced.
     unused = [(routes.TRITON_CHUNKS, scan) for scan in (SEGMENTED_SCANS, *CUDA_SCANS)]
     unused += [(routes.LONG_TRITON_CHUNKS, scan) for scan in (SEGMENTED_SCANS, CUDA_SCANS[0], PAIRED_SCANS)]
+    unused += [(kernels, FP32_SCANS) for kernels in (routes.CUDA_CHUNKS, routes.LONG_TRITON_CHUNKS)]
     chunkwise = [paths for paths in chunkwise if paths[1:] not in unused]
     return {
         ", ".join(path.name for path in paths): functools.partial(forcing, *paths) for paths in one_pass + chunkwise

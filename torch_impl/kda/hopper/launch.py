@@ -117,10 +117,12 @@ def prepare(p: Problem, chunks: Chunks, x: Any, keep: int) -> None:
     )
 
 
-def _map_of(blocks: Array) -> TensorMap:
-    """Blocks [chunks, HV, rows, columns] as one stack. No map can describe an empty one."""
-    chunks, HV, *shape = blocks.shape
-    return TensorMap(blocks, (chunks * HV, *shape), blocks.stride()[1:3]) if chunks else TensorMap.of(None)
+def _map_of(blocks: Array, box_rows: int) -> TensorMap:
+    """Blocks [chunks, HV, rows, columns] as one stack, in units of 16 bits. No map can describe an empty one."""
+    (chunks, HV, rows, columns), units = blocks.shape, blocks.element_size() // 2
+    if not chunks:
+        return TensorMap.of(None)
+    return TensorMap(blocks, (chunks * HV, rows, units * columns), (rows * units * columns, units * columns), box_rows)
 
 
 def scans(
@@ -128,14 +130,20 @@ def scans(
 ) -> None:
     """Walk both ways, with programs that each take `width` channels of V. `blocks` has the other fields of scans.cu."""
     _, T, _, HV, K, V = p.sizes
-    decay = blocks.pop("decay")
-    fields = {
-        **{name: _map_of(x) for name, x in blocks.items()},
-        "decay": decay, "table": chunks.table, "N": p.sequences, "T": T, "HV": HV, "d_o": _view(do),
+    pointers = {"decay": blocks.pop("decay")}
+    defines = (("KEYS", K), ("VALUES", V), ("SLICE", width), ("TOKENS", chunks.size))
+    if p.q.dtype == torch.float32:
+        pointers |= {"states": blocks.pop("states"), "d_states": blocks.pop("d_states")}
+        pointers |= {"D": blocks["U"], "dD": blocks.pop("dD")}
+        products = ("PRODUCTS", 1 if p.precision == "tf32" else 3)
+        kernel = nvrtc.Kernel(FOLDER / "fp32_scans.cu", 288, 204 * 1024, (*defines, products))
+    else:
+        kernel = nvrtc.Kernel(FOLDER / "scans.cu", 2 * width + 128, 227 * 1024, defines)
+    sequences = {
+        "table": chunks.table, "N": p.sequences, "T": T, "HV": HV, "d_o": _view(do),
         "initial": _state(p, p.initial_state), "d_final": _state(p, d_final), "d_initial": _state(p, d_initial),
     }  # fmt: skip
-    defines = (("KEYS", K), ("VALUES", V), ("SLICE", width))
-    kernel = nvrtc.Kernel(FOLDER / "scans.cu", 2 * width + 128, 227 * 1024, defines)
+    fields = {**{name: _map_of(x, chunks.size) for name, x in blocks.items()}, **pointers, "sequences": sequences}
     p.plan.launch_cuda(kernel, 2 * p.sequences * HV * ceil_div(V, width), fields)
 
 

@@ -9,10 +9,6 @@ from ...launch import aligned
 from ..problem import Problem
 
 
-def _build_refusal(p: Problem) -> str | None:
-    return nvrtc.device_refusal(p.q.device) or nvrtc.build_failure()
-
-
 def forward_refusal(
     p: Problem, values: int = 64, dtypes: Sequence[torch.dtype] = (torch.bfloat16, torch.float16)
 ) -> str | None:
@@ -26,7 +22,7 @@ def forward_refusal(
         return f"V must fill more than half of its last slice of {values}"
     if not all(map(aligned, (p.q, p.k, p.v, p.g))):
         return "each row of q, k, v and g must be dense, and start on a 16-byte boundary"
-    return _build_refusal(p)
+    return nvrtc.refusal(p.q.device)
 
 
 def segments_refusal(p: Problem) -> str | None:
@@ -52,7 +48,14 @@ def chunks_refusal(p: Problem) -> str | None:
 def scans_refusal(p: Problem, values: int) -> str | None:
     """This is for scans.cu, with programs that each take `values` channels of V."""
     if p.long_chunks:
-        return "K = 256 leaves room for 64 channels of V only" if values > 64 else _build_refusal(p)
+        return "K = 256 leaves room for 64 channels of V only" if values > 64 else nvrtc.refusal(p.q.device)
     if not p.cuda_chunks:
         return "it needs the path cuda-chunks or long-triton-chunks"
     return forward_refusal(p, values, dtypes=(torch.bfloat16,))
+
+
+def fp32_scans_refusal(p: Problem) -> str | None:
+    """This is for fp32_scans.cu. Of the inputs it reads only the states, so their layout does not matter."""
+    if p.q.dtype != torch.float32 or p.sizes[4] != 128 or p.sizes[5] % 32:
+        return "it needs fp32, K = 128 and V a multiple of 32"
+    return nvrtc.refusal(p.q.device)

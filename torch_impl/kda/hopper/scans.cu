@@ -16,18 +16,6 @@ struct Warp {
   const int team, top;  // `top` is its first channel among the team's
   Block state[KEY_BLOCKS];
 
-  // Call `visit` with each of this lane's entries of the state, and with that entry of x.
-  template <class Visit>
-  DEVICE void each_entry(State<FP32> x, Visit visit) {
-    if (!x.numbers.data) return;
-    EACH(j, KEY_BLOCKS)
-      EACH(e, 8) {
-        const int key = 16 * j + column_of(e), value = walk.first_value + team * SIDE + top + row_of(e);
-        if (!is_key(key) || !is_value(value)) continue;
-        visit(state[j][e], at<float>(x.numbers.data + 4 * x.index(walk.sequence, walk.head, key, value)));
-      }
-  }
-
   // state += SIGN rows y
   template <int SIGN>
   DEVICE void start_writing(const Words* rows, const Panel* y) {
@@ -94,16 +82,16 @@ struct Warp {
   }
 
   DEVICE void run() {
-    each_entry(BACK ? walk.args.d_final : walk.args.initial, [](float& mine, float& given) { mine = given; });
+    walk.load_first_state(state, team * SIDE + top, 0);
     UNROLLED(1)
     for (int step = 0; step < walk.steps; ++step) take_step(step);
-    if (BACK) each_entry(walk.args.d_initial, [](float& mine, float& result) { result = mine; });
+    walk.store_last_state(state, team * SIDE + top, 0);
   }
 };
 
 template <bool BACK>
 DEVICE void scan(const Arguments& args, u32 program) {
-  const Walk<BACK> walk(args, program);
+  const Walk<BACK> walk(args.sequences, program);
   Shared<BACK>& s = at<Shared<BACK>>(shared_memory());
   s.set_up();
   const int warp = uniform(threadIdx.x / 32);
@@ -112,14 +100,14 @@ DEVICE void scan(const Arguments& args, u32 program) {
     Warp<BACK>{walk, s, warp / 4, warp % 4 * 16}.run();
   } else {
     if (TEAMS > 1) give_registers<72>();
-    if (warp == LOADING_WARP) load_chunks(walk, s);
-    if (warp == STORING_WARP) store_results(walk, s);
+    if (warp == LOADING_WARP) load_chunks(args, walk, s);
+    if (warp == STORING_WARP) store_results(args, walk, s);
   }
 }
 
 // The backward walks take longer, so they come first.
 KERNEL(THREADS, 1) scans(const __grid_constant__ Arguments args) {
-  const u32 each_way = args.N * args.HV * SLICES;
+  const u32 each_way = args.sequences.programs_each_way();
   if (blockIdx.x < each_way) scan<true>(args, blockIdx.x);
   else scan<false>(args, blockIdx.x - each_way);
 }

@@ -17,8 +17,7 @@ DEVICE void start_token_copy(Panel* to, Rows from) {
 }
 
 template <bool BACK>
-DEVICE void load_for_reading(const Walk<BACK>& walk, Shared<BACK>& s, int step) {
-  const Arguments& args = walk.args;
+DEVICE void load_for_reading(const Arguments& args, const Walk<BACK>& walk, Shared<BACK>& s, int step) {
   const int slot = step % s.SLOTS, block = walk.block(step);
   auto& to = s.for_reading[slot];
   Barrier& filled = s.reading.start_filling(step, sizeof(to) - BACK * sizeof(to.values));
@@ -27,30 +26,29 @@ DEVICE void load_for_reading(const Walk<BACK>& walk, Shared<BACK>& s, int step) 
     if constexpr (BACK) start_panel_copy(to.Aqk, args.Aqk, block, 0, 0, filled);
     else start_block_copy(to.values, args.U, block, walk.first_value, filled);
   }
-  if (BACK) start_token_copy(to.values, walk.d_o(step));
+  if (BACK) start_token_copy(to.values, walk.d_o(step).right_of(walk.first_value));
   for (int key = 4 * lane(); key < D; key += 4 * 32)
     start_copy(s.decay[slot] + key, args.decay + i64(block) * KEYS + key, is_key(key));
   arrive_after_copies(filled);
 }
 
 template <bool BACK>
-DEVICE void load_for_writing(const Walk<BACK>& walk, Shared<BACK>& s, int step) {
+DEVICE void load_for_writing(const Arguments& args, const Walk<BACK>& walk, Shared<BACK>& s, int step) {
   auto& to = s.for_writing[step % s.SLOTS];
   Barrier& filled = s.writing.start_filling(step, sizeof(to));
   if (lane() == 0) {
-    start_block_copy(to.keys, BACK ? walk.args.W : walk.args.k_out, walk.block(step), 0, filled);
-    if constexpr (BACK) start_block_copy(to.q_in, walk.args.q_in, walk.block(step), 0, filled);
+    start_block_copy(to.keys, BACK ? args.W : args.k_out, walk.block(step), 0, filled);
+    if constexpr (BACK) start_block_copy(to.q_in, args.q_in, walk.block(step), 0, filled);
   }
 }
 
 // The slices of V share the asking for what they all read. Nothing here changes a value.
 template <bool BACK>
-DEVICE void prefetch_step(const Walk<BACK>& walk, int step) {
-  const Arguments& args = walk.args;
+DEVICE void prefetch_step(const Arguments& args, const Walk<BACK>& walk, int step) {
   if (step >= walk.steps) return;
   const int block = walk.block(step);
   if (BACK)
-    EACH(half, 2) prefetch(walk.d_o(step)[32 * half + lane()]);  // Only step 0 can be short.
+    EACH(half, 2) prefetch(walk.d_o(step).right_of(walk.first_value)[32 * half + lane()]);  // Only step 0 can be short.
   if (lane() < 2) prefetch(args.decay + i64(block) * KEYS + walk.first_value % KEYS + 32 * lane());
   if (lane() > 0) return;
   prefetch_panel(BACK ? args.Aqk : args.U, block, 0, BACK ? 0 : walk.first_value);
@@ -61,19 +59,19 @@ DEVICE void prefetch_step(const Walk<BACK>& walk, int step) {
 }
 
 template <bool BACK>
-DEVICE void load_chunks(const Walk<BACK>& walk, Shared<BACK>& s) {
+DEVICE void load_chunks(const Arguments& args, const Walk<BACK>& walk, Shared<BACK>& s) {
   UNROLLED(1)
   for (int step = 0; step < walk.steps; ++step) {
-    load_for_reading(walk, s, step), load_for_writing(walk, s, step);
-    if (s.SLOTS == 1) prefetch_step(walk, step + 2);
+    load_for_reading(args, walk, s, step), load_for_writing(args, walk, s, step);
+    if (s.SLOTS == 1) prefetch_step(args, walk, step + 2);
   }
   end_copy_group();
   finish_copies<0>();
 }
 
 template <bool BACK>
-DEVICE void store_results(const Walk<BACK>& walk, Shared<BACK>& s) {
-  const TensorMap &states = BACK ? walk.args.d_states : walk.args.states, &rows = BACK ? walk.args.dD : walk.args.U;
+DEVICE void store_results(const Arguments& args, const Walk<BACK>& walk, Shared<BACK>& s) {
+  const TensorMap &states = BACK ? args.d_states : args.states, &rows = BACK ? args.dD : args.U;
   UNROLLED(1)
   for (int step = 0; step < walk.steps; ++step) {
     wait_for(s.written, step);
