@@ -44,6 +44,27 @@ def test_any_small_problem_has_the_gradients_of_plain_torch(device, sizes, dtype
         assert relative_error(found[name], truth) < max(2 * torch.finfo(dtype).eps, 3e-6), name
 
 
+def test_in_fp16_each_run_of_columns_has_a_scale_of_its_own(draw):
+    """The pairs' rows overflow fp16 in their first run, and would be lost beside that in their last."""
+    x = MoeInputs(T=5, E=1, H=264, I=16, k=1, r=0)(draw(torch.float16))
+    x["input_data"] *= 64
+    x["down_proj"][:, :128] *= 2**14
+    x["down_proj"][:, 256:] *= 2**-12
+    x["weights"] *= 2**-14
+    x["weights"][0] = 1  # Only its last run fits the result.
+    found, truth = gradients(x, names=["weights"])["y"], gradients(x, plain.moe_lora, ["weights"])["y"]
+    assert relative_error(found[1:, :128], truth[1:, :128]) < 2e-3 and truth[0, :128].isinf().any()
+    assert relative_error(found[0, 256:], truth[0, 256:]) < 2e-3
+
+
+def test_in_fp16_an_infinite_weight_spoils_only_its_own_column(draw):
+    x = MoeInputs(T=5, E=1, H=24, I=16, k=1, r=0)(draw(torch.float16))
+    clean = moe_lora(**x)
+    x["down_proj"][0, 0, 0] = torch.inf
+    found = moe_lora(**x)
+    assert not found[:, 0].isfinite().any() and relative_error(found[:, 1:], clean[:, 1:]) < 1e-4
+
+
 def test_an_idle_expert_and_a_skipped_slot_get_exact_zeros_whatever_they_hold(draw):
     x, spoiled = SMALL(draw()), dataclasses.replace(SMALL, unread_nan=True)(draw())
     found = gradients(x)

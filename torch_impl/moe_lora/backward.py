@@ -13,9 +13,9 @@ from . import hopper
 from .combine import combine
 from .forward import Saved
 from .grouped import Grouped, new_low
-from .operands import Operands, Projection, Rows
+from .operands import Operands, PerPair, Projection, Rows
 from .paths import Path
-from .sums import Term, activation_back, base_outer, outer, outer_and_low, weighted_low
+from .sums import Term, activation_back, base_outer, outer, outer_and_low, takes_outer_and_low, weighted_low
 from .trace import Trace
 
 
@@ -46,21 +46,26 @@ def _input_gradient(
     trace: Trace | None,
 ) -> None:
     """The rows by pair are k times the size of the result, so they are made and summed for some columns at a time."""
-    P, H, path = grouped.ids.numel(), out.shape[1], grouped.path
+    H, path = out.shape[1], grouped.path
     width = path.columns * ceil_div(H, path.columns * path.parts)
-    parts: list[Array] = []
+    parts: list[PerPair] = []
     for first in range(0, H, width):
         part = slice(first, min(first + width, H))
         if parts and trace is None and part.stop - first == width:
             per_pair = parts[0]
         else:
-            per_pair = lows[0].new_empty((P, part.stop - first))
-        own = [p.columns(part) for p in projections]
-        grouped.project(rows, own, lows, per_pair, lows_ready=lows_ready or first > 0)
+            per_pair = grouped.new_per_pair(part.stop - first)
+        own, ready = [p.columns(part) for p in projections], lows_ready or first > 0
+        grouped.project(rows, own, lows, per_pair.values, out_scales=per_pair.scales, lows_ready=ready)
         combine(per_pair, grouped.ids, None, grouped.E, out[:, part])
         parts.append(per_pair)
     if trace is not None:
         trace.by_pair("dslots", *parts)
+
+
+def _needs_lows(wanted: Collection[str]) -> bool:
+    """Return whether any of these gradients is made from the lows of the transposed gate and up."""
+    return any(name in wanted for name in ("input_data", "gate_lora_a", "up_lora_a"))
 
 
 def _add_up(shares: torch.Tensor, out: torch.Tensor) -> None:
@@ -89,8 +94,7 @@ def _through_down_and_activation(
     # The CUDA product can take the activation's backward into its epilogue. The gradient of down's A then needs the
     # weighted activation in memory, so that must be no larger than the rows that the input's gradient needs later.
     has_room = weighted is not None or terms[2] is None or I * grouped.path.parts <= H
-    fused = has_room and trace is None and grouped.takes_cuda(rows, [down]) and aligned(saved.gate_up)
-    if fused:
+    if has_room and trace is None and grouped.takes_cuda(rows, [down]) and aligned(saved.gate_up):
         if weighted is None and terms[2] is not None:
             weighted = d.new_empty((P, I))
             d.plan.free_early(weighted)
@@ -98,17 +102,22 @@ def _through_down_and_activation(
         shares = hopper.project_back(grouped.routing, rows, down, low, saved.gate_up, d, weighted)
         if weighted is not None:
             outer(grouped, Rows(weighted[None]), terms[2])
-        for way in range(2):
-            outer_and_low(grouped, d[way], terms[way], projections[way], lows[way])
+        adapted = [way for way in range(2) if projections[way].rank]
+        lows_ready = _needs_lows(found.wanted) and all(takes_outer_and_low(d[way], terms[way]) for way in adapted)
+        for way in adapted:
+            if lows_ready:
+                outer_and_low(grouped, d[way], terms[way], projections[way], lows[way])
+            else:
+                outer(grouped, Rows(d[way][None]), terms[way])
     else:
         grouped.project(rows, [down], [low], d[0])
         if trace is not None:
             trace.by_place(grouped.routing, dhidden=d[0])
-        shares = activation_back(grouped, saved.gate_up, d, weighted, terms)
+        shares, lows_ready = activation_back(grouped, saved.gate_up, d, weighted, terms), False
     if "weights" in found.wanted:
         dy.plan.call(_add_up, shares, found.new("weights"))
     base_outer(grouped, dy, found.term("down_proj", weighted))
-    return d, fused
+    return d, lows_ready
 
 
 def backward(
@@ -137,7 +146,7 @@ def backward(
 
     if "input_data" in wanted:
         _input_gradient(grouped, grouped.by_place(d), [gate, up], lows[:2], lows_ready, found.new("input_data"), trace)
-    elif not lows_ready and ("gate_lora_a" in wanted or "up_lora_a" in wanted):
+    elif _needs_lows(wanted) and not lows_ready:
         grouped.low_rank(grouped.by_place(d), [gate, up], lows[:2])
     base_outer(grouped, x.input_data, found.term("gate_proj", d[0]))
     base_outer(grouped, x.input_data, found.term("up_proj", d[1]))

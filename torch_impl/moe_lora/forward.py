@@ -36,9 +36,9 @@ def forward(x: Operands, path: Path, alphas: Sequence[float], saved: Saved, trac
         y.plan.clear(y)
         return y
     grouped, (gate, up, down) = Grouped(x, path), x.projections(alphas)
-    hidden, per_pair = (data.new_empty((P, width), dtype=x.inner_dtype) for width in (I, H))
+    hidden, per_pair = data.new_empty((P, I), dtype=x.inner_dtype), grouped.new_per_pair(H)
     grouped.project(grouped.by_token(data), [gate, up], saved[1:3], hidden, kept=saved.gate_up)
-    grouped.project(grouped.by_place(hidden[None]), [down], saved[3:], per_pair)
+    grouped.project(grouped.by_place(hidden[None]), [down], saved[3:], per_pair.values, out_scales=per_pair.scales)
     if trace is not None:
         trace.by_place(grouped.routing, gate=saved.gate_up[0], up=saved.gate_up[1], hidden=hidden)
         trace.by_pair("down", per_pair)

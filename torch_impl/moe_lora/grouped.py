@@ -12,7 +12,7 @@ from ..launch import MMA_SYNC, card, ceil_div, dot_precision, stages_that_fit, s
 from . import hopper
 from .instructions import is_pipelined
 from .low_rank import low_rank_kernel
-from .operands import Operands, Projection, Rows
+from .operands import Operands, PerPair, Projection, Rows
 from .paths import Path
 from .project import project_kernel
 from .rescale import rescale
@@ -80,6 +80,14 @@ class Grouped:
         narrow, scales = rescale(x)
         return Rows(narrow, None, scales)
 
+    def new_per_pair(self, width: int) -> PerPair:
+        """Return room for what `project` makes of rows by place."""
+        P, grain = self.ids.numel(), tile_for(width, self.path.columns)
+        values = self.ids.new_empty((P, width), dtype=self.dtype)
+        if self.dtype != torch.float16:
+            return PerPair(values, None, grain)
+        return PerPair(values, values.new_empty((P, ceil_div(width, grain)), dtype=torch.float32), grain)
+
     def takes_cuda(self, rows: Rows, projections: Sequence[Projection]) -> bool:
         return self.path.cuda and hopper.takes_project(rows, projections)
 
@@ -105,6 +113,7 @@ class Grouped:
         lows: Sequence[Array],
         out: Array,
         *,
+        out_scales: Array | None = None,
         kept: Array | None = None,
         lows_ready: bool = False,
     ) -> None:
@@ -136,7 +145,7 @@ class Grouped:
         self.plan.launch(
             project_kernel, self.routing.tiles.shape[0] * ceil_div(N, BN),
             strided(rows.values), rows.sources, rows.scales, *_arguments(projections, lows), *descriptors,
-            strided(out[None]), targets, None if kept is None else strided(kept),
+            strided(out[None]), out_scales, targets, None if kept is None else strided(kept),
             int(keep), self.routing, N, D, path.rows, BN, BD, in_loop, ways == 2, self.precision,
             num_warps=path.warps, num_stages=stages, **({} if pipelined else MMA_SYNC),
         )  # fmt: skip

@@ -60,7 +60,7 @@ def add_stored_lora(
 ):
     """Do what `add_lora` does with the low that is in memory, in units of the rows' scales."""
     if p is not None and p.R > 0:
-        for first in tl.static_range(0, p.R, 16):
+        for first in tl.range(0, p.R, 16, num_stages=3):
             low = tl.load(low_pointers(p, places, first + tl.arange(0, 16)), mask=tile[2][:, None], other=0.0)
             if scales is not None:
                 low /= tl.load(scales + places, mask=tile[2], other=1.0)[:, None]

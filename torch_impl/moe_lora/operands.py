@@ -19,6 +19,14 @@ class Rows(NamedTuple):
     scales: Array | None = None
 
 
+class PerPair(NamedTuple):
+    """A row for each token and slot. In fp16, each run of `grain` columns is to be multiplied by its scale."""
+
+    values: Array  # [P, N]
+    scales: Array | None  # [P, runs]
+    grain: int
+
+
 class Projection(NamedTuple):
     """x -> x W^T + scaling (x A^T) B^T, for each expert. A and B are None if it has no adapter."""
 

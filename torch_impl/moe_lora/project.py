@@ -6,6 +6,7 @@ import triton.language as tl
 from ..tile_math import await_turn, sigmoid
 from .low_rank import add_lora, add_stored_lora, finish_low
 from .products import products, products_in_turn
+from .rescale import scaled_rows
 from .route import locate_in_bands, through
 from .views import below, store_tile
 
@@ -20,6 +21,7 @@ def project_kernel(
     bulk_one: tl.tensor_descriptor,
     bulk_two: tl.tensor_descriptor,
     out: tl.tuple,
+    out_scales: tl.tensor,
     targets: tl.tensor,
     kept: tl.tuple,
     keep: tl.tensor,
@@ -38,6 +40,7 @@ def project_kernel(
 
     With `keep`, gate and up go to `kept`. It is a run-time value, so training and inference run the same binary.
     With LOW, each projection's low is computed here and stored; otherwise it is read.
+    `out_scales` is None, or the `scales` of a `PerPair`.
     """
     await_turn(STARTS_EARLY)
     spare, expert, start, end, i_columns = locate_in_bands(routing, BM, (N + BN - 1) // BN)
@@ -74,4 +77,7 @@ def project_kernel(
             store_tile(kept, 0, rows, m_places, columns, m_columns, total)
             store_tile(kept, 1, rows, m_places, columns, m_columns, other)
         total = total * sigmoid(total) * other
+    if out_scales is not None:
+        total, scale = scaled_rows(total)
+        tl.store(out_scales + rows.to(tl.int64) * ((N + BN - 1) // BN) + i_columns, scale, mask=m_places)
     store_tile(out, 0, rows, m_places, columns, m_columns, total)

@@ -53,7 +53,8 @@ def outer(grouped: Grouped, rows: Rows, *terms: Term | None) -> None:
         return
     (E, H, R), item = live[0].out.shape, live[0].low.element_size()
     width = sum(tile_for(term.low.shape[1], _WIDEST) for term in live)
-    BM, BH = (grouped.path.rows // 2, tile_for(H, 128)) if item == 2 else (32, tile_for(H, 64))
+    BM, BH = grouped.path.rows // 2 if item == 2 else 32, tile_for(H, 64 if grouped.dtype == torch.float32 else 128)
+    warps = 8 if width > (128 if grouped.dtype == torch.float16 else 64) else 4
     # The tokens' indices take a stage of their own.
     stages = stages_that_fit(rows.values.device, 5 if R > _WIDEST and item == 2 else 3, BM * (BH + width) * item)
     options = {} if is_pipelined(rows.values, [term.low[None] for term in live]) else MMA_SYNC
@@ -61,7 +62,7 @@ def outer(grouped: Grouped, rows: Rows, *terms: Term | None) -> None:
         outer_kernel, ceil_div(H, BH) * E * ceil_div(R, _WIDEST),
         strided(rows.values), rows.sources, *map(_argument, (*live, None)[:2]),
         grouped.routing, E, H, BM, BH, grouped.precision,
-        num_warps=8 if width > 64 else 4, num_stages=stages, **options,
+        num_warps=warps, num_stages=stages, **options,
     )  # fmt: skip
 
 
@@ -80,18 +81,19 @@ def weighted_low(grouped: Grouped, low: Array) -> Array:
     return weighted
 
 
+def takes_outer_and_low(d: Array, term: Term | None) -> bool:
+    """Return whether one pass over d is faster than `outer` and `Grouped.low_rank`."""
+    return term is not None and term.low.shape[1] <= _WIDEST_SHARES and is_pipelined(d[None], [term.low[None]])
+
+
 def outer_and_low(grouped: Grouped, d: Array, term: Term | None, back: Projection, low: Array) -> None:
     """From the gradient d [P, D] of a projection's output, sum the term of its B and fill the low of its transpose."""
-    (P, BR), D, rows = low.shape, d.shape[1], d[None]
-    if term is None or BR > _WIDEST_SHARES or not is_pipelined(rows, [term.low[None]]):
-        outer(grouped, Rows(rows), term)
-        grouped.low_rank(Rows(rows), [back], [low])
-        return
+    (P, BR), D = low.shape, d.shape[1]
     BD = tile_for(D, 256)
     grouped.plan.free_early(shares := low.new_empty((ceil_div(D, BD), P, BR), dtype=torch.float32))
     grouped.plan.launch(
         twofold_kernel, shares.shape[0] * grouped.E,
-        strided(rows), _argument(term), fixed_view(back.A), fixed_view(shares), grouped.routing, grouped.E,
+        strided(d[None]), _argument(term), fixed_view(back.A), fixed_view(shares), grouped.routing, grouped.E,
         D, 64, BD, num_warps=4, num_stages=3,
     )  # fmt: skip
     _add_shares(grouped, shares, low, back.scaling, weighs=False)
@@ -108,19 +110,22 @@ def base_outer(grouped: Grouped, x: Array, term: Term | None) -> None:
 def activation_back(
     grouped: Grouped, gate_up: Array, d: Array, weighted: Array | None, terms: Sequence[Term | None]
 ) -> Array:
-    """Launch `activation_back_kernel`, with the terms of gate's B, up's B and down's A.
+    """Launch `activation_back_kernel`, and sum the terms of gate's B, up's B and down's A.
 
     Returns the shares [column tiles, P] of the routing weights' gradient, by pair.
     """
     (_, P, I), BM, BN = d.shape, grouped.path.activation_rows, 64
-    warps = BM // 8
+    warps, apart = BM // 8, []
     if sum(term.low.shape[1] for term in terms if term) > 96:  # The sums would crowd the tiles out of the registers.
-        BM, BN, warps = 16, 32, 4
-    BN, stages = tile_for(I, BN), 3 if d.element_size() == 2 else 2
+        BM, BN, warps = 16, 32, 2
+        apart, terms = [*terms[:2]], [None, None, terms[2]]
+    BN, stages = tile_for(I, BN), 2 if grouped.dtype == torch.float32 else 3
     grouped.plan.clear(shares := d.new_empty((ceil_div(I, BN), P), dtype=torch.float32))
     grouped.plan.launch(
         activation_back_kernel, grouped.E * shares.shape[0],
         *gate_up, *d, weighted, shares, *map(_argument, terms), grouped.routing, P, I, BM, BN, stages,
         grouped.precision, num_warps=warps, **MMA_SYNC,
     )  # fmt: skip
+    for way, term in enumerate(apart):
+        outer(grouped, Rows(d[way][None]), term)
     return shares

@@ -4,8 +4,14 @@ import torch
 from torch import Tensor
 
 from ..buffers import Array
-from .operands import Operands
+from .operands import Operands, PerPair
 from .route import Routing
+
+
+def _unscaled(x: PerPair) -> Tensor:
+    if x.scales is None:
+        return x.values
+    return x.values * x.scales.repeat_interleave(x.grain, 1)[:, : x.values.shape[1]]
 
 
 class Trace:
@@ -27,8 +33,11 @@ class Trace:
         pairs = pairs[: int(self._routed.sum())].long()
         self._keep(name, torch.zeros_like(x).index_copy_(0, pairs, x[: len(pairs)]))
 
-    def by_pair(self, name: str, *columns: Array) -> None:
-        columns[0].plan.call(self._keep, name, *columns)
+    def _keep_whole(self, name: str, *parts: PerPair) -> None:
+        self._keep(name, *map(_unscaled, parts))
+
+    def by_pair(self, name: str, *parts: PerPair) -> None:
+        parts[0].values.plan.call(self._keep_whole, name, *parts)
 
     def by_place(self, routing: Routing, **buffers: Array) -> None:
         for name, x in buffers.items():
