@@ -5,7 +5,7 @@ has its size, and also falls anew when the inputs move.
 """
 
 import enum
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 
 import torch
 from torch import Tensor
@@ -104,7 +104,11 @@ def _fp8_sums_that_fit(oracle: Oracle, label: str, got: Tensor, failed: Rounding
 
 def by_fp8_sums(oracle: Oracle, label: str, got: Tensor, failed: RoundingModel) -> str | None:
     """A sentence on a result that `failed` does not allow, if what tensor cores lose of sums in fp8 explains it."""
-    for model, what in _fp8_sums_that_fit(oracle, label, got, failed):
+    return _by_the_first_alike(oracle, label, got, _fp8_sums_that_fit(oracle, label, got, failed))
+
+
+def _by_the_first_alike(oracle: Oracle, label: str, got: Tensor, ways: Iterable[tuple[Traced, str]]) -> str | None:
+    for model, what in ways:
         if _errs_alike(oracle, label, got, model):
             return f"it would be within the budget if {what}"
     return None
@@ -133,7 +137,8 @@ class Explainer:
         """A sentence on the result `got`, which is over the budget of the model `failed`."""
         oracle, truth = self._oracle, self._oracle.truths[label]
         got, failed = got.to(truth.device), failed.on(oracle.problem)
-        if sentence := by_fp8_sums(oracle, label, got, failed):
+        fp8_sums = list(_fp8_sums_that_fit(oracle, label, got, failed))
+        if sentence := _by_the_first_alike(oracle, label, got, fp8_sums):
             return sentence
         factor = float(_dot(got, truth) / _dot(truth, truth))
         error = got.double() - truth
@@ -145,7 +150,7 @@ class Explainer:
                 return f"the maths differs: {scaled}"
         program = self._program(failed)
         conclusion = "no rounding explains it, so the maths differs"
-        if any(_fp8_sums_that_fit(oracle, label, got, failed)):
+        if fp8_sums:
             conclusion = "its cause cannot be told: the maths may differ, though sums of fp8 can lose as much"
         for level, what in _coarser(failed.level, program, float((_dot(error, error) / _dot(truth, truth)).sqrt())):
             model = Traced(oracle.problem, level)
