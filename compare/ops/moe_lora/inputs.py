@@ -101,6 +101,7 @@ MODELS = {
     "deepseek-v3": MoeInputs(T=0, E=32, H=7168, I=2048, k=8, r=8),  # one rank's eighth of the experts
     "olmoe": MoeInputs(T=0, E=64, H=2048, I=1024, k=8, r=8),
     "512-experts": MoeInputs(T=0, E=512, H=2048, I=512, k=10, r=8),
+    "gpt-oss-20b": MoeInputs(T=0, E=32, H=2880, I=2880, k=4, r=8),  # without its biases and its clamp
 }
 
 
