@@ -34,7 +34,9 @@ KINDS: dict[str, tuple[torch.dtype, dict[str, Any]]] = {
 def steps_of(model: str, tokens: int, kind: str, with_peer: bool) -> dict[str, Callable[[], object]]:
     """Return our step, and the peer's if it is wanted and has adapters to take. It cannot be compiled in fp16."""
     dtype, adapters = KINDS[kind]
-    case = Case(kind, dataclasses.replace(MODELS[model], T=tokens, **adapters), dtype, checks=(), frozen=BASE)
+    case = Case(
+        kind, dataclasses.replace(MODELS[model], T=tokens, **adapters), dtype, checks=(), frozen=BASE, gpu_gib=12
+    )
     both_passes = exam_for(MOE_LORA, case, "cuda", 0).passes()[-1]
     steps = {kind: both_passes.prepare(MOE_LORA.kernel)}
     if with_peer and adapters["r"]:
