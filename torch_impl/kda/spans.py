@@ -8,7 +8,7 @@ strong decay. So the chunk is halved until it is safe:
 - Once no half of a block decays by more than a safe amount, factors above 1 do no harm, and one last matmul serves
   all the pairs that are left. Blocks of one token always qualify.
 
-A mild gate thus takes one step, a gate bounded at -5 at most three in bf16, and the steepest log2(C) + 1. Each exponent
+A mild gate thus takes one step, a gate bounded at -5 at most three, and the steepest log2(C) + 1. Each exponent
 is summed directly from the gates in its span, by a product with a 0/1 matrix, never as a difference of running sums.
 """
 
