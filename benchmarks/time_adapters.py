@@ -16,7 +16,7 @@ from compare import Case
 from compare.checks.runner import exam_for
 from compare.commands.bench import clock
 from compare.ops.moe_lora import MOE_LORA
-from compare.ops.moe_lora.inputs import MODELS
+from compare.ops.moe_lora.inputs import MODELS, MoeInputs
 from compare.ops.moe_lora.peers import grouped_mm
 from compare.ops.moe_lora.shards import BASE
 
@@ -31,17 +31,19 @@ KINDS: dict[str, tuple[torch.dtype, dict[str, Any]]] = {
 }
 
 
+def _step(kernel: Any, sizes: MoeInputs, dtype: torch.dtype) -> Callable[[], object]:
+    case = Case("adapters", sizes, dtype, checks=(), frozen=BASE, gpu_gib=12)
+    return exam_for(MOE_LORA, case, "cuda", 0).passes()[-1].prepare(kernel)
+
+
 def steps_of(model: str, tokens: int, kind: str, with_peer: bool) -> dict[str, Callable[[], object]]:
-    """Return our step, and the peer's if it is wanted and has adapters to take. It cannot be compiled in fp16."""
+    """Return our step, and the peer's if it is wanted. That takes only dense adapters, and compiles only in bf16."""
     dtype, adapters = KINDS[kind]
-    case = Case(
-        kind, dataclasses.replace(MODELS[model], T=tokens, **adapters), dtype, checks=(), frozen=BASE, gpu_gib=12
-    )
-    both_passes = exam_for(MOE_LORA, case, "cuda", 0).passes()[-1]
-    steps = {kind: both_passes.prepare(MOE_LORA.kernel)}
+    sizes = dataclasses.replace(MODELS[model], T=tokens, **adapters)
+    steps = {kind: _step(MOE_LORA.kernel, sizes, dtype)}
     if with_peer and adapters["r"]:
         peer = grouped_mm if dtype == torch.float16 else torch.compile(grouped_mm, fullgraph=True, dynamic=False)
-        steps[f"{kind}, grouped_mm"] = both_passes.prepare(peer)
+        steps[f"{kind}, grouped_mm"] = _step(peer, dataclasses.replace(sizes, peft=False), dtype)
     return steps
 
 

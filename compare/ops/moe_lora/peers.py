@@ -21,7 +21,7 @@ def grouped_mm(x: Tensor, expert_ids: Tensor, weights: Tensor, *parameters: Tens
     )
 
     def project(rows: Tensor, W: Tensor, A: Tensor, B: Tensor) -> Tensor:
-        A, B = (x.to(rows.dtype, memory_format=torch.contiguous_format) for x in (A, B))  # fp32 ones, as PEFT has them
+        A, B = A.to(rows.dtype), B.to(rows.dtype)
         low_rank = torch._grouped_mm(torch._grouped_mm(rows, A.mT, ends), B.mT, ends)
         return torch._grouped_mm(rows, W.mT, ends).float() + lora_alpha / A.shape[1] * low_rank.float()
 
