@@ -104,10 +104,10 @@ def _through_down_and_activation(
             outer(grouped, Rows(weighted[None]), terms[2])
         adapted = [way for way in range(2) if projections[way].rank]
         lows_ready = _needs_lows(found.wanted) and all(takes_outer_and_low(d[way], terms[way]) for way in adapted)
-        for way in adapted:
-            if lows_ready:
-                outer_and_low(grouped, d[way], terms[way], projections[way], lows[way])
-            else:
+        if lows_ready:
+            outer_and_low(grouped, d, terms[:2], projections[:2], lows[:2])
+        else:
+            for way in adapted:
                 outer(grouped, Rows(d[way][None]), terms[way])
     else:
         grouped.project(rows, [down], [low], d[0])

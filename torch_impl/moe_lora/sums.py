@@ -66,37 +66,52 @@ def outer(grouped: Grouped, rows: Rows, *terms: Term | None) -> None:
     )  # fmt: skip
 
 
-def _add_shares(grouped: Grouped, shares: Array, low: Array, scaling: float, weighs: bool) -> None:
-    (tiles, P, BR), BM = shares.shape, 1024 // low.shape[1]
+def _add_shares(
+    grouped: Grouped, shares: Array, lows: Sequence[Array], scalings: Sequence[float], weights: Array | None = None
+) -> None:
+    (count, P, BR), BM = shares.shape, 1024 // lows[0].shape[1]
     grouped.plan.launch(
-        add_shares_kernel, ceil_div(P, BM),
-        fixed_view(shares), _dense_view(low), scaling, weighs, grouped.routing, tiles, grouped.E, BR, BM,
+        add_shares_kernel, ceil_div(P, BM), fixed_view(shares), tuple(map(_dense_view, lows)), tuple(scalings), weights,
+        grouped.routing, count // len(lows), grouped.E, BR, BM,
     )  # fmt: skip
 
 
 def weighted_low(grouped: Grouped, low: Array) -> Array:
     """Return low times each place's routing weight."""
     grouped.plan.free_early(weighted := low.new_empty(low.shape))
-    _add_shares(grouped, low[None], weighted, 1.0, weighs=True)
+    _add_shares(grouped, low[None], [weighted], [1.0], grouped.routing.weights)
     return weighted
 
 
 def takes_outer_and_low(d: Array, term: Term | None) -> bool:
-    """Return whether one pass over d is faster than `outer` and `Grouped.low_rank`."""
+    """Return whether one pass over d [P, D] is faster than `outer` and `Grouped.low_rank`."""
     return term is not None and term.low.shape[1] <= _WIDEST_SHARES and is_pipelined(d[None], [term.low[None]])
 
 
-def outer_and_low(grouped: Grouped, d: Array, term: Term | None, back: Projection, low: Array) -> None:
-    """From the gradient d [P, D] of a projection's output, sum the term of its B and fill the low of its transpose."""
-    (P, BR), D = low.shape, d.shape[1]
+def outer_and_low(
+    grouped: Grouped, d: Array, terms: Sequence[Any], backs: Sequence[Projection], lows: Sequence[Array]
+) -> None:
+    """From the gradients d [ways, P, D] of gate and up, sum the terms of their Bs and fill the lows of `backs`.
+
+    Those are the transposed projections. One with no adapter is left out.
+    """
+    if not (factors := [back.A for back in backs if back.A is not None]):
+        return
+    kinds = {back.A and (back.rank, back.A.stride(), term.out.dtype) for term, back in zip(terms, backs, strict=True)}
+    if len(kinds) > 1:  # They cannot share a launch.
+        for way in (slice(0, 1), slice(1, 2)):
+            outer_and_low(grouped, d[way], terms[way], backs[way], lows[way])
+        return
+    (ways, P, D), BR = d.shape, lows[0].shape[1]
     BD = tile_for(D, 256)
-    grouped.plan.free_early(shares := low.new_empty((ceil_div(D, BD), P, BR), dtype=torch.float32))
+    grouped.plan.free_early(shares := d.new_empty((ways * ceil_div(D, BD), P, BR), dtype=torch.float32))
     grouped.plan.launch(
         twofold_kernel, shares.shape[0] * grouped.E,
-        strided(d[None]), _argument(term), fixed_view(back.A), fixed_view(shares), grouped.routing, grouped.E,
-        D, 64, BD, num_warps=4, num_stages=3,
+        strided(d), _dense_view(terms[0].low), fixed_view(factors[0]), fixed_view(terms[0].out),
+        (terms[-1].low, factors[-1], terms[-1].out), fixed_view(shares), grouped.routing, grouped.E,
+        D, backs[0].rank, BR, 64, BD, num_warps=4, num_stages=3,
     )  # fmt: skip
-    _add_shares(grouped, shares, low, back.scaling, weighs=False)
+    _add_shares(grouped, shares, lows, [back.scaling for back in backs])
 
 
 def base_outer(grouped: Grouped, x: Array, term: Term | None) -> None:
