@@ -113,6 +113,7 @@ def test_new_lengths_are_timed_apart_from_known_ones_and_late_compiles_are_count
     benchmark = Benchmark(Case("case", rows_by(4)), lambda *_: (0, 0), other_lengths=[*map(rows_by, range(5, 11))])
     (table,) = tables(list(new_lengths(Op("double", kernel, lambda x: 2 * x, []), benchmark, device, 0)))
     assert table.rows == [["double", "case", "forward", 9.0, 1.0, 9.0, 10.0, late]]
+    assert seen[:22] == ([4] * 10 + [5]) * 2  # A host that is still cold from drawing would slow the first call alone.
     with pytest.raises(ValueError, match="expected more than 3 other_lengths, got 2"):
         dataclasses.replace(benchmark, other_lengths=benchmark.other_lengths[:2])
 

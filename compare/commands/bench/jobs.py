@@ -39,6 +39,9 @@ from .tables import (
 )
 
 Kernel = Callable[..., Any]
+# Calls of the usual length before each timed call of another. Drawing inputs leaves the host's caches cold for several
+# calls, which would count as a cost of the new length.
+_CALLS_BEFORE = 10
 
 
 def _settings(peer: Peer, trial: Trial) -> Mapping[str, Kernel] | str:
@@ -123,7 +126,8 @@ def new_lengths(op: BaseOp, benchmark: Benchmark, device: str, seed: int) -> Ite
                     call = each.prepare(op.kernel)
                     with calling_kernel(other.trial):
                         for times in (new, known):
-                            before()  # Both timed calls then follow one of another length.
+                            for _ in range(_CALLS_BEFORE):
+                                before()
                             times[each.name].append(clock.wall_ms_once(call))
                 cached.append(len(os.listdir(triton.knobs.cache.dir)))
     except KernelFailure as failure:
