@@ -65,6 +65,12 @@ def rounded(x: tl.tensor, DTYPE: tl.constexpr, PRECISION: tl.constexpr):
 
 
 @triton.jit
+def power_of_two(exponent: tl.tensor):
+    """Return the fp32 number that has this biased exponent and no fraction, and its inverse."""
+    return (exponent << 23).to(tl.float32, bitcast=True), ((254 - exponent) << 23).to(tl.float32, bitcast=True)
+
+
+@triton.jit
 def exp(x: tl.tensor):
     """Compute tl.exp without the three instructions that keep subnormal results."""
     return tl.exp2(x * 1.4426950408889634)

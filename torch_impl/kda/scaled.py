@@ -10,7 +10,7 @@ two by which its stored numbers are to be multiplied.
 import triton
 import triton.language as tl
 
-from ..tile_math import dot
+from ..tile_math import dot, power_of_two
 
 LIFT = tl.constexpr(2.0**13)  # as in hopper/problem.cuh
 DR_UNITS = tl.constexpr(2.0**7)  # dR's unit over dD's: it is a sum of 64 of them, each times 2 at most
@@ -23,8 +23,8 @@ def in_units(x: tl.tensor, DTYPE: tl.constexpr):
     if DTYPE == tl.float16:
         exponent = tl.max(tl.abs(x), 1).to(tl.int32, bitcast=True) >> 23
         exponent = tl.minimum(tl.maximum(exponent, 32), 254) - 14  # The unit and its inverse stay normal numbers.
-        unit = (exponent << 23).to(tl.float32, bitcast=True)
-        x *= ((254 - exponent) << 23).to(tl.float32, bitcast=True)[:, None]
+        unit, inverse = power_of_two(exponent)
+        x *= inverse[:, None]
     return x, unit
 
 

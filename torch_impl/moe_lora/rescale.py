@@ -6,14 +6,14 @@ import triton.language as tl
 
 from ..buffers import Array
 from ..launch import ceil_div, strided, tile_for
+from ..tile_math import power_of_two
 from .views import below, load_tile, store_tile
 
 
 @triton.jit
 def scale_for(largest: tl.tensor):
     """Return the power of two that, as a unit, brings this fp32 magnitude to [2^14, 2^15), and its inverse."""
-    exponent = tl.maximum((largest.to(tl.int32, bitcast=True) >> 23) - 14, 1)
-    return (exponent << 23).to(tl.float32, bitcast=True), ((254 - exponent) << 23).to(tl.float32, bitcast=True)
+    return power_of_two(tl.maximum((largest.to(tl.int32, bitcast=True) >> 23) - 14, 1))
 
 
 @triton.jit

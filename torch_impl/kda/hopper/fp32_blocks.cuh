@@ -4,10 +4,6 @@
 #include "panel.cuh"
 #include "tiles.cuh"
 
-// `row_of(e)` and `column_of(e)`, less those of entry 0. As constants, they cost an address no instruction.
-DEVICE int rows_on(int e) { return 8 * half_holding(e); }
-DEVICE int columns_on(int e) { return e % 2 + e / 4 * 8; }
-
 // 32 x 32 numbers in shared memory. To a bulk copy, each is two of 16 bits.
 struct Square : Strips<SIDE, 32> {
   DEVICE static u32 offset(u32 row, u32 column) { return 128 * row + (4 * column ^ row % 8 * 16); }
@@ -39,12 +35,9 @@ struct Parcel {
   Floats halves[2][32];
 
   DEVICE void put(const Block& x) {
-    EACH(h, 2) halves[h][lane()] = {x[4 * h], x[4 * h + 1], x[4 * h + 2], x[4 * h + 3]};
+    EACH(h, 2) halves[h][lane()] = four_of(x, h);
   }
-  DEVICE Block get() const {
-    const Floats x = halves[0][lane()], y = halves[1][lane()];
-    return {x[0], x[1], x[2], x[3], y[0], y[1], y[2], y[3]};
-  }
+  DEVICE Block get() const { return joined(halves[0][lane()], halves[1][lane()]); }
 };
 
 // A block in tf32, and what that leaves out. The factor removes the mean error of truncating, as in tile_math.py.

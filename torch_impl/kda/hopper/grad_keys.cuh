@@ -50,7 +50,7 @@ static_assert(sizeof(Shared) <= SHARED_BYTES);
 DEVICE float* decay_in(Shared& s) { return &at<float>(s.along + Q); }  // in its last two rows, until `gather`
 DEVICE int channel(int half) { return threadIdx.x / 32 * 16 + row_of(2 * half); }  // one of a lane's two
 // Whether entry e of block b is among the first `count` tokens.
-DEVICE bool exists(int b, int e, int count) { return 16 * b + e % 2 + e / 4 * 8 < count - column_of(0); }
+DEVICE bool exists(int b, int e, int count) { return 16 * b + columns_on(e) < count - column_of(0); }
 DEVICE int token_of(int e) { return e % 2 + e / 4 * 2; }  // which of a lane's four
 
 struct Scalars;
@@ -106,12 +106,9 @@ struct Warp {
     return at<Floats>((half ? s.d_o : s.rows_D).piece(threadIdx.x / PIECES + 16 * b, threadIdx.x % PIECES));
   }
   DEVICE void set_aside(Spare what, int b, const Block& x) const {
-    spare(what, b, 0) = {x[0], x[1], x[2], x[3]}, spare(what, b, 1) = {x[4], x[5], x[6], x[7]};
+    EACH(half, 2) spare(what, b, half) = four_of(x, half);
   }
-  DEVICE Block take_back(Spare what, int b) const {
-    const Floats x = spare(what, b, 0), y = spare(what, b, 1);
-    return {x[0], x[1], x[2], x[3], y[0], y[1], y[2], y[3]};
-  }
+  DEVICE Block take_back(Spare what, int b) const { return joined(spare(what, b, 0), spare(what, b, 1)); }
 
   // grad_loading.cuh
   DEVICE void begin_with_the_solve(const Scalars& numbers, float* state_product);

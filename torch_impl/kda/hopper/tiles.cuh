@@ -137,8 +137,15 @@ DEVICE void pin_all(Words (&x)[COUNT]) {
   EACH(i, COUNT) pin(x[i]);
 }
 DEVICE int half_holding(int e) { return e / 2 % 2; }
-DEVICE int row_of(int e) { return lane() / 4 + 8 * half_holding(e); }
-DEVICE int column_of(int e) { return lane() % 4 * 2 + e % 2 + e / 4 * 8; }
+// How far entry e lies from a lane's entry 0. As constants, these cost an address no instruction.
+DEVICE int rows_on(int e) { return 8 * half_holding(e); }
+DEVICE int columns_on(int e) { return e % 2 + e / 4 * 8; }
+DEVICE int row_of(int e) { return lane() / 4 + rows_on(e); }
+DEVICE int column_of(int e) { return lane() % 4 * 2 + columns_on(e); }
+DEVICE Floats four_of(const Block& x, int half) {
+  return {x[4 * half], x[4 * half + 1], x[4 * half + 2], x[4 * half + 3]};
+}
+DEVICE Block joined(Floats x, Floats y) { return {x[0], x[1], x[2], x[3], y[0], y[1], y[2], y[3]}; }
 template <int DTYPE>
 DEVICE Block block_of(Words packed) {
   Block x;
