@@ -64,7 +64,7 @@ def _other(dtype: torch.dtype, B: int, T: int, H: int, K: int, V: int, gib: floa
 def _changing_lengths() -> Benchmark:
     """Packs of one to six sequences, as a training or a server has them. No two are alike."""
     generator, first = random.Random(0), KdaInputs("model", 2048, 32, 128, 128, lengths=(700, 1348))
-    packs = [tuple(generator.randint(30, 1000) for _ in range(generator.randint(1, 6))) for _ in range(24)]
+    packs = [tuple(generator.randint(30, 1000) for _ in range(generator.randint(1, 6))) for _ in range(64)]
     others = [dataclasses.replace(first, T=sum(lengths), lengths=lengths) for lengths in packs]
     return Benchmark(Case(named("changing-lengths-H32", BF16), first, BF16, gpu_gib=6), _work, other_lengths=others)
 

@@ -58,7 +58,7 @@ def _skewed() -> Benchmark:
 def _changing_lengths() -> Benchmark:
     """Return a fine-tune whose T is somewhere else between 300 and 3,000 in each step."""
     sizes = dataclasses.replace(MODELS["qwen3-30b-a3b"], T=1024, r=16)
-    others = [dataclasses.replace(sizes, T=300 + step * 1669 % 2700) for step in range(1, 20)]
+    others = [dataclasses.replace(sizes, T=300 + step * 1669 % 2700) for step in range(1, 65)]
     return dataclasses.replace(_training("changing-qwen3-30b-a3b", sizes, [], 20), other_lengths=others)
 
 
