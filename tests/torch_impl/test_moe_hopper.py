@@ -70,19 +70,20 @@ def test_the_fused_backward_of_the_activation_takes_the_adapter_of_down(launched
 
 
 @pytest.mark.parametrize(
-    ("ranks", "of_up", "launches"),
+    ("H", "ranks", "of_up", "launches"),
     [
-        ((20, 20, 0), torch.clone, 1),
-        ((20, 20, 0), torch.Tensor.float, 2),
-        ((20, 20, 0), lambda B: B.mT.contiguous().mT, 2),
-        ((20, 3, 0), torch.clone, 2),
-        ((0, 3, 0), torch.clone, 1),
+        (512, (20, 20, 0), torch.clone, 1),
+        (504, (20, 20, 0), torch.clone, 2),
+        (512, (20, 20, 0), torch.Tensor.float, 2),
+        (512, (20, 20, 0), lambda B: B.mT.contiguous().mT, 2),
+        (512, (20, 3, 0), torch.clone, 2),
+        (16, (0, 3, 0), torch.clone, 1),
     ],
-    ids=["alike", "other-dtype", "other-strides", "other-rank", "up-alone"],
+    ids=["alike", "no-room", "other-dtype", "other-strides", "other-rank", "up-alone"],
 )
-def test_one_pass_gives_both_products_of_an_adapter_with_its_gradient(launched, draw, ranks, of_up, launches):
+def test_one_pass_gives_both_products_of_an_adapter_with_its_gradient(launched, draw, H, ranks, of_up, launches):
     """An expert has several tiles of rows, and each row has two shares."""
-    x = MoeInputs(T=90, E=3, H=16, I=272, k=2, r=ranks, routing="hostile", unread_nan=True)(draw(BF16))
+    x = MoeInputs(T=90, E=3, H=H, I=272, k=2, r=ranks, routing="hostile", unread_nan=True)(draw(BF16))
     x |= {"lora_alpha": (8.0, 32.0, 16.0), "up_lora_b": of_up(x["up_lora_b"])}
     with mock.patch.object(twofold_kernel, "run", wraps=twofold_kernel.run) as spy:
         found = gradients(x, names=LORA)

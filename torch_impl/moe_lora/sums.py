@@ -93,20 +93,22 @@ def outer_and_low(
 ) -> None:
     """From the gradients d [ways, P, D] of gate and up, sum the terms of their Bs and fill the lows of `backs`.
 
-    Those are the transposed projections. One with no adapter is left out.
+    Those are the transposed projections. One with no adapter is left out. Two that are alike share a launch.
     """
     if not (factors := [back.A for back in backs if back.A is not None]):
         return
+    (ways, P, D), BR = d.shape, lows[0].shape[1]
+    count = ways * ceil_div(D, BD := tile_for(D, 256))  # of shares
     kinds = {back.A and (back.rank, back.A.stride(), term.out.dtype) for term, back in zip(terms, backs, strict=True)}
-    if len(kinds) > 1:  # They cannot share a launch.
+    # The shares of both ways must be no larger than the rows that the input's gradient needs later.
+    has_room = count * BR * torch.float32.itemsize * grouped.path.parts <= backs[0].W.shape[1] * d.element_size()
+    if ways == 2 and (len(kinds) > 1 or not has_room):
         for way in (slice(0, 1), slice(1, 2)):
             outer_and_low(grouped, d[way], terms[way], backs[way], lows[way])
         return
-    (ways, P, D), BR = d.shape, lows[0].shape[1]
-    BD = tile_for(D, 256)
-    grouped.plan.free_early(shares := d.new_empty((ways * ceil_div(D, BD), P, BR), dtype=torch.float32))
+    grouped.plan.free_early(shares := d.new_empty((count, P, BR), dtype=torch.float32))
     grouped.plan.launch(
-        twofold_kernel, shares.shape[0] * grouped.E,
+        twofold_kernel, count * grouped.E,
         strided(d), _dense_view(terms[0].low), fixed_view(factors[0]), fixed_view(terms[0].out),
         (terms[-1].low, factors[-1], terms[-1].out), fixed_view(shares), grouped.routing, grouped.E,
         D, backs[0].rank, BR, 64, BD, num_warps=4, num_stages=3,
