@@ -90,11 +90,11 @@ class _Bounds:
         One that leads elsewhere may be right too, as from a table that an earlier call made. That ends the checks.
         """
         pointers = original(*args)
-        if self._ranges is not None:
-            if not self._has_read_a_table:
-                self._ranges, self._has_read_a_table = self._ranges | self._ranges_of(self._addressed), True
-            if self._count_outside(pointers.data[pointers.data != 0], width=1):
-                self._ranges = None
+        if self._ranges is not None and not self._has_read_a_table:
+            self._ranges |= self._ranges_of(self._addressed)
+            self._has_read_a_table = True
+        if self._count_outside(pointers.data[pointers.data != 0], width=1):
+            self._ranges = None
         return pointers
 
     def _count_outside(self, addresses: np.ndarray, width: int) -> int:
