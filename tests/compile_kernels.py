@@ -48,6 +48,7 @@ def stand_in(capability):
             wgmma = "wgmma.mma" in kernel.asm["ptx"]
             tensor_cores = wgmma or any(name in kernel.asm["ptx"] for name in ("mma.sync", "tcgen05.mma"))
             line = {"kernel": self.__name__, "shared": kernel.metadata.shared, "tensor_cores": tensor_cores}
+            line["spilled"] = sass.stack_bytes(kernel.asm["cubin"])
             line["unset_reads"] = sass.wrong_descriptors(sass.disassemble(kernel.asm["cubin"])) if wgmma else []
             print(json.dumps(line | {"seconds": round(time.time() - start, 1), "hash": kernel.hash}), flush=True)
 
@@ -79,13 +80,13 @@ def kda(dtype, size, packed, scans=ONE_SCAN):
     compose(torch.zeros(2, 16, size, 2 * size), range(2))
 
 
-def kda_in_scaled_fp16():
+def kda_in_scaled_fp16(size=128, scans=(NARROW_SCAN, SEGMENTED_SCANS)):
     """Only Hopper takes this path. These are its Triton kernels, without the CUDA ones."""
     with (
         mock.patch("torch_impl.nvrtc.device_refusal", return_value=None),
         mock.patch.object(Plan, "launch_cuda"),
     ):
-        kda(torch.float16, 128, True, [NARROW_SCAN, SEGMENTED_SCANS])
+        kda(torch.float16, size, True, scans)
 
 
 def kda_on_a_middle_rank(dtype, K, V):
@@ -119,10 +120,10 @@ GROUPS = {
     "model": lambda: (kda(torch.bfloat16, 128, True, TWO_SCANS), moe(torch.bfloat16, 8), psgd(torch.bfloat16)),
     "scaled": kda_in_scaled_fp16,
     "widest": lambda: kda(torch.float32, 256, True),
-    "tuned": lambda: (
-        kda(torch.float32, 128, True),
-        kda(torch.float16, 128, True),
-        kda(torch.bfloat16, 256, True),
+    "heads": lambda: (
+        [kda(dtype, size, True) for dtype in (torch.float32, torch.float16) for size in (96, 128, 256)],
+        [kda(torch.bfloat16, size, True) for size in (192, 256)],
+        [kda_in_scaled_fp16(size, TWO_SCANS) for size in (64, 96)],
         kda_on_a_middle_rank(torch.bfloat16, 256, 256),
     ),
     "largest": lambda: (kda(torch.bfloat16, 256, True), moe(torch.bfloat16, 128)),

@@ -2,6 +2,8 @@
 
 import contextlib
 import os
+import shutil
+from unittest import mock
 
 import pytest
 
@@ -39,6 +41,23 @@ def draw():
     from compare import Draw
 
     return lambda dtype=torch.float32, seed=0: Draw(seed, "test", dtype, DEVICE)
+
+
+@pytest.fixture
+def launched(device):
+    """The CUDA kernels launched so far, as the arguments of `nvrtc.launch`."""
+    import torch
+    from emulator import emulating
+
+    from torch_impl import nvrtc
+
+    if device == "cuda" and nvrtc.device_refusal(torch.device("cuda")):
+        pytest.skip("needs a Hopper GPU, or no GPU")
+    if device == "cpu" and not shutil.which("g++"):
+        pytest.skip("needs g++ to build the emulator")
+    with emulating() if device == "cpu" else contextlib.nullcontext():
+        with mock.patch.object(nvrtc, "launch", wraps=nvrtc.launch) as spy:
+            yield spy.call_args_list
 
 
 @pytest.fixture

@@ -29,7 +29,8 @@ def to_numpy(inputs):
 def relative_error(got, truth):
     got, truth = np.asarray(to_numpy(got)), np.asarray(to_numpy(truth))
     assert got.shape == truth.shape
-    return np.linalg.norm(got - truth) / max(np.linalg.norm(truth), 1e-300)
+    error = np.linalg.norm(got - truth) / max(np.linalg.norm(truth), 1e-300)
+    return np.inf if np.isnan(error) else error  # Python's max would pass over a NaN.
 
 
 def on(device, inputs):

@@ -14,12 +14,21 @@ _ORIGINS = {"ULDC": "argument", "S2UR": "address", "R2UR": "vector", "REDUX": "v
 _UNSET = frozenset({"unset"})
 
 
-def disassemble(cubin):
+def dump(cubin, option):
     with tempfile.NamedTemporaryFile(suffix=".cubin") as file:
         file.write(cubin)
         file.flush()
-        command = [triton.knobs.nvidia.cuobjdump.path, "-sass", file.name]
-        text = subprocess.run(command, capture_output=True, text=True, check=True).stdout
+        command = [triton.knobs.nvidia.cuobjdump.path, option, file.name]
+        return subprocess.run(command, capture_output=True, text=True, check=True).stdout
+
+
+def stack_bytes(cubin):
+    """Each thread's, which hold the registers that were spilled."""
+    return int(re.search(r"STACK:(\d+)", dump(cubin, "-res-usage"))[1])
+
+
+def disassemble(cubin):
+    text = dump(cubin, "-sass")
     return {int(address, 16): line.strip() for address, line in re.findall(r"/\*([0-9a-f]{4,6})\*/\s+(.*?);", text)}
 
 

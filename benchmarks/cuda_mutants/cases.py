@@ -41,7 +41,7 @@ def _cases() -> Iterator[tuple[Op, Case]]:
     """The gate's small cases that take the CUDA kernels. Some are cut down, or they would take minutes."""
     for op in (KDA_CHUNK, KDA_PREFILL):
         yield from ((op, case) for case in op.cases if case.name.startswith("tuned-") and not case.gpu_gib)
-    for name in ("lasting-ragged-fp32", "lasting-batch-tf32", "K128-V96-fp32"):
+    for name in ("lasting-ragged-fp32", "lasting-batch-tf32", "K128-V96-fp32", "K136-V40-bf16"):
         yield KDA_CHUNK, KDA_CHUNK.case(name)
     for case in KDA_CHUNK.cases:
         if case.name in ("steep-ragged-bf16", "steep-ragged-fp16", "negative-eigenvalues-bf16"):

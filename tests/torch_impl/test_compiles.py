@@ -8,6 +8,7 @@ from helpers import ROOT, python
 
 MATMUL_KERNELS = {"decays", "prepare", "low_rank", "scan", "scan_back", "grad_values", "grad_keys", "solve", "project"}
 MATMUL_KERNELS |= {"apply", "symmetric"}
+MOST_SPILLED = 1024  # bytes. Scans that spilled several times as much took from 10 to 50 times as long.
 
 
 def compiled(capability, *groups):
@@ -33,6 +34,7 @@ def test_every_kernel_compiles_within_the_cards_shared_memory(capability):
     assert [k for k in kernels if k["shared"] > SHARED_BYTES[capability]] == []
     assert all(k["tensor_cores"] for k in kernels if k["kernel"].removesuffix("_kernel") in MATMUL_KERNELS)
     assert [k for k in kernels if k["unset_reads"]] == []
+    assert [k for k in kernels if k["kernel"].startswith("scan") and k["spilled"] > MOST_SPILLED] == []
 
 
 @pytest.mark.slow
@@ -44,8 +46,9 @@ def test_the_scans_of_context_parallelism_compile(capability):
 
 
 @pytest.mark.slow
-def test_the_configs_that_are_not_adapted_to_the_card_fit_hopper():
-    kernels = compiled(90, "tuned")
+def test_heads_of_other_sizes_and_dtypes_fit_hopper():
+    kernels = compiled(90, "heads")
+    assert [k for k in kernels if k["spilled"] > MOST_SPILLED] == []
     assert "norms_kernel" in {k["kernel"] for k in kernels}
     assert [k for k in kernels if k["shared"] > SHARED_BYTES[90] or k["unset_reads"]] == []
 

@@ -71,8 +71,8 @@ def test_fp32_keeps_its_accuracy_where_large_factors_cancel(draw, device):
 def test_dbeta_has_the_parts_of_all_slices_however_many(draw, device):
     inputs = on(device, KdaInputs("model", 3, 1, 256, 16)(draw(torch.float32)))
     leaves(inputs)
-    expected, narrow = results(chunk_kda, inputs), tilings.GENERAL._replace(grad_keys=tilings.Tile(keys=16, values=16))
-    with mock.patch.object(tilings, "GENERAL", narrow), mock.patch.dict("torch_impl.plan._kept", clear=True):
+    expected, narrow = results(chunk_kda, inputs), tilings.FP32._replace(grad_keys=tilings.Tile(keys=16, values=16))
+    with mock.patch.object(tilings, "FP32", narrow), mock.patch.dict("torch_impl.plan._kept", clear=True):
         assert max(map(relative_error, results(chunk_kda, inputs), expected)) < 1e-5
 
 

@@ -1,8 +1,6 @@
 """The CUDA kernels of `chunk_kda`: on a Hopper card, or else from the same source in tests/emulator."""
 
-import contextlib
 import random
-import shutil
 import subprocess
 import sys
 from unittest import mock
@@ -12,6 +10,7 @@ import torch
 import triton
 from emulator import Fault, emulating
 from helpers import on, one_case, relative_error
+from kda_cuda import names, results
 from sass import disassemble
 
 import compare
@@ -41,32 +40,6 @@ TOKENS = ("q", "k", "v", "g", "beta")
 LOAD = nvrtc.load.__wrapped__  # The emulator replaces it.
 
 
-@pytest.fixture
-def launched(device):
-    """The CUDA kernels launched so far, as the arguments of `nvrtc.launch`."""
-    if device == "cuda" and nvrtc.device_refusal(torch.device("cuda")):
-        pytest.skip("needs a Hopper GPU, or no GPU")
-    if device == "cpu" and not shutil.which("g++"):
-        pytest.skip("needs g++ to build the emulator")
-    with emulating() if device == "cpu" else contextlib.nullcontext():
-        with mock.patch.object(nvrtc, "launch", wraps=nvrtc.launch) as spy:
-            yield spy.call_args_list
-
-
-def names(launched):
-    return [call.args[0].kernel.source.stem for call in launched]
-
-
-def results(inputs):
-    leaves = {
-        n: x.detach().requires_grad_()
-        for n, x in inputs.items()
-        if isinstance(x, torch.Tensor) and x.is_floating_point()
-    }
-    o, _ = chunk_kda(**inputs | leaves)
-    return [o.detach(), *torch.autograd.grad(o.sum(), list(leaves.values()))]  # Its cotangent has no strides.
-
-
 def unaligned(x):
     return x.new_zeros((*x.shape[:-1], x.shape[-1] + 1))[..., 1:].copy_(x)
 
@@ -76,41 +49,6 @@ def test_they_pass_the_gate(launched):
     for regime in ("model", "steep"):
         compare.assert_matches(one_case("kda_chunk", KdaInputs(regime, 85, 1, 128, 128), BF16))
     assert set(names(launched)) == {"forward", "prepare", "scans", "grad_keys"}
-
-
-@pytest.mark.slow
-@pytest.mark.parametrize("regime", ["steep", "repeated", "huge", "small", "outliers", "tiny-rows"])
-def test_they_pass_the_gate_in_fp16(launched, regime):
-    if regime in ("steep", "repeated"):
-        compare.assert_matches(one_case("kda_chunk", KdaInputs(regime, 85, 1, 128, 128), torch.float16))
-    else:
-        compare.assert_matches("kda_chunk", pattern=f"T=65,K=128,V=128,H=1,regime={regime}-fp16")
-    assert set(names(launched)) == {"forward", "prepare", "grad_keys"}
-
-
-@pytest.mark.slow
-def test_both_passes_keep_the_range_of_the_state_in_fp16(launched):
-    compare.assert_matches("kda_chunk", suite="full", pattern="tuned-large-state-fp16")
-    assert {dict(call.args[0].kernel.defines).get("SLICE") for call in launched} == {64, 128, None}
-    assert set(names(launched)) == {"forward", "prepare", "grad_keys"}
-
-
-@pytest.mark.parametrize("power", [pytest.param(-60, marks=pytest.mark.slow), 60])
-def test_fp16_blocks_carry_a_state_and_its_gradient_of_any_size(launched, draw, device, power):
-    """With no values and no cotangent of o, both are linear in what they start from, and a power of two is exact."""
-    inputs = on(device, KdaInputs("bend", 70, 1, 128, 128)(draw(torch.float16)))
-    gains = 2.0 ** (power * (torch.arange(128, device=device) % 2))  # Neighbouring channels of V are far apart.
-
-    def ends(gain):
-        start = (inputs["initial_state"] * gain).requires_grad_()
-        with forcing(CHUNKWISE):
-            _, final = chunk_kda(**inputs | {"v": 0 * inputs["v"], "initial_state": start})
-        return final / gain, torch.autograd.grad(final, start, start.detach())[0] / gain
-
-    with mock.patch.dict("torch_impl.plan._kept", clear=True):
-        for scaled, plain in zip(ends(gains), ends(1), strict=True):
-            assert plain.abs().mean() > 1e-6 and torch.equal(scaled, plain)
-    assert names(launched) == ["prepare", "prepare", "grad_keys"] * 2
 
 
 @pytest.mark.slow
@@ -133,7 +71,7 @@ def test_they_agree_with_the_triton_kernels_which_take_unaligned_rows(launched, 
     from_triton = results(inputs | {"k": unaligned(inputs["k"])})
     assert not launched
     errors = [relative_error(x, y) for x, y in zip(results(inputs), from_triton, strict=True)]
-    assert names(launched) == ["forward", *["prepare"] * (inputs["q"].shape[3] == 128), "scans", "grad_keys"]
+    assert names(launched) == ["forward", "prepare", "scans", "grad_keys"]
     assert max(errors) < 0.02  # A few roundings; the gate is the judge of accuracy.
 
 
@@ -249,8 +187,9 @@ def test_segments_pass_the_gate_in_both_passes(launched, inputs, dtype):
         KdaInputs("lasting", 400, 1, 128, 128, lengths=(321, 0, 66), v_first=True),
         KdaInputs("model", 70, 1, 64, 128, B=2, group=2, state=False),
         KdaInputs("bounded", 140, 1, 256, 128),
+        KdaInputs("model", 70, 1, 136, 40, v_first=True),
     ],
-    ids=["ragged", "K64", "K256"],
+    ids=["ragged", "K64", "K256", "K136"],
 )
 def test_the_scans_agree_with_those_in_triton(launched, draw, device, inputs):
     """The first has more chunks than shared memory holds. The two differ only in the order of some fp32 sums."""
@@ -281,20 +220,21 @@ def test_the_fp32_scans_agree_with_those_in_triton(launched, draw, device, input
     assert dict(launched[0].args[0].kernel.defines)["PRODUCTS"] == (1 if tf32 else 3) and len(launched) == 1
 
 
-@pytest.mark.parametrize("seed", [0, *(pytest.param(seed, marks=pytest.mark.slow) for seed in range(1, 6))])
-def test_heads_of_other_sizes_read_nothing_beside_their_channels(launched, draw, device, seed):
+@pytest.mark.parametrize("dtype", [BF16, torch.float16])
+@pytest.mark.parametrize("seed", [0, *(pytest.param(seed, marks=pytest.mark.slow) for seed in range(1, 8))])
+def test_heads_of_other_sizes_read_nothing_beside_their_channels(launched, draw, device, seed, dtype):
     """NaN follows each row, and each head of the initial state."""
     generator = random.Random(seed)
-    K, V = generator.randrange(72, 128, 8), generator.randrange(64, 200, 8)
+    K, V = generator.randrange(32, 128, 8), generator.randrange(32, 200, 8)
     regime = generator.choice(["model", "bounded", "steep", "plain"])
-    inputs = on(device, KdaInputs(regime, 75, 2, K, V, lengths=(66, 5), v_first=seed % 2 == 1)(draw(BF16)))
+    inputs = on(device, KdaInputs(regime, 75, 2, K, V, lengths=(66, 5), v_first=seed % 2 == 1)(draw(dtype)))
     with forcing(CHUNKWISE, TRITON_CHUNKS):
         expected = results(inputs)
     for name in (*"qkvg", "initial_state"):
         *_, rows, columns = inputs[name].shape
         inputs[name] = torch.nn.functional.pad(inputs[name], (0, 64, 0, 64), value=torch.nan)[..., :rows, :columns]
-    assert max(map(relative_error, results(inputs), expected)) < 0.02
-    assert names(launched) == ["forward", "prepare", "scans", "grad_keys"]
+    assert max(map(relative_error, results(inputs), expected)) < (0.02 if dtype == BF16 else 0.004)
+    assert names(launched) == ["forward", "prepare", *["scans"] * (dtype == BF16), "grad_keys"]
 
 
 def test_with_no_tokens_the_gradient_of_the_state_passes_through(launched, draw, device):

@@ -1,13 +1,10 @@
 """MoE-LoRA's CUDA kernels, on a Hopper GPU or else in the emulator."""
 
-import contextlib
 import dataclasses
-import shutil
 from unittest import mock
 
 import pytest
 import torch
-from emulator import emulating
 from helpers import one_case, relative_error
 from moe_gradients import LORA, TRAINED, assert_equal, gradients
 
@@ -24,15 +21,9 @@ SMALL = MoeInputs(T=21, E=3, H=72, I=40, k=2, r=(8, 3, 20), routing="hostile")
 
 
 @pytest.fixture
-def launched(device):
-    """The CUDA kernels launched so far, as the arguments of `nvrtc.launch`."""
-    if device == "cuda" and nvrtc.device_refusal(torch.device("cuda")):
-        pytest.skip("needs a Hopper GPU, or no GPU")
-    if device == "cpu" and not shutil.which("g++"):
-        pytest.skip("needs g++ to build the emulator")
-    with emulating() if device == "cpu" else contextlib.nullcontext():
-        with mock.patch.object(nvrtc, "launch", wraps=nvrtc.launch) as spy, forcing("cuda"):
-            yield spy.call_args_list
+def launched(launched):
+    with forcing("cuda"):
+        yield launched
 
 
 def names(launched):

@@ -51,10 +51,11 @@ def _grad_inputs(p: Problem, chunks: Chunks, dq_heads: Array, dk_heads: Array, d
     return [dq, dk, dbeta]
 
 
-def _shares(p: Problem, ahead: Walk, back: Walk) -> Array:
+def _shares(p: Problem, x: Prepared, ahead: Walk, back: Walk) -> Array:
     chunks, HV, V, _ = ahead.states.shape
     shares = p.q.new_empty((chunks, HV, 4, V + 2), dtype=torch.float32)
-    p.plan.launch(shares_kernel, chunks * HV, ahead.units, back.units, shares, V=V, ALL_V=tile_for(V), num_warps=1)
+    units = (x.units, ahead.units, back.units)
+    p.plan.launch(shares_kernel, chunks * HV, *units, shares, V=V, ALL_V=tile_for(V), num_warps=1)
     return shares
 
 
@@ -67,7 +68,7 @@ def _grad_values(
     dAqk, dAkk = (p.scratch(chunks, C, p.unbounded) for _ in range(2))
     p.plan.launch(
         grad_values_kernel, chunks.slots * HV,
-        strided(p.v), strided(do), x.scalars, x.Akk, x.inverse, ahead.D, back.D, ahead.units, back.units,
+        strided(p.v), strided(do), x.scalars, x.Akk, x.inverse, ahead.D, back.D, x.units, ahead.units, back.units,
         dR, dv, dAqk, dAkk, dbeta_parts, chunks.table, chunks.sequences, T, HV,
         V=V, C=C, PARTS=parts, PRECISION=p.precision, BV=tile_for(V, tile.values), **tile.options,
     )  # fmt: skip
@@ -84,7 +85,7 @@ def _chunks_in_cuda(
         dR, dAqk, dAkk, dbeta = _grad_values(p, chunks, x, ahead, back, do, dv, parts=1)
         blocks |= {"dR": dR, "dAqk": dAqk, "dAkk": dAkk, "dbeta_so_far": dbeta}
     if p.scaled:
-        blocks |= {"units": ahead.units, "d_units": back.units, "shares": _shares(p, ahead, back)}
+        blocks |= {"units": ahead.units, "d_units": back.units, "shares": _shares(p, x, ahead, back)}
     return hopper.grad_keys(p, chunks, do, d_final, dv, blocks)
 
 

@@ -7,7 +7,7 @@ import triton
 import triton.language as tl
 
 from ..tile_math import dot
-from .scaled import DR_UNITS, LIFT, unit_pointers
+from .scaled import DR_UNITS, inverse_unit, unit_pointers
 from .sequences import locate_chunk
 from .tiles import in_block, load_block, load_tokens, store_block, store_tokens
 
@@ -27,6 +27,7 @@ def grad_values_kernel(
     inverse: tl.tensor,
     D: tl.tensor,
     dD: tl.tensor,
+    of_blocks: tl.tensor,
     units: tl.tensor,
     d_units: tl.tensor,
     dR: tl.tensor,
@@ -60,18 +61,20 @@ def grad_values_kernel(
         b_dR = dot(inverse_t, load_block(dD, i_block, c, C, d, V), None, PRECISION)
         stored = b_dR
         if units is not None:
-            dD_unit = tl.load(unit_pointers(d_units, i_block, d, V)[1])[None, :]
-            stored, b_dR = b_dR * (1 / LIFT / DR_UNITS), b_dR * (dD_unit * (1 / LIFT))
+            dD_unit = tl.load(unit_pointers(d_units, i_block, d, V)[1], mask=d < V, other=0.0)
+            dR_unit = (dD_unit * (inverse_unit(of_blocks, i_block) * DR_UNITS))[None, :]
+            stored = b_dR * (1 / DR_UNITS)
+            b_dR = stored * dR_unit
         store_block(dR, i_block, c, C, d, V, stored)
         store_tokens(dv, tokens, T, i_head, HV, d, V, b_dR * beta[:, None])
         # The three terms of dbeta cancel on repeated keys, so all must see dR rounded alike.
         rounded = stored.to(dR.dtype.element_ty)
         if units is not None:  # A sum over V cannot leave them out, so it is in tf32, which holds these values exactly.
-            rounded *= dD_unit * DR_UNITS
+            rounded *= dR_unit
         dbeta += tl.sum(rounded.to(tl.float32) * load_tokens(v, tokens, i_head, d, V).to(tl.float32), 1)
         D_t = tl.trans(load_block(D, i_block, c, C, d, V))
         if units is not None:
-            D_t *= tl.load(unit_pointers(units, i_block, d, V)[1])[:, None]
+            D_t *= tl.load(unit_pointers(units, i_block, d, V)[1], mask=d < V, other=0.0)[:, None]
         b_dAqk = dot(load_tokens(do, tokens, i_head, d, V).to(DTYPE), D_t, b_dAqk, PRECISION)
         minus_dM = dot(rounded, D_t, minus_dM, PRECISION)
 

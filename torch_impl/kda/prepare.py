@@ -12,6 +12,7 @@ from ..tile_math import dot
 from . import hopper
 from .decays import decays_kernel, load_factors, norms_kernel
 from .problem import Problem
+from .scaled import BLOCKS_WITH_UNITS
 from .scores import add_scores
 from .sequences import Chunks, locate_chunk
 from .solve import invert
@@ -36,6 +37,7 @@ class Prepared(NamedTuple):
     Akk: Array  # fp32, before its rows are scaled by beta; empty in a plain forward. Only a trace has all its zeros.
     inverse: Array  # empty in a plain forward
     g: Array  # the log decay in fp32; empty except in a trace
+    units: Array | None  # fp32 [chunks, HV, 5], for the blocks of scaled.py
 
 
 # What to store beyond the forward's needs. It is a run-time value, so that a trace runs the very binary that ships.
@@ -98,7 +100,7 @@ def prepare_kernel(
 
 def prepare(p: Problem, chunks: Chunks, keep: int) -> Prepared:
     _, T, H, HV, K, V = p.sizes
-    C, single, fused = chunks.size, torch.float32, p.cuda_chunks and K > 64
+    C, single, fused = chunks.size, torch.float32, p.cuda_chunks
     width = tile_for(K, SLICE_SIZE.value // C)  # of a slice of K
     W, high = p.scratch(chunks, K), p.scratch(chunks, 0 if fused else K, torch.float16)
     out = Prepared(
@@ -115,6 +117,7 @@ def prepare(p: Problem, chunks: Chunks, keep: int) -> Prepared:
         Akk=p.scratch(chunks, C if keep >= FOR_BACKWARD else 0, single),
         inverse=p.scratch(chunks, C if keep >= FOR_BACKWARD else 0),
         g=p.scratch(chunks, K if keep == FOR_TRACE else 0, single),
+        units=p.q.new_empty((chunks.slots, HV, BLOCKS_WITH_UNITS.value), dtype=single) if p.scaled else None,
     )
     if fused:
         hopper.prepare(p, chunks, out, keep)

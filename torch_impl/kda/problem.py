@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import torch
 
 from ..buffers import Array
-from ..launch import card, dot_precision, strided, tile_for
+from ..launch import card, dot_precision, strided
 from ..plan import Plan
 from .sequences import Chunks, plan_chunks
 
@@ -35,7 +35,7 @@ class Problem(NamedTuple):
     out: Array | None = None  # [B, T, HV, V]
     in_place: bool = False  # the final state overwrites the initial one
     cuda_chunks: bool = False  # whether the CUDA kernels work inside its chunks, which routes.py decides
-    long_chunks: bool = False  # whether its chunks keep 64 tokens although K is 256, likewise
+    long_chunks: bool = False  # whether its chunks keep their length although K is above 128, likewise
     paths: tuple[str, ...] = ()  # the names of paths that it must take
 
     @staticmethod
@@ -105,8 +105,7 @@ class Problem(NamedTuple):
     def chunk_size(self) -> int:
         """Shorter chunks keep the tiles of wide keys, and of fp32, within shared memory."""
         longest = 32 if self.operands == torch.float32 else 64
-        row_bytes = tile_for(self.q.shape[3]) * self.operands.itemsize
-        return longest if self.long_chunks else min(longest, 16384 // row_bytes)
+        return longest // 2 if self.q.shape[3] > 128 and not self.long_chunks else longest
 
     def chunks(self) -> Chunks:
         return plan_chunks(self.q.shape[0], self.q.shape[1], self.chunk_size, self.cu_seqlens)

@@ -25,12 +25,12 @@ class Forward(Path):
 
 
 def _long_chunks_refusal(p: Problem) -> str | None:
-    """Chunks of 64 tokens halve the states in memory, but at K = 256 they need Hopper's shared memory."""
-    fits = (p.q.dtype, p.sizes[4], p.sizes[5] % 128) == (torch.bfloat16, 256, 0) and card(p.q.device).hopper
-    return None if fits else "it needs an H100 or H200, bf16, K = 256 and V a multiple of 128"
+    """Long chunks halve the states in memory, but with K above 128 they need Hopper's shared memory."""
+    fits = p.sizes[4] > 128 and p.sizes[4] % 8 == 0 and card(p.q.device).hopper
+    return None if fits else "it needs an H100 or H200, and K a multiple of 8 above 128"
 
 
-CUDA_CHUNKS = Path(name="cuda-chunks", refusal=hopper.chunks_refusal, needs_aligned_rows=True)
+CUDA_CHUNKS = Path(name="cuda-chunks", refusal=hopper.forward_refusal, needs_aligned_rows=True)
 LONG_TRITON_CHUNKS = Path(name="long-triton-chunks", refusal=_long_chunks_refusal)
 TRITON_CHUNKS = Path(name="triton-chunks")
 CHUNK_KERNELS = (CUDA_CHUNKS, LONG_TRITON_CHUNKS, TRITON_CHUNKS)
@@ -54,8 +54,7 @@ def _chunkwise_is_fast(p: Problem) -> bool:
     if hopper.forward_refusal(p):
         return True
     few = 28 if p.gate == "bounded" else 32  # where the two meet on an H100: other gates cost the one kernel more
-    few_and_long = p.sequences * p.sizes[3] <= few and p.long_sequences
-    return few_and_long and p.sizes[4] == 128 and p.sizes[5] % 128 == 0 and not hopper.chunks_refusal(p)
+    return p.sequences * p.sizes[3] <= few and p.long_sequences and p.sizes[4] > 64
 
 
 def _segments_are_fast(p: Problem) -> bool:

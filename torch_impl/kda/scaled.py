@@ -1,10 +1,10 @@
 """Blocks in fp16 that have the range of fp32, for fp16 inputs. They halve the traffic and the products of tf32.
 
-With unit keys, a beta of at most 2 and a gate that only decays, no block of `prepare` has an entry above 2, but for U,
-which stays in fp32. Those blocks are stored times LIFT, which keeps a decayed entry out of the subnormals.
+A **unit** is the power of two by which stored numbers are to be multiplied. It brings the largest of them to 2^14 or a
+little more. In each chunk:
 
-The state, D and their gradients have no bound. In each chunk, each of their channels of V has a **unit**: the power of
-two by which its stored numbers are to be multiplied.
+- q_in, k_out, Aqk, W and the inverse have one unit each, which prepare.cu finds. U stays in fp32.
+- The state, D and their gradients have one for each channel of V.
 """
 
 import triton
@@ -12,8 +12,24 @@ import triton.language as tl
 
 from ..tile_math import dot, power_of_two
 
-LIFT = tl.constexpr(2.0**13)  # as in hopper/problem.cuh
-DR_UNITS = tl.constexpr(2.0**7)  # dR's unit over dD's: it is a sum of 64 of them, each times 2 at most
+BLOCKS_WITH_UNITS = tl.constexpr(5)
+# dR sums 64 products of two numbers below 2^15. Its unit is theirs times this, which takes it back below 2^15.
+DR_UNITS = tl.constexpr(2.0**21)
+
+
+@triton.jit
+def block_units(units: tl.tensor, i_block: tl.tensor, exists: tl.tensor):
+    """The units of q_in, k_out, Aqk and W, in the order of hopper/prepare.cuh. Other dtypes have none."""
+    found = (1.0, 1.0, 1.0, 1.0)
+    if units is not None:
+        p = units + i_block * BLOCKS_WITH_UNITS
+        found = (tl.load(p, exists), tl.load(p + 1, exists), tl.load(p + 2, exists), tl.load(p + 3, exists))
+    return found
+
+
+@triton.jit
+def inverse_unit(units: tl.tensor, i_block: tl.tensor):
+    return tl.load(units + i_block * BLOCKS_WITH_UNITS + 4)
 
 
 @triton.jit
@@ -30,9 +46,9 @@ def in_units(x: tl.tensor, DTYPE: tl.constexpr):
 
 @triton.jit
 def times_block(x: tl.tensor, unit: tl.tensor, block: tl.tensor, acc: tl.tensor, PRECISION: tl.constexpr):
-    """acc + x @ block, for a block of `prepare` and an x whose rows have these units. acc may be None."""
+    """acc + x @ block, where `unit` has the block's unit times that of each row of x. acc may be None."""
     if x.dtype == tl.float16:
-        y = tl.dot(x, block) * (unit * (1 / LIFT))[:, None]
+        y = tl.dot(x, block) * unit[:, None]
         if acc is not None:
             y += acc
     else:
@@ -47,7 +63,9 @@ def unit_pointers(units: tl.tensor, i_block: tl.tensor, d_v: tl.tensor, V: tl.co
 
 
 @triton.jit
-def shares_kernel(units: tl.tensor, d_units: tl.tensor, shares: tl.tensor, V: tl.constexpr, ALL_V: tl.constexpr):
+def shares_kernel(
+    of_blocks: tl.tensor, units: tl.tensor, d_units: tl.tensor, shares: tl.tensor, V: tl.constexpr, ALL_V: tl.constexpr
+):
     """Store the units of grad_keys.cu's four sums over V: each term's as a share of the largest, then the largest.
 
     The sums are those of S do, S dR, dS D and S dS, and `shares` is [chunks, HV, 4, V + 2].
@@ -57,7 +75,7 @@ def shares_kernel(units: tl.tensor, d_units: tl.tensor, shares: tl.tensor, V: tl
     p_dS, p_dD = unit_pointers(d_units, i_block, d_v, V)
     S, D = tl.load(p_S, mask=d_v < V, other=0.0), tl.load(p_D, mask=d_v < V, other=0.0)
     dS, dD = tl.load(p_dS, mask=d_v < V, other=0.0), tl.load(p_dD, mask=d_v < V, other=0.0)
-    terms = (S, S * dD * DR_UNITS, dS * D, S * dS)
+    terms = (S, S * (dD * (inverse_unit(of_blocks, i_block) * DR_UNITS)), dS * D, S * dS)
     for i in tl.static_range(4):
         p, largest = shares + (i_block * 4 + i) * (V + 2), tl.maximum(tl.max(terms[i]), 2.0**-120)
         tl.store(p + d_v, terms[i] / largest, mask=d_v < V)

@@ -13,8 +13,8 @@ from .tiles import load_block, store_block
 
 
 def stream(blocks: Array, rows: int, columns: int, bulk: bool) -> Array | TensorDescriptor:
-    """The kernel argument for tiles [rows, columns] of dense blocks. With `bulk`, tiles must divide the blocks."""
-    if bulk and blocks.numel():
+    """The kernel argument for tiles [rows, columns] of dense blocks. A bulk copy could run into the next one."""
+    if bulk and blocks.numel() and blocks.shape[-2] % rows == 0:
         width = blocks.shape[-1]
         return TensorDescriptor(blocks, [blocks.numel() // width, width], [width, 1], [rows, columns])
     return blocks

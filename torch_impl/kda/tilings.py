@@ -15,7 +15,6 @@ class Tile(NamedTuple):
     stages: int = 1
     hopper: bool = False  # use wgmma and bulk tensor copies where the card has them; see MMA_SYNC for why most do not
     registers: int | None = None  # a cap that lets more programs share a multiprocessor
-    exact: bool = False  # of a scan: it is known to fit, so walks.py does not adapt it to the sizes and the card
 
     @property
     def options(self) -> dict[str, Any]:
@@ -45,35 +44,7 @@ TUNED = Tiling(
     grad_values=Tile(values=128),
     grad_keys=Tile(keys=32, values=64, stages=2),
 )
-SCALED = TUNED._replace(grad_values=Tile(values=64, stages=2))  # the same heads in fp16: see scaled.py
-# For products in tf32, whose chunks of 32 tokens mostly have work for two warps.
-TF32 = Tiling(
-    decays=Tile(),
-    prepare=Tile(keys=32, warps=2),
-    scans=(Tile(values=32, stages=3), Tile(values=64, warps=8, stages=2), Tile(values=32, stages=3)),
-    grad_values=Tile(values=64, warps=2),
-    grad_keys=Tile(keys=32, values=32, warps=2, stages=2),
-)
-# These three are the best of ten to twenty sets each that were timed on an H200.
-LONG = Tiling(  # for `long_chunks`
-    decays=Tile(registers=168),
-    prepare=Tile(keys=64),
-    scans=(Tile(values=16, stages=2, exact=True), Tile(values=32, warps=8, stages=2, exact=True)),
-    grad_values=Tile(values=64, stages=2),
-    grad_keys=Tile(keys=32, values=32, stages=4),
-)
-# For fp32 blocks on Hopper, with K = 128 and V a multiple of it. A step of these scans mostly waits for its loads.
-TUNED_TF32 = Tiling(
-    decays=Tile(registers=168),
-    prepare=TF32.prepare,
-    scans=(Tile(values=16, stages=4, exact=True), *[Tile(values=32, stages=3, exact=True)] * 2),
-    grad_values=Tile(values=32, warps=2, stages=2),
-    grad_keys=Tile(keys=64, values=32, stages=2),
-)
-TUNED_FP32 = TUNED_TF32._replace(  # for three products in tf32
-    scans=(TUNED_TF32.scans[0], Tile(values=16, stages=2, exact=True)),
-    grad_keys=Tile(keys=64, values=16, stages=3),
-)
+# For any other bf16 call.
 GENERAL = Tiling(
     decays=Tile(),
     prepare=Tile(keys=32),
@@ -81,16 +52,49 @@ GENERAL = Tiling(
     grad_values=Tile(values=64),
     grad_keys=Tile(keys=32, values=64),
 )
+WIDE = GENERAL._replace(scans=(Tile(values=16, stages=2), Tile(values=32, warps=8, stages=2)))  # for K above 128
+# TUNED's scans would have one stage on a card with less shared memory than Hopper, and spill.
+SMALL_CARD = TUNED._replace(scans=(*GENERAL.scans, GENERAL.scans[1]))
+
+# Each of the rest is the best of several sets that were timed on an H200.
+LONG = Tiling(  # for `long_chunks` in bf16
+    decays=Tile(registers=168),
+    prepare=Tile(keys=64),
+    scans=WIDE.scans,
+    grad_values=Tile(values=64, stages=2),
+    grad_keys=Tile(keys=32, values=32, stages=4),
+)
+SCALED = TUNED._replace(  # for the blocks of scaled.py
+    scans=(TUNED.scans[0], Tile(values=64, stages=2, hopper=True), TUNED.scans[2]),
+    grad_values=Tile(values=32, stages=3),
+)
+# For fp32 blocks. A scan with one stage would load them through its registers, spill, and take ten times as long.
+TF32 = Tiling(
+    decays=Tile(registers=168),
+    prepare=Tile(keys=32, warps=2),
+    scans=(Tile(values=16, stages=4), *[Tile(values=32, stages=3)] * 2),
+    grad_values=Tile(values=32, warps=2, stages=2),
+    grad_keys=Tile(keys=64, values=32, stages=2),
+)
+WIDE_TF32 = TF32._replace(  # for K above 128
+    scans=(Tile(values=16, stages=3), Tile(values=32, stages=2)),
+    grad_values=Tile(values=64, warps=2),
+    grad_keys=Tile(keys=64, values=32, stages=3),
+)
+FP32 = TF32._replace(  # for three products in tf32
+    scans=(TF32.scans[0], Tile(values=16, stages=2)),
+    grad_keys=Tile(keys=64, values=16, stages=3),
+)
 
 
 def tiling(p: Problem) -> Tiling:
+    K, V = p.sizes[4:]
     if p.scaled:
         return SCALED
-    if p.long_chunks:
-        return LONG
-    tuned = p.sizes[4] == 128 and p.sizes[5] % 128 == 0
-    if tuned and p.operands == torch.float32 and card(p.q.device).hopper:
-        return TUNED_TF32 if p.precision == "tf32" else TUNED_FP32
-    if (p.operands, p.precision) == (torch.float32, "tf32") and p.sizes[4] <= 128:
-        return TF32
-    return TUNED if tuned and p.q.dtype == torch.bfloat16 else GENERAL
+    if p.operands == torch.float32:
+        return FP32 if p.precision != "tf32" else WIDE_TF32 if K > 128 else TF32
+    if K > 128:
+        return LONG if p.long_chunks else WIDE
+    if K < 128 or V % 128:
+        return GENERAL
+    return TUNED if card(p.q.device).shared_bytes >= 227 * 1024 else SMALL_CARD

@@ -7,7 +7,7 @@ import triton
 import triton.language as tl
 
 from ..buffers import Array
-from ..launch import card, ceil_div, stages_that_fit, strided, tile_for
+from ..launch import ceil_div, stages_that_fit, strided, tile_for
 from . import hopper
 from .compose import Maps, plan_composition
 from .padding import clear_padding
@@ -40,14 +40,12 @@ class Walk(NamedTuple):
 
 def _fitted(tile: Tile, p: Problem, C: int) -> Tile:
     """Return a scan's config, adapted to the problem's sizes and to the card's shared memory."""
-    ALL_K, item = tile_for(p.sizes[4]), p.operands.itemsize
-    BV, wanted = tile_for(p.sizes[5], tile.values), tile.stages if p.precision == "tf32" and ALL_K * item <= 512 else 1
-    while 2 * BV * ALL_K * item > card(p.q.device).shared_bytes:  # fp32 sends the state through it in two parts.
-        BV //= 2
-    per_stage = C * ((3 * ALL_K + C) * item + BV * p.unbounded.itemsize)
-    stages = stages_that_fit(p.q.device, wanted, per_stage, (ALL_K + C) * BV * item)
-    warps = tile.warps if ALL_K * (2 if p.precision == "tf32" else 4) <= 256 else 8
-    return tile._replace(values=BV, warps=warps, stages=stages)
+    ALL_K, item, BV = tile_for(p.sizes[4]), p.operands.itemsize, tile_for(p.sizes[5], tile.values)
+    a_step = C * ((3 * ALL_K + C) * item + BV * p.unbounded.itemsize)
+    saved = 0 if tile.hopper else a_step  # mma.sync has the operands of its last stage in registers.
+    parts = 1 if p.precision == "tf32" else 2  # in which the state and D pass through shared memory
+    stages = stages_that_fit(p.q.device, tile.stages, a_step, parts * (ALL_K + C) * BV * item - saved)
+    return tile._replace(values=BV, stages=stages)
 
 
 class _Scan:
@@ -55,7 +53,7 @@ class _Scan:
 
     def __init__(self, p: Problem, chunks: Chunks, path: ScanPath | None = None) -> None:
         tile = tiling(p).scans[(path or choose(ONE_SCAN, p)).row]
-        self.p, self.chunks, self.tile = p, chunks, tile if tile.exact else _fitted(tile, p, chunks.size)
+        self.p, self.chunks, self.tile = p, chunks, _fitted(tile, p, chunks.size)
 
     def by_token(self, x: Array) -> Any:
         return stream(x, self.chunks.size, self.tile.values, self.tile.hopper)
@@ -85,7 +83,7 @@ class _Scan:
             runs, cuts = segments.slots, (segments.table, segments.each, segments.size, task)
         which = {"ONLY_LAST": one_sequence} if "ONLY_LAST" in kernel.arg_names else {}
         p.plan.launch(
-            kernel, runs * HV * ceil_div(V, BV), *whole, stream(x.decay, 1, tile_for(K), bulk), *others,
+            kernel, runs * HV * ceil_div(V, BV), *whole, stream(x.decay, 1, tile_for(K), bulk), x.units, *others,
             chunks.table, chunks.sequences, T, HV, *cuts, K=K, V=V, C=chunks.size, ALL_K=tile_for(K), BV=BV,
             DTYPE=_DTYPES[p.operands], PRECISION=p.precision, **which, **self.tile.options,
         )  # fmt: skip

@@ -27,12 +27,20 @@ def _work(inputs: Inputs, backward: bool) -> tuple[float, float]:
 
 
 def _chunk(
-    gate: str, B: int, T: int, H: int, gib: float, *, backward: bool = True, pack: tuple[int, ...] | None = None
+    gate: str,
+    B: int,
+    T: int,
+    H: int,
+    gib: float,
+    *,
+    backward: bool = True,
+    pack: tuple[int, ...] | None = None,
+    dtype: torch.dtype = BF16,
 ) -> Benchmark:
-    name = named(f"{gate}-{'ragged' if pack else f'B{B}'}-T{T}-H{H}", BF16, False)
+    name = named(f"{gate}-{'ragged' if pack else f'B{B}'}-T{T}-H{H}", dtype, False)
     inputs = KdaInputs(_REGIMES[gate], T, H, 128, 128, B=B, lengths=pack, state=False)
     very_long = T > 32768  # The reference has room for one head of these.
-    case = Case(name, inputs, BF16, gradients=backward, gpu_gib=gib, window=_LAST_HEAD if very_long else {})
+    case = Case(name, inputs, dtype, gradients=backward, gpu_gib=gib, window=_LAST_HEAD if very_long else {})
     first_call = (gate, B, T, H) == ("softplus", 1, 8192, 32) and not pack
     return Benchmark(case, _work, [peers.FLA_CHUNK] if T * H <= 2**20 else [], first_call)
 
@@ -93,6 +101,11 @@ CHUNK = [
     _other(BF16, 1, 8192, 8, 256, 256, 16),
     _other(BF16, 1, 8192, 8, 128, 128, 16, group=4),
     _other(FP32, 1, 8192, 16, 128, 128, 12),
+    _other(BF16, 1, 8192, 16, 192, 128, 16),
+    _other(FP16, 4, 4096, 16, 64, 64, 10),
+    _other(FP16, 1, 8192, 8, 256, 256, 16),
+    _other(FP32, 4, 4096, 16, 96, 96, 16),
+    _chunk("given", 1, 8192, 32, 16, dtype=FP16),
     _chunk("softplus", 1, 8192, 16, 30, pack=_PACK),
     # A rank has few heads under tensor parallelism.
     *(_chunk("bounded", *shape, 8) for shape in _FEW_HEADS),

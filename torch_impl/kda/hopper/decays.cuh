@@ -1,6 +1,6 @@
 // The activations, and q and k decayed. A lane takes four channels of its warp's tokens.
 #pragma once
-#include "prepare.cuh"
+#include "units.cuh"
 
 // The running sums of the gates. Rows past the end do not decay.
 DEVICE void Warp::sum_gates(Floats* L, const Gate* gates) const {
@@ -48,8 +48,8 @@ DEVICE void store_operand(Tile<C>& tile, Tile<C>& rest, int row, Floats x) {
 }
 
 // Write q_in, k_in, k_out and the three operands of the scores. Returns whether the block is steep in any channel.
-// For fp16 inputs, the tile of k_in is not free yet, and the lane's part of it is returned too.
-DEVICE bool Warp::decay_operands(const Floats* L, Pairs* k_in) const {
+// For fp16 inputs, the first three are `held` instead.
+DEVICE bool Warp::decay_operands(const Floats* L, Decayed& held) const {
   Frame frames[4];
   Floats total = {}, after = {}, start, step, end;
   EACH(b, BLOCKS) {
@@ -73,20 +73,38 @@ DEVICE bool Warp::decay_operands(const Floats* L, Pairs* k_in) const {
   EACH(i, 16) {
     const Factors f = s.factors[top + i];
     const auto raw = [&](Tile<C>& tile) { return widened<QKV_DTYPE>(at<Pairs>(tile.rows[top + i], lane())); };
-    Floats q = raw(s.q), k = raw(s.k), columns, in, out;
+    Floats q = raw(s.q), k = raw(s.k), columns;
     EACH(d, 4) {
       const float decay = two_to(frames[d].row + L[i][d]), unit_k = k[d] * f.k;
       q[d] *= f.q * decay;
       k[d] = unit_k * decay;
       columns[d] = unit_k * two_to(frames[d].column - L[i][d]);
-      in[d] = k[d] * f.beta;
-      out[d] = columns[d] * end[d];
     }
     store_operand(s.q, s.decayed.k_in, top + i, q), store_operand(s.k, rests().k, top + i, k);
     store_operand(s.decayed.columns, rests().columns, top + i, columns);
-    if (real) at<Pairs>(scratch(args.q_in)[i], lane()) = times(q, start);
-    if (real) at<Pairs>(scratch(args.k_out)[i], lane()) = packed<QKV_DTYPE>(out, BLOCK_LIFT);
-    (HALF ? k_in[i] : at<Pairs>(s.decayed.k_in.rows[top + i], lane())) = times(in, start);
+    if (HALF) {
+      held.q[i] = q, held.k[i] = k, held.columns[i] = columns;
+    } else {
+      if (real) at<Pairs>(scratch(args.q_in)[i], lane()) = times(q, start);
+      if (real) at<Pairs>(scratch(args.k_out)[i], lane()) = packed(columns * end);
+      at<Pairs>(s.decayed.k_in.rows[top + i], lane()) = times(k * f.beta, start);
+    }
+  }
+  if (HALF) {
+    held.start = start, held.end = end;
+    report(Q_IN, largest_of(held.q) * start), report(K_IN, largest_of(held.k) * start);
+    report(K_OUT, largest_of(held.columns) * end);
   }
   return in_any_lane(steep);
+}
+
+// The tile of k_in is not free yet, so the lane's part of it is returned.
+DEVICE void Warp::store_in_units(const Decayed& held, Pairs* k_in) const {
+  const Floats to_q_in = held.start * lift(Q_IN), to_k_in = held.start * lift(K_IN), to_k_out = held.end * lift(K_OUT);
+  EACH(i, 16) k_in[i] = packed<FP16>(held.k[i] * to_k_in);
+  if (!is_key(4 * lane())) return;
+  EACH(i, 16) {
+    at<Pairs>(scratch(args.q_in)[i], lane()) = packed<FP16>(held.q[i] * to_q_in);
+    at<Pairs>(scratch(args.k_out)[i], lane()) = packed<FP16>(held.columns[i] * to_k_out);
+  }
 }

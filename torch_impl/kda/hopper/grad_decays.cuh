@@ -37,7 +37,7 @@ DEVICE float Warp::exact_state_product(int key, int first) const {
     } else {
       EACH(i, AT_ONCE) x[i] = rounded.number<QKV_DTYPE>(v + 4 * i, key);
       if (HALF)
-        EACH(i, AT_ONCE) x[i] *= units[c.block * 2 * VALUES + first + v + 4 * i];
+        EACH(i, AT_ONCE) x[i] *= is_value(first + v + 4 * i) ? units[c.block * 2 * VALUES + first + v + 4 * i] : 0;
     }
   };
   float sum = 0;

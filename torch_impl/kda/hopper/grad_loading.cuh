@@ -118,7 +118,7 @@ DEVICE void Warp::start_loading_values(int first) const {
   end_copy_group();
   if (!HALF) return;
   const int sum = threadIdx.x / (D / 2), pair = threadIdx.x % (D / 2);
-  const auto x = at<Vec<float, 2>>(shares(sum) + first, pair);
+  const auto x = is_value(first + 2 * pair) ? at<Vec<float, 2>>(shares(sum) + first, pair) : Vec<float, 2>{};
   s.shares[sum][pair] = pair_fp16(x[0], x[1]);
 }
 

@@ -8,7 +8,7 @@ import torch
 from ... import nvrtc
 from ...buffers import Array
 from ...cuda.tensor_map import TensorMap
-from ...launch import aligned, card, ceil_div, tile_for
+from ...launch import aligned, card, ceil_div
 from ..padding import token_output
 from ..pools import pool_arguments
 from ..problem import Problem
@@ -111,9 +111,9 @@ def replay(p: Problem, segments: Fields, width: int) -> tuple[Array, Array]:
 def prepare(p: Problem, chunks: Chunks, x: Any, keep: int) -> None:
     """Fill x, which is a `Prepared`, but for its gates and halvings."""
     names = ("q_in", "k_in", "k_out", "W", "U", "Aqk", "decay", "scalars", "Akk", "inverse", "g")
-    own = {"table": chunks.table, **{name: getattr(x, name) for name in names}, "keep": keep}
+    own = {"table": chunks.table, **{name: getattr(x, name) for name in names}, "keep": keep, "units": x.units}
     _launch(
-        nvrtc.Kernel(FOLDER / "prepare.cu", 128, (106 if p.scaled else 72) * 1024), chunks.slots * p.sizes[3], p, own
+        nvrtc.Kernel(FOLDER / "prepare.cu", 128, (107 if p.scaled else 72) * 1024), chunks.slots * p.sizes[3], p, own
     )
 
 
@@ -160,10 +160,10 @@ def grad_keys_solves(p: Problem) -> bool:
 
 def grad_keys(p: Problem, chunks: Chunks, do: Array, d_final: Array | None, dv: Array, blocks: Fields) -> list[Array]:
     """Return dq and dk with a head for each value head, dg, dbeta and each chunk's gate sums."""
-    HV, K = p.sizes[3], tile_for(p.sizes[4])
+    HV, K = p.sizes[3], 128 if p.sizes[4] > 64 else 64
     dq, dk = (token_output(p.g, chunks, p.q.dtype) for _ in "qk")
     dg, dbeta, gate_sums = token_output(p.g, chunks), token_output(p.beta, chunks), p.new_gate_sums(chunks)
-    programs, kibibytes = chunks.slots * HV, 216 if p.scaled else {64: 113, 128: 200}[K]
+    programs, kibibytes = chunks.slots * HV, ({64: 130, 128: 211} if p.scaled else {64: 113, 128: 200})[K]
     if grad_keys_solves(p):
         wave = card(p.q.device).multiprocessors
         programs, kibibytes = min(programs, wave * ceil_div(programs, wave * _MOST_CHUNKS)), 211

@@ -37,10 +37,12 @@ KERNEL(128, HALF ? 2 : 3) prepare(const Arguments args) {
   sync_block();
 
   prefetch_rows<2 * D>(v);
-  Pairs k_in[16];
-  const bool steep = warp.decay_operands(L, k_in);
+  Decayed held;
+  const bool steep = warp.decay_operands(L, held);
   sync_block();
 
+  Pairs k_in[16];
+  if (HALF) warp.store_in_units(held, k_in);
   UNROLLED(1)
   for (int i = 0; i < 2; ++i) warp.score(i ? s.k : s.q, i ? warp.rests().k : s.decayed.k_in);
   sync_warp();
@@ -48,7 +50,8 @@ KERNEL(128, HALF ? 2 : 3) prepare(const Arguments args) {
     EACH(i, 16) at<Pairs>(s.decayed.k_in.rows[top + i], lane()) = k_in[i];
   if (steep) warp.score_exactly();
   sync_warp();
-  warp.finish_scores();
+  Floats Aqk[8];
+  warp.finish_scores(Aqk);
   sync_warp();
   start_loading<32, 16>(s.q, top, v);
   end_copy_group();
@@ -56,19 +59,19 @@ KERNEL(128, HALF ? 2 : 3) prepare(const Arguments args) {
   invert_diagonal(s.k, top, [](float x) { return to_tf32(x); });
   sync_block();
 
-  Words inverse[BLOCKS];
-  invert_row<QKV_DTYPE>(inverse, s.k, block, BLOCK_LIFT);
-  if (args.keep >= FOR_BACKWARD) {
-    const Rows out = warp.scratch(args.inverse, 2 * C);
-    EACH(b, BLOCKS) {
-      EACH(w, 4) at<u32>(out[row_of(2 * w)], 8 * b + column_of(2 * w) / 2) = inverse[b][w];
-    }
-  }
+  if (HALF)
+    EACH(step, 8) warp.store_scores(step, Aqk[step]);
+  Block inverse[BLOCKS];
+  invert_row(inverse, s.k, block);
+  if (HALF) warp.report(INVERSE, largest_of(inverse));
+  else warp.store_inverse(inverse);
+  const Solver solver = warp.solver(inverse);
   finish_copies<0>();
   warp.scale_values();
   sync_block();
-  warp.apply_inverse(inverse, s.decayed.k_in, warp.scratch(args.W));
-  warp.solve_values(inverse, 0);
+  if (HALF) warp.store_inverse(inverse);
+  warp.solve_keys(solver);
+  if (HALF && threadIdx.x <= INVERSE) args.units[c.block * (INVERSE + 1) + threadIdx.x] = warp.unit(threadIdx.x);
   UNROLLED(1)
   for (int left = D; left < VALUES; left += D) {
     sync_block();
@@ -77,6 +80,6 @@ KERNEL(128, HALF ? 2 : 3) prepare(const Arguments args) {
     finish_copies<0>();
     warp.scale_values();
     sync_block();
-    warp.solve_values(inverse, left);
+    warp.solve_values(solver, left);
   }
 }

@@ -6,7 +6,6 @@
 constexpr float LOG2_E = 1.4426950408889634f;
 enum { GIVEN, SOFTPLUS, BOUNDED };
 constexpr bool HALF = QKV_DTYPE == FP16;
-constexpr float BLOCK_LIFT = HALF ? 0x1p13f : 1;  // see scaled.py
 constexpr bool WIDE_GATE = G_DTYPE == FP32;
 constexpr int GATE_BYTES = (WIDE_GATE ? 4 : 2) * D;  // of one token and head
 

@@ -1,6 +1,6 @@
 // A warp's rows of the two score matrices.
 #pragma once
-#include "prepare.cuh"
+#include "units.cuh"
 
 // Replace the warp's rows of q or k by their scores in fp32. What lies above the diagonal is meaningless.
 DEVICE void Warp::score(Tile<C>& tile, Tile<C>& rest) const {
@@ -67,17 +67,23 @@ DEVICE void Warp::score_exactly() const {
   }
 }
 
-// Aqk goes out. Akk stays, with its rows scaled by beta.
-DEVICE void Warp::finish_scores() const {
+DEVICE void Warp::store_scores(int step, Floats Aqk) const {
+  at<Pairs>(scratch(args.Aqk, 2 * C)[2 * step + lane() / 16], lane() % 16) = packed<QKV_DTYPE>(Aqk * lift(AQK));
+}
+
+// Aqk goes out, or in fp16 is `held`. Akk stays, with its rows scaled by beta.
+DEVICE void Warp::finish_scores(Floats (&held)[8]) const {
   const int piece = lane() % 16;
   EACH(step, 8) {
     const int i = 2 * step + lane() / 16, row = top + i;
     Floats Aqk = at<Floats>(s.q.rows[row], piece), Akk = at<Floats>(s.k.rows[row], piece);
     EACH(j, 4) Aqk[j] = 4 * piece + j <= row ? Aqk[j] : 0, Akk[j] = 4 * piece + j < row ? Akk[j] : 0;
-    at<Pairs>(scratch(args.Aqk, 2 * C)[i], piece) = packed<QKV_DTYPE>(Aqk, BLOCK_LIFT);
+    if (HALF) held[step] = Aqk;
+    else store_scores(step, Aqk);
     const bool is_read = args.keep == FOR_TRACE || (args.keep == FOR_BACKWARD && piece / 4 <= block);
     if (is_read) at<Floats>(scratch(args.Akk, 4 * C)[i], piece) = Akk;
     EACH(j, 4) Akk[j] = to_tf32(Akk[j] * s.factors[row].beta);
     at<Floats>(s.k.rows[row], piece) = Akk;
   }
+  if (HALF) report(AQK, largest_of(held));
 }

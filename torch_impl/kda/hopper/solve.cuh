@@ -34,20 +34,15 @@ DEVICE void add_in_tf32(Block& sum, const Block& left, Tile<C>& A, int row, int 
   }
 }
 
-// Row `block` of X times `lift`, once all diagonal blocks are inverted: X (I + A) = I, from right to left.
-template <int DTYPE>
-DEVICE void invert_row(Words* X, Tile<C>& A, int block, float lift) {
+// Row `block` of X, once all diagonal blocks are inverted: X (I + A) = I, from right to left. X starts as zeros.
+DEVICE void invert_row(Block* X, Tile<C>& A, int block) {
   Block rest[BLOCKS];  // of the identity, less the terms so far
   EACH(b, BLOCKS)
     EACH(e, 8) rest[b][e] = b == block && row_of(e) == column_of(e);
   EACH(done, BLOCKS) {
     const int b = BLOCKS - 1 - done;
-    X[b] = {};
     if (b > block) continue;
-    Block x;
-    add_in_tf32(x, rest[b], A, b, b);
-    X[b] = (x * lift).packed<DTYPE>();
-    EACH(e, 8) x[e] = -x[e];
-    EACH(earlier, b) add_in_tf32(rest[earlier], x, A, b, earlier);
+    add_in_tf32(X[b], rest[b], A, b, b);
+    EACH(earlier, b) add_in_tf32(rest[earlier], X[b] * -1, A, b, earlier);
   }
 }

@@ -4,8 +4,11 @@
 
 constexpr int C = 64;      // tokens in a chunk
 constexpr int BLOCKS = 4;  // of 16 tokens
+#ifndef FEWEST_CHANNELS
+#define FEWEST_CHANNELS 64
+#endif
 // The channels of a key, and of the values that are taken at once
-constexpr int D = KEYS > 128 ? 256 : KEYS > 64 ? 128 : 64;
+constexpr int D = KEYS > 128 ? 256 : KEYS > 64 ? 128 : FEWEST_CHANNELS;
 
 // Heads of other sizes are filled up with zeros as they are loaded. Global memory holds only the real channels.
 constexpr bool PADDED = KEYS != D || VALUES % D;
