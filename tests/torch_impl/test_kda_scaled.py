@@ -56,9 +56,11 @@ def test_fp16_blocks_carry_a_state_and_its_gradient_of_any_size(launched, draw, 
     assert names(launched) == ["prepare", "prepare", "grad_keys"] * 2
 
 
+@pytest.mark.parametrize("regime", ["plain", "bend"])
 @pytest.mark.parametrize("power", [pytest.param(-40, marks=pytest.mark.slow), 40])
-def test_the_scale_of_q_can_be_any(launched, inputs, power):
+def test_the_scale_of_q_can_be_any(launched, draw, device, regime, power):
     """With no values, a smaller state makes up for a larger scale."""
+    inputs = on(device, KdaInputs(regime, 70, 1, 128, 128)(draw(FP16)))
     inputs["v"].zero_()
     far = inputs | {"scale": 2.0**power, "initial_state": inputs["initial_state"] * 2.0**-power}
     with forcing(CHUNKWISE):

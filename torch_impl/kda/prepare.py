@@ -136,7 +136,7 @@ def prepare(p: Problem, chunks: Chunks, keep: int) -> Prepared:
         BETA_MAX=p.beta_max, **shared, **tiles.decays.options,
     )  # fmt: skip
     # The solve can use fp16, which is as fine as tf32 and twice as fast, where the options keep its entries below 2.
-    in_fp16 = p.q.dtype == torch.bfloat16 and p.l2norm and p.beta_max > 0 and p.gate != "given"
+    in_fp16 = p.q.dtype == torch.bfloat16 and p.has_all_activations
     p.plan.launch(
         prepare_kernel, chunks.slots * HV, strided(p.q), strided(p.k), strided(p.v), out, keep, *where,
         V=V, BK=tile_for(K, tiles.prepare.keys), OPERANDS=tl.float16 if in_fp16 else tl.float32,

@@ -83,6 +83,11 @@ class Problem(NamedTuple):
         return self.sequences * self.v.shape[2] * slices <= card(self.q.device).multiprocessors
 
     @property
+    def has_all_activations(self) -> bool:
+        """Whether the kernels apply the norm, the gate and beta's sigmoid. The inverse then has no entry above 2."""
+        return self.l2norm and self.beta_max > 0 and self.gate != "given"
+
+    @property
     def scaled(self) -> bool:
         """Whether its blocks are those of scaled.py. Only the CUDA kernels know of their units."""
         return self.cuda_chunks and self.q.dtype == torch.float16

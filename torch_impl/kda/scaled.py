@@ -1,7 +1,7 @@
 """Blocks in fp16 that have the range of fp32, for fp16 inputs. They halve the traffic and the products of tf32.
 
-A **unit** is the power of two by which stored numbers are to be multiplied. It brings the largest of them to 2^14 or a
-little more. In each chunk:
+A **unit** is the power of two by which stored numbers are to be multiplied. It brings the largest of them, or a bound
+on it, to between 2^14 and 2^15. In each chunk:
 
 - q_in, k_out, Aqk, W and the inverse have one unit each, which prepare.cu finds. U stays in fp32.
 - The state, D and their gradients have one for each channel of V.

@@ -112,9 +112,8 @@ def prepare(p: Problem, chunks: Chunks, x: Any, keep: int) -> None:
     """Fill x, which is a `Prepared`, but for its gates and halvings."""
     names = ("q_in", "k_in", "k_out", "W", "U", "Aqk", "decay", "scalars", "Akk", "inverse", "g")
     own = {"table": chunks.table, **{name: getattr(x, name) for name in names}, "keep": keep, "units": x.units}
-    _launch(
-        nvrtc.Kernel(FOLDER / "prepare.cu", 128, (107 if p.scaled else 72) * 1024), chunks.slots * p.sizes[3], p, own
-    )
+    kernel = nvrtc.Kernel(FOLDER / "prepare.cu", 128, (107 if p.scaled else 72) * 1024)
+    _launch(kernel, chunks.slots * p.sizes[3], p, own, ALL_ACTIVATIONS=int(p.scaled and p.has_all_activations))
 
 
 def _map_of(blocks: Array, box_rows: int) -> TensorMap:

@@ -59,8 +59,9 @@ KERNEL(128, HALF ? 2 : 3) prepare(const Arguments args) {
   invert_diagonal(s.k, top, [](float x) { return to_tf32(x); });
   sync_block();
 
+  const float lift = warp.lift(AQK);
   if (HALF)
-    EACH(step, 8) warp.store_scores(step, Aqk[step]);
+    EACH(step, 8) warp.store_scores(step, Aqk[step] * lift);
   Block inverse[BLOCKS];
   invert_row(inverse, s.k, block);
   if (HALF) warp.report(INVERSE, largest_of(inverse));

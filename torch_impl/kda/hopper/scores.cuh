@@ -68,7 +68,7 @@ DEVICE void Warp::score_exactly() const {
 }
 
 DEVICE void Warp::store_scores(int step, Floats Aqk) const {
-  at<Pairs>(scratch(args.Aqk, 2 * C)[2 * step + lane() / 16], lane() % 16) = packed<QKV_DTYPE>(Aqk * lift(AQK));
+  at<Pairs>(scratch(args.Aqk, 2 * C)[2 * step + lane() / 16], lane() % 16) = packed<QKV_DTYPE>(Aqk);
 }
 
 // Aqk goes out, or in fp16 is `held`. Akk stays, with its rows scaled by beta.

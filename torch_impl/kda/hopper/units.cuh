@@ -3,6 +3,9 @@
 #pragma once
 #include "prepare.cuh"
 
+// With the norm, the gate and beta's sigmoid all in the kernel, no entry is above 2, or 2 |scale| in the blocks of q.
+constexpr bool MEASURES = HALF && !ALL_ACTIVATIONS;
+
 // The largest magnitude in each of four places.
 DEVICE Floats larger(Floats x, Floats y) {
   EACH(d, 4) x[d] = fmaxf(fabsf(x[d]), fabsf(y[d]));
@@ -28,10 +31,13 @@ DEVICE float largest_in_warp(Floats x) {
 DEVICE float unit_for(float largest) { return as_float(as_bits(fmaxf(largest, 0x1p-95f)) & 0x7f800000) * 0x1p-14f; }
 DEVICE float inverse_of(float unit) { return as_float((254 << 23) - as_bits(unit)); }
 
-DEVICE void Warp::report(int which, Floats largest) const { rests().largest[which][block] = largest_in_warp(largest); }
+DEVICE void Warp::report(int which, Floats largest) const {
+  if (MEASURES) rests().largest[which][block] = largest_in_warp(largest);
+}
 
 DEVICE float Warp::unit(int which) const {
   if (!HALF) return 1;
+  if (!MEASURES) return unit_for(which == Q_IN || which == AQK ? 2 * fabsf(p.scale) : 2);
   const Floats x = rests().largest[which];
   return unit_for(fmaxf(fmaxf(x[0], x[1]), fmaxf(x[2], x[3])));
 }

@@ -17,7 +17,7 @@ DEVICE Solver Warp::solver(const Block* inverse) const {
   EACH(b, BLOCKS)
     EACH(e, 8) rows[b][e] = HALF ? inverse[b][e] * s.factors[16 * b + column_of(e)].beta : inverse[b][e];
   Solver x;
-  x.unit = HALF ? unit_for(largest_in_warp(largest_of(rows))) : 1;
+  x.unit = MEASURES ? unit_for(largest_in_warp(largest_of(rows))) : unit(INVERSE);
   EACH(b, BLOCKS) x.blocks[b] = (HALF ? rows[b] * inverse_of(x.unit) : rows[b]).packed<QKV_DTYPE>();
   return x;
 }
@@ -47,18 +47,18 @@ DEVICE void Warp::store_sums(Rows out, const Block* sums, float lift) const {
   store_rows<32, 16>(out, s.k, top);
 }
 
-// W, and the first D channels of U. In fp16, W waits for its unit while the warps find U.
+// W, and the first D channels of U. The warps find U while W waits to be measured.
 DEVICE void Warp::solve_keys(const Solver& solver) const {
   Block sums[D / 16];
   sum_products(sums, solver, s.decayed.k_in);
   const float of_sums = solver.unit * unit(K_IN);
-  if (HALF) {
+  if (MEASURES) {
     report(W, largest_of(sums) * of_sums);
     solve_values(solver, 0);
     sync_block();
   }
   store_sums(scratch(args.W), sums, of_sums * lift(W));
-  if (!HALF) solve_values(solver, 0);
+  if (!MEASURES) solve_values(solver, 0);
 }
 
 // D channels of U, from `left` on.
