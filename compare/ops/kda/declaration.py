@@ -162,7 +162,10 @@ KDA_CHUNK = Op(
         _case("tuned-K64-V104", BF16, X("steep", 70, 2, 64, 104)),
         _case("tuned-K104-V64", FP16, X("bounded", 70, 2, 104, 64)),
         _case("tuned-K96-V72", FP16, X("plain", 140, 1, 96, 72, group=2, lengths=(70, 0, 3), scale=4.0), "configs"),
-        *(_case("tuned-K32-V40", dtype, X("model", 70, 2, 32, 40), "configs") for dtype in (BF16, FP16)),
+        *(
+            _case("tuned-K32-V40", x, X("model", 70, 2, 32, 40), "configs", *_STAGES_UNLESS_FP16[x])
+            for x in (BF16, FP16)
+        ),
         _case("lasting-ragged", FP32, X("lasting", 170, 1, 128, 128, lengths=(131, 0, 32), v_first=True), "configs"),
         _case("lasting-batch", FP32, X("lasting", 40, 1, 128, 128, B=2, group=2), "configs", tf32=True),
         _case("K128-V96", FP32, X("model", 40, 1, 128, 96, B=2, group=2, state=False)),
