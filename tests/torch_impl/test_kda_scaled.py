@@ -94,6 +94,12 @@ def test_an_inverse_that_grows_past_the_range_of_fp16_passes_the_gate(launched):
     assert set(names(launched)) == {"prepare", "grad_keys"}
 
 
+def test_a_chunk_that_diverges_past_the_range_of_its_units_gives_nan_and_no_wrong_number(launched, inputs):
+    inputs["k"][:, 40:64] *= 16
+    with forcing(CHUNKWISE):
+        assert chunk_kda(**inputs)[0].isnan().all()
+
+
 def test_a_gate_above_zero_does_not_overflow_the_blocks(launched, inputs):
     inputs |= {"g": inputs["g"] * -0.9, "scale": 2**-8}
     with forcing(CHUNKWISE):

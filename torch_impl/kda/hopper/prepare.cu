@@ -72,7 +72,7 @@ KERNEL(128, HALF ? 2 : 3) prepare(const Arguments args) {
   sync_block();
   if (HALF) warp.store_inverse(inverse);
   warp.solve_keys(solver);
-  if (HALF && threadIdx.x <= INVERSE) args.units[c.block * (INVERSE + 1) + threadIdx.x] = warp.unit(threadIdx.x);
+  if (HALF) warp.store_units();
   UNROLLED(1)
   for (int left = D; left < VALUES; left += D) {
     sync_block();

@@ -95,6 +95,7 @@ struct Warp {
   DEVICE void report(int which, Floats largest) const;
   DEVICE float unit(int which) const;
   DEVICE float lift(int which) const;
+  DEVICE void store_units() const;
 
   // decays.cuh
   DEVICE void sum_gates(Floats* L, const Gate* gates) const;

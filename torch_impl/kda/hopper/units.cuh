@@ -42,3 +42,9 @@ DEVICE float Warp::unit(int which) const {
   return unit_for(fmaxf(fmaxf(x[0], x[1]), fmaxf(x[2], x[3])));
 }
 DEVICE float Warp::lift(int which) const { return HALF ? inverse_of(unit(which)) : 1; }
+
+// A recurrence that diverges by 2^39 leaves no digit of the chunk's first tokens. They must be NaN, and not just wrong.
+DEVICE void Warp::store_units() const {
+  if (threadIdx.x > INVERSE) return;
+  args.units[c.block * (INVERSE + 1) + threadIdx.x] = unit(INVERSE) > 0x1p24f ? as_float(~0u) : unit(threadIdx.x);
+}
