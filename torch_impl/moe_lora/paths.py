@@ -57,16 +57,15 @@ def _cuda_refusal(x: Operands) -> str | None:
     return nvrtc.refusal(x.input_data.device)
 
 
-def fastest(x: Operands) -> str:
-    """Name the path that these operands take unless another is forced.
+def paths_by_length(x: Operands) -> tuple[str, str]:
+    """Name the paths that such operands take with few rows for each expert, and with many."""
+    return "short tiles", "tall tiles" if _cuda_refusal(x) else "cuda"
 
-    The CUDA kernels start at a quarter of the rows that tall tiles need, where they are about as fast as short tiles.
-    So nearly every batch of a training takes one path, and none has to wait for another to compile.
-    """
-    pairs, experts = x.expert_ids.numel(), x.gate_proj.shape[0]
-    if not _cuda_refusal(x):
-        return "cuda" if pairs > 16 * experts else "short tiles"
-    return "tall tiles" if pairs > 64 * experts else "short tiles"
+
+def fastest(x: Operands) -> str:
+    """Name the path that these operands take unless another is forced."""
+    few, many = paths_by_length(x)
+    return many if x.expert_ids.numel() > PATHS[few].rows * x.gate_proj.shape[0] else few
 
 
 def path_for(x: Operands, name: str | None) -> Path:

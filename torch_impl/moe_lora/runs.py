@@ -1,18 +1,20 @@
 """Running the forward and the backward on real tensors, through their plans."""
 
-from collections.abc import Sequence
+import contextlib
+from collections.abc import Hashable, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from ..ahead import is_third_length
 from ..arguments import finite_number
 from ..plan import Planner, plan_for
 from . import hopper
 from .backward import backward
 from .forward import Saved, forward, new_saved
 from .operands import Operands, Projection, Rows
-from .paths import forced, path_for
+from .paths import forced, path_for, paths_by_length
 from .trace import Trace
 
 _COUNT = len(Operands._fields)
@@ -37,12 +39,24 @@ def _backward(buffers: Sequence[Any], options: Any) -> Sequence[Any]:
     return [found[name] for name in wanted]
 
 
+def _layouts(x: Operands) -> Hashable:
+    """Return what the kernels depend on, but for T."""
+    weights = (None if W is None else (W.dtype, W.shape, W.stride()) for W in x[3:])
+    return *((y.dtype, y.shape[1:]) for y in x[:3]), *weights
+
+
 def _run(
     planner: Planner, x: Operands, further: Sequence[Tensor], alphas: Sequence[float], asked: Any, trace: Trace | None
 ) -> list[Tensor]:
-    options = (tuple(finite_number("lora_alpha", alpha) for alpha in alphas), asked, trace, forced())
+    options, name = (tuple(finite_number("lora_alpha", alpha) for alpha in alphas), asked, trace), forced()
     tensors = [x.input_data, x.expert_ids.contiguous(), *x[2:], *further]
-    return plan_for(planner, tensors, options, _VARYING, once=trace is not None).run(tensors)
+    plan = plan_for(planner, tensors, (*options, name), _VARYING, once=trace is not None)
+    if x.input_data.is_cuda and name is None and trace is None:
+        if is_third_length(plan, x.input_data.shape, lambda: (planner, options, _layouts(x))):
+            for other in paths_by_length(x):
+                with contextlib.suppress(NotImplementedError):  # After a failed build, the CUDA path refuses.
+                    plan_for(planner, tensors, (*options, other), _VARYING)
+    return plan.run(tensors)
 
 
 def outputs(x: Operands, alphas: Sequence[float], keep: bool, trace: Trace | None = None) -> list[Tensor]:

@@ -81,6 +81,7 @@ _SIZES = (
     _case("no-tokens", BF16, _but(_SMALL, T=0)),
     *(_case("hostile-T301", dtype, _HOSTILE, *EXTRA_CHECKS, **_FORWARD) for dtype in DTYPES),
     _case("hostile-T301", FP32, _HOSTILE, tf32=True),
+    _case("hostile-T120", BF16, _but(_SMALL, routing="hostile", T=120), *EXTRA_CHECKS),  # rows enough for the CUDA path
     _case("outlier-shard-T301", BF16, _but(_MEDIUM, outlier=True, shard=True), "stages", **_FORWARD),
     _case("one-expert-T1500", BF16, _but(_MEDIUM, routing="last", T=1500, k=3)),
     *(
