@@ -74,7 +74,8 @@ def _cases() -> Iterator[tuple[Op, Case]]:
 
 
 def _failed_row(trial: FunctionTrial, backward: bool) -> Row | None:
-    paths = [FUSED_128] if "configs" in trial.case.checks and trial.case.name.startswith("tuned-") else []
+    is_wide = trial.case.name.startswith("tuned-") and not trial.case.name.startswith("tuned-K32-V40")
+    paths = [FUSED_128] if "configs" in trial.case.checks and is_wide else []
     if trial.case.name in FORCED:
         paths = [FORCED[trial.case.name]]
     # On a card this small, a program of grad_keys.cu takes several chunks, as it does at the cases' real sizes.
