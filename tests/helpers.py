@@ -33,6 +33,11 @@ def relative_error(got, truth):
     return np.inf if np.isnan(error) else error  # Python's max would pass over a NaN.
 
 
+def names(launched):
+    """The source files of the CUDA kernels that the fixture `launched` has seen."""
+    return [call.args[0].kernel.source.stem for call in launched]
+
+
 def on(device, inputs):
     return {name: x.to(device) if isinstance(x, torch.Tensor) else x for name, x in inputs.items()}
 

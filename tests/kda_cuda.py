@@ -5,10 +5,6 @@ import torch
 from torch_impl import chunk_kda
 
 
-def names(launched):
-    return [call.args[0].kernel.source.stem for call in launched]
-
-
 def results(inputs):
     leaves = {
         n: x.detach().requires_grad_()

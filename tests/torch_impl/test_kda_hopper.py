@@ -1,17 +1,15 @@
 """The CUDA kernels of `chunk_kda`: on a Hopper card, or else from the same source in tests/emulator."""
 
 import random
-import subprocess
 import sys
 from unittest import mock
 
 import pytest
 import torch
-import triton
 from emulator import Fault, emulating
-from helpers import on, one_case, relative_error
-from kda_cuda import names, results
-from sass import disassemble
+from helpers import names, on, one_case, relative_error
+from kda_cuda import results
+from sass import disassemble, dump
 
 import compare
 from compare.harness.conditions import allowing_tf32
@@ -127,13 +125,12 @@ def test_nvrtc_compiles_them_and_names_an_error(launched, draw, tmp_path, monkey
 
 
 @pytest.mark.interpreter
-def test_the_wide_forward_starts_with_all_the_registers_that_its_warps_trade(launched, draw, tmp_path):
+def test_the_wide_forward_starts_with_all_the_registers_that_its_warps_trade(launched, draw):
     """With fewer, the consumers would wait for theirs for ever."""
     with forcing(FUSED_128):
         chunk_kda(**KdaInputs("model", 1, 1, 128, 128)(draw(BF16)))
-    (tmp_path / "cubin").write_bytes(nvrtc.build(launched[0].args[0].kernel, nvrtc.compiler()))
-    command = [triton.knobs.nvidia.cuobjdump.path, "-res-usage", tmp_path / "cubin"]
-    assert f"REG:{(200 + 2 * 152) // 3} " in subprocess.run(command, capture_output=True, text=True).stdout
+    cubin = nvrtc.build(launched[0].args[0].kernel, nvrtc.compiler())
+    assert f"REG:{(200 + 2 * 152) // 3} " in dump(cubin, "-res-usage")
 
 
 @pytest.mark.parametrize(

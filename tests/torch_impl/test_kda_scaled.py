@@ -4,8 +4,8 @@ from unittest import mock
 
 import pytest
 import torch
-from helpers import on, one_case, relative_error
-from kda_cuda import names, results
+from helpers import names, on, one_case, relative_error
+from kda_cuda import results
 
 import compare
 from compare.ops.kda.inputs import KdaInputs

@@ -5,7 +5,7 @@ from unittest import mock
 
 import pytest
 import torch
-from helpers import one_case, relative_error
+from helpers import names, one_case, relative_error
 from moe_gradients import LORA, TRAINED, assert_equal, gradients
 
 import compare
@@ -24,10 +24,6 @@ SMALL = MoeInputs(T=21, E=3, H=72, I=40, k=2, r=(8, 3, 20), routing="hostile")
 def launched(launched):
     with forcing("cuda"):
         yield launched
-
-
-def names(launched):
-    return [call.args[0].kernel.source.stem for call in launched]
 
 
 def assert_close_to_plain_torch(x, names=TRAINED):
